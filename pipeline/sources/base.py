@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -13,6 +15,11 @@ if TYPE_CHECKING:
     import xarray as xr
 
 ALL_FEATURES = slice(None)
+
+# After this long without a write, an input that looks unfinished is taken as it stands.
+QUIET_SECONDS = 600.0
+
+Indices = Sequence[int] | np.ndarray
 
 
 @dataclass(frozen=True)
@@ -59,6 +66,16 @@ class Part:
     n_samples: int
     n_bytes: int
     modified_ns: int
+    seconds: float | None = field(default=None, compare=False)
+    """How long a clip lasts, which gives later clips their times without decoding this one."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """Which part of a file the user asked for."""
+
+    var: str | None = None
+    sample_dims: tuple[str, ...] = ()
 
 
 class Source(ABC):
@@ -71,7 +88,7 @@ class Source(ABC):
     identity: str
     """The absolute path or URL, without credentials, and the variable. Empty for an object in memory."""
     parts: tuple[Part, ...] = ()
-    """The files of a folder or glob, in the order in which they are joined."""
+    """The files of a folder or glob, in the order in which they are joined. A lone video lists itself."""
     chunk_samples: int = 1
     """How many samples are stored together, so that reading one of them decodes them all."""
     chunk_features: int | None = None
@@ -80,10 +97,33 @@ class Source(ABC):
     """The most memory that `read` holds besides its result: decoders, caches and chunks in flight."""
     notes: tuple[str, ...] = ()
     """What the user should be told, one line each: a damaged file, or rows that are not written yet."""
+    needs_restaging: bool = False
+    """Whether `chunk_samples` whole samples are too many to keep, so that each small read decodes them."""
+    unsettled: int = 0
+    """How many of the last samples in `layout` are either real or not written yet, with no way to tell."""
+    modified: float | None = None
+    """When the last of the data was written, as a Unix time. Known where `unsettled` is not zero."""
+    variable: str | None = None
+    """The variable that is read, where the format names its variables."""
+    seconds: float | None = None
+    """How long a single video lasts."""
+    is_damaged: bool = False
+    """Whether a single file ends early or has parts that cannot be decoded."""
 
     @abstractmethod
     def read(self, start: int, stop: int, features: slice = ALL_FEATURES) -> np.ndarray:
         """Samples `start:stop` as a C-contiguous matrix of `layout.dtype`, with NaN for each gap."""
+
+    def read_rows(self, indices: Indices) -> np.ndarray:
+        """The samples at `indices`, as `read` gives them. Increasing indices are the cheapest."""
+        rows = np.asarray(indices, dtype=np.int64)
+        out = np.empty((len(rows), self.layout.n_features), self.layout.dtype)
+        for run in runs(rows - np.arange(len(rows))):
+            out[run] = self.read(int(rows[run.start]), int(rows[run.stop - 1]) + 1)
+        return out
+
+    def shrink(self) -> None:  # noqa: B027 - most sources have nothing to give up
+        """Trade speed for memory. This may lower `overhead_bytes` and set `needs_restaging`."""
 
     def sample_coords(self, start: int, stop: int) -> dict[str, xr.Variable]:
         """The coordinates that run along `layout.sample_dim`, for steps `start:stop` of that dimension."""
@@ -91,3 +131,22 @@ class Source(ABC):
 
     def close(self) -> None:  # noqa: B027 - most sources hold nothing open
         """Release files and decoders."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _allocate(self, start: int, stop: int, features: slice) -> tuple[np.ndarray, slice]:
+        """An empty result for `read`, and `features` with both of its ends spelled out."""
+        first, last, step = features.indices(self.layout.n_features)
+        if not 0 <= start <= stop <= self.layout.n_samples or step != 1 or first > last:
+            raise IndexError(f"samples {start}:{stop}, features {features} are not a block of the input")
+        return np.empty((stop - start, last - first), self.layout.dtype), slice(first, last)
+
+
+def runs(labels: np.ndarray) -> list[slice]:
+    """The stretches over which `labels` stays the same."""
+    edges = [0, *(np.flatnonzero(np.diff(labels)) + 1).tolist(), len(labels)]
+    return [slice(a, b) for a, b in itertools.pairwise(edges) if a < b]

@@ -1,0 +1,175 @@
+"""Any N-dimensional array as a source, whichever way it is chunked."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import dask.threaded
+import numpy as np
+import xarray as xr
+from dask.system import CPU_COUNT
+
+from ormf.errors import OrmfError
+from ormf.pipeline.sources.base import ALL_FEATURES, Indices, Layout, Source, runs
+from ormf.pipeline.sources.boxes import Box, boxes, extent, stored_together, tiles, within
+from ormf.pipeline.sources.fields import Decoder, Field, coordinate, default_dims, described, sample_axes
+from ormf.pipeline.sources.files import reading
+
+# A band is all the chunks that hold a sample. A larger one than this is not kept between reads.
+BAND_BYTES = 256 << 20
+# One task reads about this much: enough to hide its overhead, little enough to have a few in flight.
+TILE_BYTES = 4 << 20
+_TILE_CHUNKS = 256  # libraries spend kilobytes on each chunk of a selection, however small it is
+_IN_FLIGHT_BYTES = 96 << 20
+_MOST_THREADS = 4
+
+
+class ArraySource(Source):
+    """Each read is a small dask graph over just its own chunks, so its cost does not grow with the array."""
+
+    def __init__(
+        self,
+        stored: Field,
+        label: str,
+        sample_dims: Sequence[str] = (),
+        coords: Mapping[str, Field] | None = None,
+        *,
+        threads: int = _MOST_THREADS,
+        held_bytes: int = 0,
+    ) -> None:
+        """`held_bytes` is memory that the array's library keeps."""
+        self.stored, self.label, self.identity = stored, label, ""
+        self._held_bytes = held_bytes
+        self.closers: list[Callable[[], Any]] = []
+        self.decode = Decoder(stored, label)
+        shape = stored.shape
+        dims = stored.dims or default_dims(len(shape))
+        if len(set(dims)) < len(dims):
+            raise OrmfError(f"{label} has two dimensions of one name ({', '.join(dims)}); rename one")
+        axes = sample_axes(dims, sample_dims, label)
+        rest = [axis for axis in range(len(shape)) if axis not in axes]
+        self.order = axes + rest
+        if stored.dims is None:
+            names = default_dims(len(shape)) if len(axes) == 1 else [f"dim_{axis}" for axis in self.order]
+            dims = tuple(names[self.order.index(axis)] for axis in range(len(shape)))
+        coords = coords or {}
+        self.growing = {name: c for name, c in coords.items() if dims[axes[0]] in (c.dims or ())}
+        self.layout = Layout(
+            samples={dims[axis]: shape[axis] for axis in axes},
+            features={dims[axis]: shape[axis] for axis in rest},
+            dtype=self.decode.dtype,
+            coords={name: coordinate(c, {}) for name, c in coords.items() if name not in self.growing},
+            attrs=described(stored.attrs),
+        )
+        if not self.layout.n_features or not self.layout.line:
+            raise OrmfError(f"{label} is empty: its shape is {shape}; give an input that holds values")
+
+        self.chunks = tuple(max(chunk, 1) for chunk in stored.chunks or [1] * len(shape))
+        if any(min(self.chunks[axis], shape[axis]) > 1 for axis in axes):
+            self.chunk_samples = max(1, min(self.chunks[axes[0]], shape[axes[0]])) * self.layout.line
+        self.chunk_features = stored_together([shape[a] for a in rest], [self.chunks[a] for a in rest])
+        itemsize = np.dtype(stored.array.dtype).itemsize
+        self.tile_values = TILE_BYTES // max(itemsize, self.layout.dtype.itemsize)
+        if stored.chunks:
+            self.tile_values = min(self.tile_values, _TILE_CHUNKS * math.prod(self.chunks))
+        # A tile is held as stored bytes, decompressed, and as selected; then comes decoding.
+        self._tile_bytes = max(self.tile_values, math.prod(self.chunks)) * (
+            3 * itemsize + self.decode.scratch
+        )
+        self.threads = max(1, min(threads, CPU_COUNT, _IN_FLIGHT_BYTES // self._tile_bytes))
+        self._budget(BAND_BYTES)
+
+    def _budget(self, most_band_bytes: int) -> None:
+        self._band: tuple[int, np.ndarray] | None = None
+        band_bytes = self.chunk_samples * self.layout.n_features * self.layout.dtype.itemsize
+        self.needs_restaging = self.chunk_samples > 1 and band_bytes > most_band_bytes
+        self._keeps_band = self.chunk_samples > 1 and not self.needs_restaging
+        self.overhead_bytes = self._held_bytes + self.threads * self._tile_bytes
+        self.overhead_bytes += band_bytes if self._keeps_band else 0
+
+    def shrink(self) -> None:
+        self.threads = 1
+        self._budget(4 * TILE_BYTES)
+
+    def read(self, start: int, stop: int, features: slice = ALL_FEATURES) -> np.ndarray:
+        out, features = self._allocate(start, stop, features)
+        if not self._keeps_band or out.shape[1] < self.layout.n_features:
+            self._read_into(out, start, features)
+            return out
+        at = start
+        while at < stop:
+            first, end = self._band_around(at)
+            if at == first and end <= stop:
+                end = stop if stop == self.layout.n_samples else self._band_around(stop)[0]
+                self._read_into(out[at - start : end - start], at, features)
+            else:
+                end = min(end, stop)
+                out[at - start : end - start] = self._load_band(at)[at - first : end - first]
+            at = end
+        return out
+
+    def read_rows(self, indices: Indices) -> np.ndarray:
+        if not self.needs_restaging:
+            return super().read_rows(indices)
+        rows = np.asarray(indices, dtype=np.int64)
+        out = np.empty((len(rows), self.layout.n_features), self.layout.dtype)
+        width = self.chunk_features or self.layout.n_features
+        for run in runs(rows // self.chunk_samples):
+            first, end = int(rows[run].min()), int(rows[run].max()) + 1
+            # As many samples at a time as fit in the room that is counted for the tiles in flight.
+            step = max(1, self._tile_bytes // (3 * width * out.itemsize))
+            for at in range(first, end, step):
+                wanted = run.start + np.flatnonzero((rows[run] >= at) & (rows[run] < at + step))
+                for left in range(0, out.shape[1] if len(wanted) else 0, width):
+                    columns = slice(left, left + width)
+                    out[wanted, columns] = self.read(at, min(at + step, end), columns)[rows[wanted] - at]
+        return out
+
+    def sample_coords(self, start: int, stop: int) -> dict[str, xr.Variable]:
+        steps = {self.layout.sample_dim: slice(start, stop)}
+        with reading(self.label):
+            return {name: coordinate(stored, steps) for name, stored in self.growing.items()}
+
+    def close(self) -> None:
+        self._band = None
+        while self.closers:
+            self.closers.pop()()
+
+    def _band_around(self, sample: int) -> tuple[int, int]:
+        first = sample - sample % self.chunk_samples
+        return first, min(first + self.chunk_samples, self.layout.n_samples)
+
+    def _load_band(self, sample: int) -> np.ndarray:
+        first, end = self._band_around(sample)
+        if self._band is None or self._band[0] != first:
+            self._band = None
+            band, features = self._allocate(first, end, ALL_FEATURES)
+            self._read_into(band, first, features)
+            self._band = first, band
+        return self._band[1]
+
+    def _read_into(self, out: np.ndarray, start: int, features: slice) -> None:
+        stored_order = np.argsort(self.order).tolist()
+        for rows, sample_box in boxes(start, start + len(out), list(self.layout.samples.values())):
+            for columns, feature_box in boxes(
+                features.start, features.stop, [*self.layout.features.values()]
+            ):
+                box = sample_box + feature_box
+                target = out[rows, columns].reshape(extent(box))  # splitting axes never copies
+                self._fill(tuple(box[axis] for axis in stored_order), target.transpose(stored_order))
+
+    def _fill(self, box: Box, target: np.ndarray) -> None:
+        """Decode `box` of the stored array into `target`."""
+        graph = {
+            ("read", number): (partial(self._fill_tile, tile, target[within(tile, box)]),)
+            for number, tile in enumerate(tiles(box, self.chunks, self.tile_values))
+        }
+        dask.threaded.get(graph, list(graph), num_workers=self.threads)
+
+    def _fill_tile(self, tile: Box, target: np.ndarray) -> None:
+        with reading(self.label):
+            raw = self.stored.array[tile]
+        self.decode(np.asanyarray(raw), target)

@@ -1,0 +1,171 @@
+"""Paths, globs and URLs: which files they stand for, and how to name them without their secrets."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import IO, Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+from natsort import natsort_keygen, ns
+
+from ormf.errors import OrmfError
+from ormf.pipeline.sources.extras import require
+
+# Hidden files, editors' locks, and the names under which producers write before they rename.
+_TEMPORARY = re.compile(r"^[.~]|~$|\.(tmp|temp|part|partial|crdownload)(\.|$)", re.IGNORECASE)
+_natural = natsort_keygen(alg=ns.IGNORECASE | ns.PATH)
+
+# The most that fsspec keeps of a remote file. Its default for S3 is 50 MB.
+_REMOTE_BLOCK_BYTES = 4 << 20
+
+
+def redact(text: str) -> str:
+    """`text` without the user, password and query of any URL in it."""
+    text = re.sub(r"(?<=://)[^/\s]*@", "", text)
+    return re.sub(r"((?:https?://[^\s?]*)(?=\?)|://[^\s?]*(?=\?\S*=))\?[^\s'\"]*", r"\1", text)
+
+
+@dataclass(frozen=True)
+class File:
+    """A file or a folder, here or remote."""
+
+    fs: Any
+    path: str
+    label: str
+    """The absolute path or URL, fit to be stored and shown."""
+    is_folder: bool = False
+    n_bytes: int = 0
+    modified_ns: int = 0
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.label.rstrip("/"))
+
+    @property
+    def suffix(self) -> str:
+        return posixpath.splitext(self.name)[1].lower()
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.fs, LocalFileSystem)
+
+    @property
+    def is_temporary(self) -> bool:
+        return bool(_TEMPORARY.search(self.name))
+
+    def open(self) -> IO[bytes]:
+        if self.is_local:
+            return Path(self.path).open("rb")
+        return self.fs.open(self.path, "rb", block_size=_REMOTE_BLOCK_BYTES)
+
+    def has(self, name: str) -> bool:
+        return self.fs.exists(f"{self.path}/{name}")
+
+    def has_changed(self) -> bool:
+        """Whether the file was written to since it was listed."""
+        self.fs.invalidate_cache(self.path)
+        info = self.fs.info(self.path)
+        return (info["size"] or 0, modified_ns(info)) != (self.n_bytes, self.modified_ns)
+
+
+def modified_ns(info: dict[str, Any]) -> int:
+    """When a file was last written, from its fsspec details; 0 where the file system does not say."""
+    when = info.get("mtime") or info.get("LastModified") or info.get("last_modified") or 0
+    if isinstance(when, datetime):
+        when = when.timestamp()
+    return round(when * 1e6) * 1000 if isinstance(when, int | float) else 0
+
+
+def locate(location: str | os.PathLike[str]) -> tuple[File, list[File] | None]:
+    """What `location` names and, if it is a glob, the folder before its first wildcard and the matches."""
+    text = os.fspath(location)
+    if "://" not in text:
+        fs, path = LocalFileSystem(), os.path.abspath(Path(text).expanduser())  # noqa: PTH100 - keeps links
+        label = path
+    else:
+        if re.search(r"(^|::)s3a?://", text):
+            require("s3fs", "s3")
+        fs, path = fsspec.core.url_to_fs(text, use_listings_cache=False)
+        label = path if isinstance(fs, LocalFileSystem) else redact(text).rstrip("/")
+    if re.search(r"[*?[]", label) and not fs.exists(path):
+        pattern = File(fs, path, label, is_folder=True)
+        return pattern, _listed(pattern, fs.glob(path, detail=True))
+    return _described(fs, path, label, fs.info(path)), None
+
+
+def children(folder: File) -> list[File]:
+    return _listed(folder, {info["name"]: info for info in folder.fs.ls(folder.path, detail=True)})
+
+
+def relative_name(file: File, container: File) -> str:
+    """The name of a file within its folder, or from the first wildcard of its glob."""
+    fixed = container.path
+    if not file.path.startswith(fixed.rstrip("/") + "/"):
+        fixed = posixpath.dirname(re.split(r"[*?[]", fixed)[0])
+    return redact(file.path).removeprefix(redact(fixed)).lstrip("/")
+
+
+def _listed(container: File, infos: dict[str, dict[str, Any]]) -> list[File]:
+    fs = container.fs
+    files = []
+    for path in sorted(infos, key=lambda path: (_natural(path), path)):
+        label = path if container.is_local else redact(fs.unstrip_protocol(path))
+        if path.rstrip("/") != container.path.rstrip("/"):
+            files.append(_described(fs, path, label, infos[path]))
+    return files
+
+
+def _described(fs: Any, path: str, label: str, info: dict[str, Any]) -> File:
+    if info.get("islink") and fs.exists(target := os.path.realpath(path)):
+        info = fs.info(target)
+    return File(fs, path, label, info["type"] == "directory", info["size"] or 0, modified_ns(info))
+
+
+class UnreadableError(OrmfError):
+    """A file that its library cannot make sense of: damaged, or not fully written."""
+
+
+@contextmanager
+def opening(label: str) -> Iterator[None]:
+    """Turn whatever a format's library raises on a bad file into one line."""
+    try:
+        yield
+    except (OrmfError, MemoryError):
+        raise
+    except FileNotFoundError:
+        raise OrmfError(f"{label} does not exist; check the path") from None
+    except PermissionError:
+        raise OrmfError(f"No permission to read {label}; check its access rights or credentials") from None
+    except Exception as error:
+        message = f"Cannot read {label} ({_cause(error)}); check that it is whole and can be reached"
+        raise UnreadableError(message) from (error if "://" not in label else None)
+
+
+@contextmanager
+def reading(label: str) -> Iterator[None]:
+    """Let through the I/O failures that a retry may cure, and refuse data that cannot be decoded."""
+    try:
+        yield
+    except (OrmfError, MemoryError):
+        raise
+    except Exception as error:
+        # Decoders raise OSError too, but with no error number; so do some remote file systems.
+        from_network = type(error).__module__.startswith(("aiohttp", "botocore", "aiobotocore"))
+        numbered = isinstance(error, OSError) and (error.errno or 0) > 0
+        if from_network or ("://" in label and isinstance(error, OSError)):
+            raise OSError(f"Reading {label} failed ({_cause(error)})") from None
+        if numbered or isinstance(error, ConnectionError | TimeoutError):
+            raise
+        raise UnreadableError(f"{label} is damaged ({_cause(error)}); restore it from a copy") from error
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(redact(str(error)).split())[:200] or type(error).__name__
