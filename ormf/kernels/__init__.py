@@ -1,0 +1,1 @@
+"""The passes over a minibatch, in two versions with the same functions: `reference` and `fused`."""

@@ -1,0 +1,90 @@
+"""Where a shard's arrays live, and which kernels run on them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from ormf.errors import OrmfError
+from ormf.kernels import fused, reference
+from ormf.kernels.reference import Array
+
+
+@dataclass(frozen=True)
+class Device:
+    """The CPU with the compiled kernels."""
+
+    @property
+    def xp(self) -> Any:
+        return np
+
+    @property
+    def kernels(self) -> ModuleType:
+        return fused
+
+    def put(self, array: Array) -> Array:
+        """The array on this device, in its own dtype."""
+        return self.xp.asarray(array)
+
+    def floats(self, array: np.ndarray) -> Array:
+        return self.put(np.ascontiguousarray(array, np.float32))
+
+    def get(self, array: Array) -> np.ndarray:
+        return np.asarray(array)
+
+    def stage(self, batch: np.ndarray) -> Array:
+        """`put`, for a reading thread that runs ahead of the computation."""
+        return self.put(batch)
+
+
+@dataclass(frozen=True)
+class ArrayLibrary(Device):
+    """The reference kernels on any library that follows the array API."""
+
+    module: str = "numpy"
+
+    @property
+    def xp(self) -> Any:
+        return import_module(self.module)
+
+    @property
+    def kernels(self) -> ModuleType:
+        return reference
+
+    def get(self, array: Array) -> np.ndarray:
+        return np.from_dlpack(array)
+
+
+@dataclass(frozen=True)
+class Cuda(ArrayLibrary):
+    module: str = "array_api_compat.cupy"
+
+    def get(self, array: Array) -> np.ndarray:
+        return np.asarray(array.get())
+
+    def stage(self, batch: np.ndarray) -> Array:
+        # CuPy copies through a pinned buffer. A stream of its own lets that overlap the step before.
+        with import_module("cupy").cuda.Stream(non_blocking=True) as stream:
+            staged = self.put(batch)
+            stream.synchronize()
+        return staged
+
+
+def find_device(name: str) -> Device:
+    if name == "cpu":
+        return Device()
+    if name != "cuda":
+        raise OrmfError(f"There is no device {name!r}; choose cpu or cuda.")
+    try:
+        found = import_module("cupy").cuda.runtime.getDeviceCount()
+    except ImportError:
+        raise OrmfError("Device cuda needs CuPy: install ormf's gpu extra, or use device cpu.") from None
+    except RuntimeError:  # CuPy's error when there is no driver
+        found = 0
+    if not found:
+        raise OrmfError("No CUDA GPU was found; check the NVIDIA driver, or use device cpu.")
+    return Cuda()

@@ -1,0 +1,75 @@
+"""The thread pool on which compiled kernels run.
+
+Kernels are serial and release the GIL. numba's own `parallel=True` aborts the process when two threads
+enter it, which a Prefect or dask worker will do.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from functools import cache
+
+from joblib import cpu_count
+from threadpoolctl import ThreadpoolController
+
+# Below this many array entries, waking a thread costs more than it saves.
+_WORTH_A_THREAD = 60_000
+
+_limit: ContextVar[int | None] = ContextVar("ormf_threads", default=None)
+
+
+@cache
+def _cores() -> int:
+    return int(cpu_count())  # respects affinity and a container's quota
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One pool for each process, because threads do not survive a fork."""
+    return ThreadPoolExecutor(_cores(), thread_name_prefix="ormf-kernel")
+
+
+def thread_count() -> int:
+    return min(_limit.get() or _cores(), _cores())
+
+
+@contextmanager
+def limit_threads(count: int) -> Iterator[None]:
+    """Use at most `count` threads for kernels that are called from this thread."""
+    token = _limit.set(count)
+    try:
+        yield
+    finally:
+        _limit.reset(token)
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+def serial_blas() -> AbstractContextManager[object]:
+    """BLAS sees only small matrices here, and its idle threads would spin on the cores that kernels need."""
+    limits: AbstractContextManager[object] = _thread_pools().limit(limits=1, user_api="blas")
+    return limits
+
+
+def run_ranges(work: Callable[[int, int], object], n_items: int, n_entries: int | None = None) -> None:
+    """Call `work(start, stop)` on consecutive ranges that cover `n_items`, one range a thread.
+
+    `n_entries` is the size of the whole job, so that a small one stays on the calling thread.
+    """
+    worthwhile = n_items if n_entries is None else n_entries // _WORTH_A_THREAD
+    count = max(1, min(thread_count(), n_items, worthwhile))
+    edges = [n_items * i // count for i in range(count + 1)]
+    others = [_pool(os.getpid()).submit(work, edges[i], edges[i + 1]) for i in range(1, count)]
+    try:
+        work(0, edges[1])
+    finally:
+        wait(others)
+    for other in others:
+        other.result()

@@ -1,0 +1,70 @@
+"""Compiled building blocks that work on one cache-sized tile of a minibatch."""
+
+from __future__ import annotations
+
+import numpy as np
+from numba import njit
+
+# 16 samples × 256 features of float32 is 16 kB, so a tile and the atoms over it stay in the L1 cache.
+TILE_ROWS = 16
+TILE_WIDTH = 256
+
+# Every fast-math flag but the two that assume away NaN and infinity, which mark gaps.
+kernel = njit(nogil=True, cache=True, fastmath={"contract", "reassoc", "arcp", "nsz"}, error_model="numpy")
+
+
+@kernel
+def padded(count: int) -> int:
+    """The products below work on four rows at a time, so their operands are padded with zeros."""
+    return (count + 3) // 4 * 4
+
+
+@kernel
+def load(tile: np.ndarray, source: np.ndarray, rows: np.ndarray, start: int, width: int) -> None:
+    """Copy `source[rows, start:start + width]` into the tile as float32, and zero the padding rows."""
+    for i in range(len(rows)):
+        values = source[rows[i], start : start + width]
+        for j in range(width):
+            tile[i, j] = values[j]
+    for i in range(len(rows), padded(len(rows))):
+        for j in range(width):
+            tile[i, j] = 0
+
+
+@kernel
+def subtract_product(
+    tile: np.ndarray, left: np.ndarray, right: np.ndarray, height: int, depth: int, width: int
+) -> None:
+    """tile[:height, :width] -= left[:height, :depth] @ right[:depth, :width]"""
+    for i in range(0, height, 2):
+        for k in range(0, depth, 4):
+            a0, a1, a2, a3 = left[i, k], left[i, k + 1], left[i, k + 2], left[i, k + 3]
+            b0, b1, b2, b3 = left[i + 1, k], left[i + 1, k + 1], left[i + 1, k + 2], left[i + 1, k + 3]
+            for j in range(width):
+                r0, r1, r2, r3 = right[k, j], right[k + 1, j], right[k + 2, j], right[k + 3, j]
+                first, second = tile[i, j], tile[i + 1, j]
+                tile[i, j] = first - a0 * r0 - a1 * r1 - a2 * r2 - a3 * r3
+                tile[i + 1, j] = second - b0 * r0 - b1 * r1 - b2 * r2 - b3 * r3
+
+
+@kernel
+def add_dots(
+    out: np.ndarray, left: np.ndarray, right: np.ndarray, height: int, depth: int, width: int
+) -> None:
+    """out[:height, :depth] += left[:height, :width] @ right[:depth, :width].T"""
+    for i in range(0, height, 2):
+        for k in range(0, depth, 4):
+            a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = np.float32(0)
+            for j in range(width):
+                r0, r1, r2, r3 = right[k, j], right[k + 1, j], right[k + 2, j], right[k + 3, j]
+                first, second = left[i, j], left[i + 1, j]
+                a0, a1, a2, a3 = a0 + first * r0, a1 + first * r1, a2 + first * r2, a3 + first * r3
+                b0, b1, b2, b3 = b0 + second * r0, b1 + second * r1, b2 + second * r2, b3 + second * r3
+            out[i, k] += a0
+            out[i, k + 1] += a1
+            out[i, k + 2] += a2
+            out[i, k + 3] += a3
+            out[i + 1, k] += b0
+            out[i + 1, k + 1] += b1
+            out[i + 1, k + 2] += b2
+            out[i + 1, k + 3] += b3

@@ -1,0 +1,232 @@
+"""The robust start: rank, noise levels and codes of a small sample of the data, held in memory.
+
+Atoms are added while the clipped residual has a direction stronger than noise could make, and after each
+addition codes and atoms are refitted in turn. Directions that end up no stronger than noise are dropped.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ormf.coding import CLIP, REJECT, Objective
+from ormf.kernels.small import damped, solve_codes
+from ormf.regression import ColumnFit, NoiseRules, fit_columns, regress, row_medians, row_noise
+
+MAX_RANK = 64
+"""The largest rank that is chosen unasked."""
+
+_MAX_ROUNDS = 30
+_SPARE_ATOMS = 3  # room for the atoms that one-sided outliers hold until they are recognised
+_EDGE_MARGIN = 1.15
+_SAME_NOISE = 3.0
+_MAX_RELATIVE_PRECISION = 3.0
+
+
+@dataclass(frozen=True)
+class Weighting:
+    """The rule that turns a feature's noise level into its weight in the codes."""
+
+    noise: float
+    relative_noise: float
+
+    @classmethod
+    def of(cls, noise: np.ndarray, size: np.ndarray) -> Weighting:
+        live = size > 0
+        if not live.any():
+            return cls(1.0, 0.0)
+        return cls(float(np.median(noise[live])), float(np.median(noise[live] / size[live])))
+
+    def scales(self, noise: np.ndarray, size: np.ndarray) -> np.ndarray:
+        # Otherwise a constant or duplicated feature, which is fitted perfectly, would claim an atom.
+        ratio = np.maximum(noise, size * self.relative_noise / _MAX_RELATIVE_PRECISION) / self.noise
+        # Features of about the same noise count alike, so that such data gets its plain least squares fit.
+        return ratio / np.clip(ratio, 1 / _SAME_NOISE, _SAME_NOISE)
+
+    def metric(self, noise: np.ndarray, size: np.ndarray) -> np.ndarray:
+        return np.where(size > 0, self.scales(noise, size) ** -2.0, 0)
+
+
+@dataclass(frozen=True)
+class PilotFit:
+    codes: np.ndarray
+    atoms: np.ndarray
+    looseness: np.ndarray
+    rules: NoiseRules
+    weighting: Weighting
+    metric: np.ndarray
+    strengths: np.ndarray
+    """The evidence for the rank: singular values, where noise alone reaches 1."""
+    rank_found: int
+
+
+def _leading(matrix: np.ndarray, count: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+    """A randomized truncated SVD (Halko, Martinsson and Tropp, 2011)."""
+    basis = rng.standard_normal((matrix.shape[1], min(count + 6, *matrix.shape)), np.float32)
+    for _ in range(2):
+        basis = matrix.T @ np.linalg.qr(matrix @ basis)[0]
+    basis = np.linalg.qr(matrix @ basis)[0]
+    left, values, right = np.linalg.svd(basis.T @ matrix, full_matrices=False)
+    return (basis @ left)[:, :count], values[:count], right[:count]
+
+
+def _principal(codes: np.ndarray, atoms: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The SVD of `codes @ atoms`, without forming it."""
+    (left, upper), (right, lower) = np.linalg.qr(codes), np.linalg.qr(atoms.T)
+    u, values, vt = np.linalg.svd(upper @ lower.T, full_matrices=False)
+    return left @ u, values, vt @ right.T
+
+
+def _leverage(factor: np.ndarray) -> np.ndarray:
+    return np.vecdot(factor @ np.linalg.inv(damped(factor.T @ factor)), factor)
+
+
+class _Fit:
+    def __init__(self, sample: np.ndarray, rng: np.random.Generator) -> None:
+        self.sample, self.columns, self.rng = sample, np.ascontiguousarray(sample.T), rng
+        self.rules = NoiseRules.of(sample)
+        self.size, self.floor = self.rules.floors(self.columns)
+        centre = row_medians(self.columns)
+        noise = np.maximum(row_noise(self.columns - centre[:, None]), self.floor)
+        self.fit = ColumnFit(centre[None].astype(np.float64), noise, np.zeros(len(noise)))
+        self.codes, self.looseness = np.ones((len(sample), 1)), np.ones(len(sample))
+        self.observed = np.isfinite(sample)
+        self.n_rows = max(np.count_nonzero(self.observed.any(axis=1)), 1)
+        self.n_columns = max(np.count_nonzero(self.size), 1)
+        self.edge = np.sqrt(self.n_rows) + np.sqrt(self.n_columns)  # Marchenko and Pastur
+
+    @property
+    def rank(self) -> int:
+        return self.codes.shape[1]
+
+    @property
+    def weighting(self) -> Weighting:
+        return Weighting.of(self.fit.noise, self.size)
+
+    @property
+    def metric(self) -> np.ndarray:
+        return self.weighting.metric(self.fit.noise, self.size)
+
+    def set(self, codes: np.ndarray, atoms: np.ndarray) -> None:
+        self.codes, self.fit = codes, replace(self.fit, atoms=atoms)
+
+    def refit(self, nonneg: bool = False, clip: float = CLIP) -> None:
+        objective = Objective(clip=clip, nonneg=nonneg, tolerance=0.05)
+        fit = self.fit
+        coding = regress(self.sample, fit.atoms, fit.noise, self.metric, objective, self.codes, 2 * CLIP)
+        self.codes = coding.codes
+        self.looseness = np.maximum(coding.clip / max(CLIP, np.median(coding.clip)), 1)
+        self.fit = fit_columns(self.columns, self.codes, self.looseness, self.floor, nonneg, fit)
+
+    def leftover(self, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The strongest directions of the residual without its outliers: codes, atoms and strengths."""
+        noise = self.fit.noise.astype(np.float32)
+        z = self.sample - self.codes.astype(np.float32) @ self.fit.atoms.astype(np.float32)
+        with np.errstate(over="ignore"):
+            z /= noise
+        z /= self.looseness[:, None].astype(np.float32)
+        pull = np.clip(z, -CLIP, CLIP)
+        pull[~(np.abs(z) < 2 * REJECT * CLIP)] = 0
+        power = np.sqrt(np.maximum(np.einsum("ij,ij->j", pull, pull) / self.n_rows, 0.25))
+        left, values, right = _leading(pull / power, count, self.rng)
+        # The residual has lost `rank` dimensions each way, and the same power is shared among the rest.
+        rows, columns = max(self.n_rows - self.rank, 1), max(self.n_columns - self.rank, 1)
+        edge = (np.sqrt(rows) + np.sqrt(columns)) * np.sqrt(self.n_rows * self.n_columns / (rows * columns))
+        return left * values * self.looseness[:, None], right * noise * power, values / edge
+
+    def add(self, codes: np.ndarray, atoms: np.ndarray) -> None:
+        self.set(np.hstack([self.codes, codes]), np.vstack([self.fit.atoms, atoms]))
+
+    def strengths(self) -> np.ndarray:
+        """Singular values of the fit in noise levels. An atom that serves one feature or sample has none."""
+        atoms, codes = self.fit.atoms / self.fit.noise, self.codes / self.looseness[:, None]
+        if self.n_columns > 2 * self.rank + 2:
+            atoms = atoms * (1 - _leverage((self.fit.atoms * np.sqrt(self.metric)).T).clip(0, 1) ** 4)
+        if self.n_rows > 2 * self.rank + 2:
+            codes = codes * (1 - _leverage(codes).clip(0, 1) ** 4)[:, None]
+        return _principal(codes, atoms)[1] / self.edge
+
+    def keep(self, rank: int) -> None:
+        """Rotate to orthogonal atoms in order of importance, and keep the first `rank`."""
+        scales = self.weighting.scales(self.fit.noise, self.size)
+        left, values, right = _principal(self.codes / self.looseness[:, None], self.fit.atoms / scales)
+        signs = np.where(right.sum(axis=1) < 0, -1, 1)
+        codes = left * values * signs * self.looseness[:, None]
+        self.set(codes[:, :rank], (right * signs[:, None] * scales)[:rank])
+
+    def grow(self, most: int) -> None:
+        for _ in range(_MAX_ROUNDS):
+            before, added = self.fit.noise, 0
+            if self.rank < most:
+                codes, atoms, strengths = self.leftover(min(max(12, self.rank), most - self.rank))
+                added = int(np.count_nonzero(strengths > _EDGE_MARGIN))
+                self.add(codes[:, :added], atoms[:added])
+            self.refit(clip=CLIP / 4)
+            rank = self.rank
+            self.keep(max(1, int(np.count_nonzero(self.strengths() > _EDGE_MARGIN))))
+            gain = np.mean(np.log(before / self.fit.noise)[self.size > 0]) if self.size.any() else 0
+            if gain < 0.02 and added <= rank - self.rank:
+                return
+
+    def make_nonneg(self, rank: int) -> None:
+        """Refactor the low-rank part into non-negative factors, from its most distinct samples."""
+        scales = self.weighting.scales(self.fit.noise, self.size)
+        signed_codes, signed_atoms = self.codes / self.looseness[:, None], self.fit.atoms / scales
+        left, values, right = _principal(signed_codes, signed_atoms)
+        points = left * values
+        # Successive projection (Araújo and others, 2001), on samples scaled alike unless they are faint.
+        lengths = np.linalg.norm(points, axis=1)
+        remaining = points / np.maximum(lengths, np.median(lengths) / 2 + 1e-300)[:, None]
+        chosen = list(self.rng.integers(len(points), size=rank))
+        for k in range(min(rank, self.rank)):
+            chosen[k] = np.argmax(np.linalg.norm(remaining, axis=1))
+            direction = remaining[chosen[k]] / (np.linalg.norm(remaining[chosen[k]]) or 1)
+            remaining = remaining - np.outer(remaining @ direction, direction)
+        atoms, codes = np.maximum(points[chosen] @ right, 0), np.zeros((len(points), rank))
+        for _ in range(40):
+            gram = atoms @ atoms.T
+            codes = solve_codes(damped(gram), points @ (right @ atoms.T) - codes @ gram, codes, nonneg=True)
+            gram = codes.T @ codes
+            pull = right.T @ (points.T @ codes) - atoms.T @ gram
+            atoms = solve_codes(damped(gram), pull, atoms.T, nonneg=True).T
+        norms = np.linalg.norm(atoms, axis=1)
+        order = np.argsort(-norms * np.linalg.norm(codes, axis=0), kind="stable")
+        norms[norms == 0] = 1
+        self.set(
+            (codes * norms * self.looseness[:, None])[:, order], (atoms / norms[:, None] * scales)[order]
+        )
+
+
+def fit_pilot(
+    sample: np.ndarray, rank: int | None, nonneg: bool, rng: np.random.Generator, max_rank: int = MAX_RANK
+) -> PilotFit:
+    """Factorize `sample` (float32, NaN for gaps) at `rank`, or at the rank that it shows."""
+    fit = _Fit(sample, rng)
+    smaller_side = min(fit.n_rows, fit.n_columns)
+    # Past half the smaller side, a fit is no longer told apart from the noise that it absorbs.
+    most = min(max_rank if rank is None else rank + _SPARE_ATOMS, max(smaller_side // 2, 1))
+    fit.grow(most)
+    rank_found = fit.rank
+    strengths = np.concatenate([fit.strengths(), fit.leftover(5)[2]])
+    rank = rank or rank_found
+    if rank < fit.rank:
+        fit.keep(rank)
+        fit.refit()
+        fit.refit()
+    fit.refit()
+    fit.keep(rank)
+    if rank > fit.rank:
+        fit.add(*fit.leftover(rank - fit.rank)[:2])
+        if rank_found == most:  # growth was cut short, so these may be more than noise
+            for _ in range(3):
+                fit.refit()
+        fit.keep(rank)
+    if nonneg:
+        fit.make_nonneg(rank)
+        fit.refit(nonneg=True)
+    missing = rank - fit.rank
+    fit.add(np.zeros((len(sample), missing)), np.zeros((missing, sample.shape[1])))
+    return PilotFit(
+        fit.codes, fit.fit.atoms, fit.looseness, fit.rules, fit.weighting, fit.metric, strengths, rank_found
+    )

@@ -1,0 +1,40 @@
+"""What may be said about a factorization. Whatever is left out comes from the data."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from numbers import Integral
+
+from ormf.errors import OrmfError
+
+
+@dataclass(frozen=True)
+class LearnerSettings:
+    rank: int | None = None
+    nonneg: bool = False
+    sparsity: float | None = None
+    """The L1 penalty on codes, in noise levels. By default none, unless atoms outnumber features."""
+    exact: tuple[float, float] | None = None
+    """(λ1, λ2): run the published algorithm with these penalties. λ2 may be infinite."""
+    half_life: float | None = None
+    """Samples after which a sample counts half. By default nothing is forgotten."""
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.rank is not None and not (isinstance(self.rank, Integral) and self.rank >= 1):
+            raise OrmfError(f"The rank must be a whole number from 1, not {self.rank}; or leave it out.")
+        if self.sparsity is not None and not 0 <= self.sparsity < math.inf:
+            raise OrmfError(f"The sparsity must be 0 or more, not {self.sparsity}; 1 is a good start.")
+        if self.half_life is not None and not self.half_life > 0:
+            raise OrmfError(f"The half-life must be a positive number of samples, not {self.half_life}.")
+        if not (isinstance(self.seed, Integral) and self.seed >= 0):
+            raise OrmfError(f"The seed must be a whole number from 0, not {self.seed}.")
+        if self.exact is None:
+            return
+        if len(self.exact) != 2 or not (0 <= self.exact[0] < math.inf and self.exact[1] > 0):
+            raise OrmfError(f"The exact algorithm needs two penalties, λ1 ≥ 0 and λ2 > 0, not {self.exact}.")
+        if self.sparsity is not None or self.half_life is not None:
+            raise OrmfError(
+                "The exact algorithm has no sparsity or half-life setting; give one or the other."
+            )
