@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import dask.threaded
 import numpy as np
@@ -14,14 +14,21 @@ from dask.system import CPU_COUNT
 
 from ormf.errors import OrmfError
 from ormf.pipeline.sources.base import ALL_FEATURES, Indices, Layout, Source, runs
-from ormf.pipeline.sources.boxes import Box, boxes, extent, stored_together, tiles, within
+from ormf.pipeline.sources.boxes import (
+    PAGE_BYTES,
+    TILE_BYTES,
+    Box,
+    boxes,
+    extent,
+    stored_together,
+    tiles,
+    within,
+)
 from ormf.pipeline.sources.fields import Decoder, Field, coordinate, default_dims, described, sample_axes
 from ormf.pipeline.sources.files import reading
 
 # A band is all the chunks that hold a sample. A larger one than this is not kept between reads.
 BAND_BYTES = 256 << 20
-# One task reads about this much: enough to hide its overhead, little enough to have a few in flight.
-TILE_BYTES = 4 << 20
 _TILE_CHUNKS = 256  # libraries spend kilobytes on each chunk of a selection, however small it is
 _IN_FLIGHT_BYTES = 96 << 20
 _MOST_THREADS = 4
@@ -43,7 +50,6 @@ class ArraySource(Source):
         """`held_bytes` is memory that the array's library keeps."""
         self.stored, self.label, self.identity = stored, label, ""
         self._held_bytes = held_bytes
-        self.closers: list[Callable[[], Any]] = []
         self.decode = Decoder(stored, label)
         shape = stored.shape
         dims = stored.dims or default_dims(len(shape))
@@ -67,7 +73,7 @@ class ArraySource(Source):
         if not self.layout.n_features or not self.layout.line:
             raise OrmfError(f"{label} is empty: its shape is {shape}; give an input that holds values")
 
-        self.chunks = tuple(max(chunk, 1) for chunk in stored.chunks or [1] * len(shape))
+        self.chunks = tuple(max(chunk, 1) for chunk in stored.chunks or _pages(stored, axes[0]))
         if any(min(self.chunks[axis], shape[axis]) > 1 for axis in axes):
             self.chunk_samples = max(1, min(self.chunks[axes[0]], shape[axes[0]])) * self.layout.line
         self.chunk_features = stored_together([shape[a] for a in rest], [self.chunks[a] for a in rest])
@@ -89,6 +95,10 @@ class ArraySource(Source):
         self._keeps_band = self.chunk_samples > 1 and not self.needs_restaging
         self.overhead_bytes = self._held_bytes + self.threads * self._tile_bytes
         self.overhead_bytes += band_bytes if self._keeps_band else 0
+
+    def keep(self, steps: int) -> None:
+        """Offer only the first `steps` of the first sample dimension."""
+        self.layout = replace(self.layout, samples=self.layout.samples | {self.layout.sample_dim: steps})
 
     def shrink(self) -> None:
         self.threads = 1
@@ -116,7 +126,8 @@ class ArraySource(Source):
             return super().read_rows(indices)
         rows = np.asarray(indices, dtype=np.int64)
         out = np.empty((len(rows), self.layout.n_features), self.layout.dtype)
-        width = self.chunk_features or self.layout.n_features
+        width = self.chunk_features or 1
+        width *= max(1, self.tile_values // (width * self.chunk_samples))
         for run in runs(rows // self.chunk_samples):
             first, end = int(rows[run].min()), int(rows[run].max()) + 1
             # As many samples at a time as fit in the room that is counted for the tiles in flight.
@@ -135,8 +146,7 @@ class ArraySource(Source):
 
     def close(self) -> None:
         self._band = None
-        while self.closers:
-            self.closers.pop()()
+        super().close()
 
     def _band_around(self, sample: int) -> tuple[int, int]:
         first = sample - sample % self.chunk_samples
@@ -163,6 +173,10 @@ class ArraySource(Source):
 
     def _fill(self, box: Box, target: np.ndarray) -> None:
         """Decode `box` of the stored array into `target`."""
+        if self.threads == 1:  # these formats' libraries are serial, and another thread only costs memory
+            for tile in tiles(box, self.chunks, self.tile_values):
+                self._fill_tile(tile, target[within(tile, box)])
+            return
         graph = {
             ("read", number): (partial(self._fill_tile, tile, target[within(tile, box)]),)
             for number, tile in enumerate(tiles(box, self.chunks, self.tile_values))
@@ -173,3 +187,13 @@ class ArraySource(Source):
         with reading(self.label):
             raw = self.stored.array[tile]
         self.decode(np.asanyarray(raw), target)
+
+
+def _pages(stored: Field, sample_axis: int) -> list[int]:
+    """Where a file has each feature's history side by side, a page of it acts like a chunk."""
+    chunks = [1] * len(stored.shape)
+    if stored.order is not None:
+        inner = stored.shape[sample_axis + 1 :] if stored.order == "C" else stored.shape[:sample_axis]
+        if math.prod(inner) * stored.shape[sample_axis] < math.prod(stored.shape):
+            chunks[sample_axis] = -(-PAGE_BYTES // (math.prod(inner) * stored.array.dtype.itemsize))
+    return chunks

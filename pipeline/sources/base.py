@@ -6,6 +6,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
@@ -109,6 +110,8 @@ class Source(ABC):
     """How long a single video lasts."""
     is_damaged: bool = False
     """Whether a single file ends early or has parts that cannot be decoded."""
+    resources: ExitStack | None = None
+    """The open files that `close` closes."""
 
     @abstractmethod
     def read(self, start: int, stop: int, features: slice = ALL_FEATURES) -> np.ndarray:
@@ -129,8 +132,10 @@ class Source(ABC):
         """The coordinates that run along `layout.sample_dim`, for steps `start:stop` of that dimension."""
         return {}
 
-    def close(self) -> None:  # noqa: B027 - most sources hold nothing open
+    def close(self) -> None:
         """Release files and decoders."""
+        if self.resources is not None:
+            self.resources.close()
 
     def __enter__(self) -> Self:
         return self

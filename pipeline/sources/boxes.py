@@ -6,6 +6,10 @@ from collections.abc import Iterator, Sequence
 
 Box = tuple[slice, ...]
 
+# One task reads about this much: enough to hide its overhead, little enough to have a few in flight.
+TILE_BYTES = 4 << 20
+PAGE_BYTES = 4096  # the least that a disk reads
+
 
 def extent(box: Box) -> tuple[int, ...]:
     return tuple(side.stop - side.start for side in box)

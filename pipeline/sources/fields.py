@@ -27,6 +27,8 @@ class Field:
     attrs: dict[str, Any] = field(default_factory=dict)
     chunks: tuple[int, ...] | None = None
     """The shape of the blocks that are decoded whole, if there are any."""
+    order: str | None = None
+    """C or F: how the values lie in their file, if they are in one and not in chunks."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -158,6 +160,11 @@ def require_first_axis(dims: Sequence[str], asked: Sequence[str], label: str) ->
     """Refuse another `--sample-dim` for a format that can only be read along its first."""
     if asked and [name.lower() for name in asked] != ["time"] and sample_axes(dims, asked, label) != [0]:
         raise OrmfError(f"{label} can only be read one {dims[0]} at a time; leave out --sample-dim")
+
+
+def refuse_var(var: str | None, label: str) -> None:
+    if var is not None:
+        raise OrmfError(f"{label} holds one array, and no variable {var!r}; leave out --var")
 
 
 def choose(shapes: Mapping[str, Sequence[int]], likely: Iterable[str], var: str | None, label: str) -> str:

@@ -19,6 +19,8 @@ from natsort import natsort_keygen, ns
 from ormf.errors import OrmfError
 from ormf.pipeline.sources.extras import require
 
+ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
+
 # Hidden files, editors' locks, and the names under which producers write before they rename.
 _TEMPORARY = re.compile(r"^[.~]|~$|\.(tmp|temp|part|partial|crdownload)(\.|$)", re.IGNORECASE)
 _natural = natsort_keygen(alg=ns.IGNORECASE | ns.PATH)

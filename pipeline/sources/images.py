@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from contextlib import ExitStack
 from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
@@ -52,7 +53,7 @@ def without_alpha(pixels: np.ndarray) -> np.ndarray:
     return pixels[..., 0] if pixels.shape[2] <= 2 else pixels[..., :3]
 
 
-def open_file(file: File, request: Request) -> ImageSource:
+def open_file(file: File, request: Request, resources: ExitStack) -> ImageSource:
     return ImageSource(file, request)
 
 

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import mmap
 from dataclasses import replace
 from typing import Any
 
 import dask
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from ormf.errors import OrmfError
 from ormf.pipeline.sources.arrays import ArraySource
 from ormf.pipeline.sources.base import Request, Source
+from ormf.pipeline.sources.boxes import Box
 from ormf.pipeline.sources.dask_arrays import DaskSource
-from ormf.pipeline.sources.fields import Field, choose_field
+from ormf.pipeline.sources.fields import Field, choose_field, default_dims
+from ormf.pipeline.sources.tables import label_values, open_frame
+from ormf.pipeline.sources.views import View
 
 _LABEL = "The input"
 
@@ -24,6 +29,8 @@ def open_object(data: Any, request: Request) -> Source:
         from ormf.pipeline.sources.zarr_stores import open_node
 
         return open_node(data, _LABEL, request)
+    if isinstance(data, pd.DataFrame):
+        return open_frame(data, _LABEL, request)
     if isinstance(data, xr.Dataset):
         fields = {str(name): _field(array.variable) for name, array in data.data_vars.items()}
         data = data[choose_field(fields, request.var, _LABEL)[0]]
@@ -37,26 +44,48 @@ def open_object(data: Any, request: Request) -> Source:
             raise OrmfError("The input's rows differ in length; give a rectangular array") from None
     if not hasattr(data, "shape") or not hasattr(data, "dtype"):
         raise OrmfError(f"Cannot read a {type(data).__name__}; give a path, a URL, an array or a data frame")
-    chunks = getattr(data, "chunks", None) if library == "h5py" else None
-    return _array(
-        Field(np.asarray(data) if isinstance(data, np.matrix) else data, chunks=chunks), request, {}
-    )
+    if library == "scipy":
+        return _sparse(data, request)
+    if library == "h5py":
+        from ormf.pipeline.sources.hdf5 import as_field
+
+        return _array(as_field(data), request, {})
+    if isinstance(data, np.memmap) and data.mode in ("r", "r+", "w+") and hasattr(mmap, "MADV_DONTNEED"):
+        return _array(_mapped(data), request, {})
+    return _array(Field(np.asarray(data) if isinstance(data, np.matrix) else data), request, {})
+
+
+def _sparse(matrix: Any, request: Request) -> Source:
+    from ormf.pipeline.sources import sparse
+
+    if matrix.ndim != 2:
+        raise OrmfError(f"The input is a sparse array of shape {matrix.shape}; reshape it to a matrix")
+    by_rows = sparse.along_rows(default_dims(2), request.sample_dims, _LABEL)
+    ready = matrix.format == ("csr" if by_rows else "csc")
+    held_bytes = 0 if ready else matrix.nnz * sparse.CONVERSION_BYTES_PER_VALUE
+    stored = Field(sparse.loaded(matrix.shape, matrix.dtype, lambda: matrix, by_rows))
+    return ArraySource(stored, _LABEL, request.sample_dims, threads=1, held_bytes=held_bytes)
+
+
+def _mapped(array: Any) -> Field:
+    """Mapped pages count as resident memory, so give them back to the file after each tile."""
+
+    def read(box: Box) -> np.ndarray:
+        values = np.array(array[box])
+        array._mmap.madvise(mmap.MADV_DONTNEED)
+        return values
+
+    return Field(View(array.shape, array.dtype, read), order="F" if np.isfortran(array) else "C")
 
 
 def _array(stored: Field, request: Request, coords: dict[str, Field]) -> Source:
     if dask.is_dask_collection(stored.array):
         return DaskSource(stored, _LABEL, request.sample_dims, coords)
-    return ArraySource(stored, _LABEL, request.sample_dims, coords)
+    return ArraySource(stored, _LABEL, request.sample_dims, coords, threads=1)
 
 
-class _Values:
-    """A variable that xarray has not loaded, which gives NumPy arrays for its slices."""
-
-    def __init__(self, variable: xr.Variable) -> None:
-        self._variable, self.shape, self.dtype = variable, variable.shape, variable.dtype
-
-    def __getitem__(self, box: tuple[slice, ...]) -> np.ndarray:
-        return self._variable[box].values
+def _values(variable: xr.Variable) -> View:
+    return View(variable.shape, variable.dtype, lambda box: variable[box].values)
 
 
 def _field(variable: xr.Variable) -> Field:
@@ -67,13 +96,15 @@ def _field(variable: xr.Variable) -> Field:
     chunks = None
     if not variable._in_memory and all(isinstance(preferred.get(dim), int) for dim in dims):
         chunks = tuple(preferred[dim] for dim in dims)
-    return Field(_Values(variable), dims, dict(variable.attrs), chunks)
+    return Field(_values(variable), dims, dict(variable.attrs), chunks)
 
 
 def _coordinate(variable: xr.Variable) -> Field:
     variable = variable.to_base_variable()
+    if not isinstance(variable.dtype, np.dtype):  # one of pandas' own types
+        variable = xr.Variable(variable.dims, label_values(variable.data), variable.attrs)
     if variable.dtype == object and variable.size and hasattr(variable.values.flat[0], "calendar"):
         # Dates of a model calendar become numbers, in units that do not depend on which dates they are.
         variable.encoding = {"units": "seconds since 1970-01-01", "dtype": "float64"}
         variable = xr.coders.CFDatetimeCoder().encode(variable)
-    return replace(_field(variable), array=_Values(variable))
+    return replace(_field(variable), array=_values(variable))

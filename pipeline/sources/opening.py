@@ -6,15 +6,16 @@ import importlib
 import os
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from ormf.errors import OrmfError
 from ormf.pipeline.sources.base import Part, Request, Source
-from ormf.pipeline.sources.files import File, children, locate, opening, redact, relative_name
+from ormf.pipeline.sources.files import ZARR_MARKERS, File, children, locate, opening, redact, relative_name
 from ormf.pipeline.sources.joined import JoinedSource
 
-# Each adapter is a module with `open_file(file, request)`, imported when it is first needed.
+# Each adapter is a module with `open_file(file, request, resources)`, imported when it is first needed.
 _SUFFIXES = {
     "zarr_stores": ".zarr .zip",
     "netcdf": ".nc .nc4 .nc3 .cdf .netcdf",
@@ -30,7 +31,6 @@ _SUFFIXES = {
     "csv_files": ".csv .tsv .txt .tab",
 }
 _ADAPTERS = {suffix: adapter for adapter, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
-_ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
 
 
 def open_source(
@@ -67,7 +67,7 @@ def open_source(
 
 
 def _is_zarr(folder: File) -> bool:
-    return any(folder.has(marker) for marker in _ZARR_MARKERS)
+    return any(folder.has(marker) for marker in ZARR_MARKERS)
 
 
 def _adapter(file: File) -> str | None:
@@ -83,8 +83,12 @@ def _open_file(file: File, request: Request) -> Source:
             f"The name of {file.label} does not tell its format; give zarr, .nc, .h5, .h5ad, .mat, .npy, "
             ".npz, .tif, .parquet, .csv, a video, or a folder of images"
         )
-    with opening(file.label):
-        return importlib.import_module(f"ormf.pipeline.sources.{adapter}").open_file(file, request)
+    with opening(file.label), ExitStack() as resources:
+        source = importlib.import_module(f"ormf.pipeline.sources.{adapter}").open_file(
+            file, request, resources
+        )
+        source.resources = resources.pop_all()
+    return source
 
 
 def _join(place: File, matches: list[File], request: Request, known_parts: Sequence[Part]) -> Source:

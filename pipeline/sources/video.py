@@ -29,7 +29,7 @@ _LIBRARY_BYTES = 24 << 20
 _SEEK_FRAMES = 16  # a seek reopens the file, which costs about as much as decoding this many small frames
 
 
-def open_file(file: File, request: Request) -> VideoSource:
+def open_file(file: File, request: Request, resources: ExitStack) -> VideoSource:
     return VideoSource(file, request)
 
 

@@ -6,34 +6,49 @@ import base64
 import posixpath
 import struct
 import warnings
+from contextlib import ExitStack
 from typing import Any
 
 import zarr
+from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.implementations.zip import ZipFileSystem
 from zarr.storage import FsspecStore, LocalStore, ZipStore
 
 from ormf.errors import OrmfError
 from ormf.pipeline.sources.arrays import ArraySource
 from ormf.pipeline.sources.base import Request
-from ormf.pipeline.sources.fields import Field, choose_field
-from ormf.pipeline.sources.files import File
+from ormf.pipeline.sources.fields import Field, choose_field, refuse_var
+from ormf.pipeline.sources.files import ZARR_MARKERS, File
+from ormf.pipeline.sources.zarr_growth import Folder, settle
 
 
-def open_file(file: File, request: Request) -> ArraySource:
-    if file.suffix == ".zip":
-        return _open_zip(file, request)
-    node = _open(file, file.path)
+def open_file(file: File, request: Request, resources: ExitStack) -> ArraySource:
+    if not file.is_folder and file.suffix == ".zip":
+        return _source(_open_zip(file, resources), file.label, request)  # a zip file is written whole
+    path = file.path.rstrip("/")
+    node = _open(file, path)
     if isinstance(node, zarr.Array) and request.var is None and _field(node).dims:
         # An array that is named by its path has its coordinates in the group above it.
-        above, name = posixpath.split(file.path.rstrip("/"))
+        above, name = posixpath.split(path)
         if any(file.fs.exists(f"{above}/{marker}") for marker in ("zarr.json", ".zgroup")):
-            return open_node(_open(file, above), file.label, Request(name, request.sample_dims))
-    return open_node(node, file.label, request)
+            path, node, request = above, _open(file, above), Request(name, request.sample_dims)
+    source = _source(node, file.label, request)
+    settle(source, Folder(file.fs, path))
+    return source
 
 
 def open_node(node: Any, label: str, request: Request) -> ArraySource:
+    """An array or a group that the user has opened."""
+    source = _source(node, label, request)
+    local = isinstance(node.store, LocalStore)
+    settle(source, Folder(LocalFileSystem(), str(node.store.root)) if local else None)
+    return source
+
+
+def _source(node: Any, label: str, request: Request) -> ArraySource:
     if isinstance(node, zarr.Array):
-        if request.var not in (None, node.basename):
-            raise OrmfError(f"{label} is a single array with no variable {request.var!r}; leave out --var")
+        refuse_var(request.var, label)
         return ArraySource(_field(node), label, request.sample_dims)
     with warnings.catch_warnings(action="ignore"):  # about stray files in the group's folder
         members = sorted(node.members(max_depth=None), key=lambda member: member[0])
@@ -59,29 +74,18 @@ def _root(store: Any, path: str = "", listable: bool = True) -> Any:
         return zarr.open_group(store, path=path, mode="r", use_consolidated=False if listable else None)
 
 
-def _open_zip(file: File, request: Request) -> ArraySource:
-    from fsspec.implementations.zip import ZipFileSystem
-
-    archive = ZipFileSystem(file.open(), skip_instance_cache=True)
-    try:
-        markers = ("zarr.json", ".zgroup", ".zarray")
-        found = [name for name in archive.zip.namelist() if posixpath.basename(name) in markers]
-        if not found:
-            raise OrmfError(f"{file.label} holds no zarr store; unpack it and give the files inside")
-        root = posixpath.dirname(min(found, key=lambda name: name.count("/")))
-        store = ZipStore(file.path, mode="r") if file.is_local else _open_remote(archive)
-        source = open_node(_root(store, root), file.label, request)
-    except BaseException:
-        archive.fo.close()
-        raise
-    source.closers += [archive.fo.close, store.close]
-    return source
-
-
-def _open_remote(archive: Any) -> FsspecStore:
-    from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
-
-    return FsspecStore(AsyncFileSystemWrapper(archive, asynchronous=True), read_only=True, path="")
+def _open_zip(file: File, resources: ExitStack) -> Any:
+    archive = ZipFileSystem(resources.enter_context(file.open()), skip_instance_cache=True)
+    found = [name for name in archive.zip.namelist() if posixpath.basename(name) in ZARR_MARKERS]
+    if not found:
+        raise OrmfError(f"{file.label} holds no zarr store; unpack it and give the files inside")
+    root = posixpath.dirname(min(found, key=lambda name: name.count("/")))
+    if not file.is_local:
+        return _root(FsspecStore(AsyncFileSystemWrapper(archive, asynchronous=True), True, root))
+    store = ZipStore(file.path, mode="r")
+    node = _root(store, root)
+    resources.callback(store.close)
+    return node
 
 
 def _field(array: Any) -> Field:

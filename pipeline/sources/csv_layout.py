@@ -1,0 +1,232 @@
+"""How a text table is written, worked out from its first lines: separator, header, labels and numbers."""
+
+from __future__ import annotations
+
+import csv
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from ormf.errors import OrmfError
+from ormf.pipeline.sources.tables import is_label_name
+
+_SEPARATORS = "\t;,| "
+_GAPS = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "--", "–", "—", "?", ".", "<na>"}
+_WORDS = {"true": 1.0, "false": 0.0}
+_SIGNS = str.maketrans({"−": "-", "\u00a0": " ", "\u202f": " ", "’": "'"})
+_NUMBER = re.compile(
+    r"[+-]?((\d+|\d{1,3}(?P<group>[,.' ])\d{3}((?P=group)\d{3})*)([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?|[+-]?inf(inity)?",
+    re.IGNORECASE,
+)
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_DECORATED = re.compile(r"[-+(<>$€£¥'= ]*\d[\d.,' ]*[ )%$€£¥-]*|[-+]?[\d.,]+ [^\d\s]{1,4}")
+DATE = re.compile(
+    r"\d{4}-\d\d($|-\d)|\d{1,4}([-/.])\d{1,2}\2\d{1,4}(\D|$)|\d{1,2}[ -][a-z]{3,9}[ -]\d{2,4}|[a-z]{3,9} \d{1,2}, \d{4}",
+    re.IGNORECASE,
+)
+_FEWEST_ORDERED = 8  # so many measurements are in order by chance once in 20,000 rows
+
+
+@dataclass(frozen=True)
+class TableLayout:
+    separator: str
+    decimal: str
+    grouped: bool
+    """Whether numbers have the other of point and comma between their thousands."""
+    first_line: int
+    """The number of lines above the data."""
+    header: list[str] | None
+    width: int
+    features: list[int]
+    labels: list[int]
+
+    def number(self, cell: str) -> float:
+        text = cell.translate(_SIGNS).strip().lower()
+        if text in _GAPS or text in _WORDS:
+            return _WORDS.get(text, float("nan"))
+        match = _NUMBER.fullmatch(text)
+        group = match and match["group"]
+        if group and group != self.decimal and (self.grouped or group in "' "):
+            text = text.replace(group, "")
+        if self.decimal == "," and "." in text:
+            raise ValueError(cell)
+        return float(text.replace(self.decimal, "."))
+
+
+def split(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
+    """The cells of each row. A row takes just its own lines from `lines`."""
+    if separator == " ":
+        lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
+
+
+def is_comment(row: Sequence[str]) -> bool:
+    return row[0].startswith("#") and not re.fullmatch(r"#(n/a|\w+!?)", row[0], re.IGNORECASE)
+
+
+def kind(cell: str) -> str:
+    text = cell.translate(_SIGNS).strip().lower()
+    if text in _GAPS:
+        return "gap"
+    return "number" if text in _WORDS or _NUMBER.fullmatch(text) else "text"
+
+
+def work_out(lines: Sequence[str], label: str) -> TableLayout:
+    separator = max(_SEPARATORS, key=lambda separator: _fit(lines, separator))
+    numbered = _rows(lines, separator)
+    if not _fit(lines, separator):
+        raise OrmfError(f"{label} has no rows of numbers in two or more columns; give a table of samples")
+    # The later rows show what data looks like, whatever stands above it.
+    filled = [row for _, row in numbered if not is_comment(row) and "number" in map(kind, row)]
+    body = filled[len(filled) // 2 :]
+    width = Counter(map(len, body)).most_common(1)[0][0]
+    body = [row for row in body if len(row) == width]
+    kinds = [_column_kind(column) for column in zip(*body, strict=True)]
+
+    start = next(n for n, (_, row) in enumerate(numbered) if row is body[0] or _is_data(row, kinds))
+    above = [_names(row, width) for _, row in numbered[:start]]
+    above = [row for row in above if len(row) == width and sum(map(bool, row)) >= max(1, width // 2)]
+    header = max(above, key=lambda row: sum(map(bool, row)), default=None)
+    if header and sum(map(bool, header)) == 1 and header[0]:
+        header = None  # a title
+    later = [row for _, row in numbered[start + 1 :] if len(row) == width and not is_comment(row)]
+    if header is None and later and _is_numeric_header(numbered[start][1], later, kinds):
+        header, start = [cell.strip() for cell in numbered[start][1]], start + 1
+    rows = [row for _, row in numbered[start:] if len(row) == width and not is_comment(row) and row != header]
+
+    features, labels = [], []
+    for position, cells in enumerate(zip(*rows, strict=True)):
+        name = header[position] if header else ""
+        column = _column_kind(cells)
+        if not name and not any(map(str.strip, cells)) and (header or position in (0, width - 1)):
+            continue  # a margin, or a separator at the end of each line
+        if header and is_label_name(name, len(features) + len(labels)):
+            labels.append(position)
+        elif column == "text":
+            _refuse_decorated(cells, name or str(position + 1), label)
+            labels.append(position)
+        else:
+            features.append(position)
+    numbers = [row[position] for row in rows for position in features + labels]
+    decimal, grouped = _marks(numbers, separator, label)
+    return TableLayout(separator, decimal, grouped, numbered[start][0], header, width, features, labels)
+
+
+def _rows(lines: Sequence[str], separator: str) -> list[tuple[int, list[str]]]:
+    """The rows that are not blank, each with the number of lines above it."""
+    reader = split(lines, separator)
+    rows, above = [], 0
+    try:
+        for row in reader:
+            if any(map(str.strip, row)):
+                rows.append((above, row))
+            above = reader.line_num  # type: ignore[attr-defined]
+    except csv.Error:
+        pass  # a cell of enormous length: this is not the separator
+    return rows
+
+
+def _fit(lines: Sequence[str], separator: str) -> float:
+    """The share of the last rows' text that `separator` cuts into numbers."""
+    rows = [row for _, row in _rows(lines[-20:], separator) if len(row) > 1 and not is_comment(row)]
+    cells = [cell for row in rows for cell in row[:200]]
+    kinds = Counter(map(kind, cells))
+    if not kinds["number"] or (
+        separator in ", "
+        and sum(any(";" in c or "\t" in c for c in r) for r in rows) > 0.9 * len(rows)
+        and _fit(lines, ";") + _fit(lines, "\t") > 0.5
+    ):
+        return 0.0
+    usual = Counter(map(len, rows)).most_common(1)[0][1]
+    return usual / len(_rows(lines[-20:], separator)) * (1 + kinds["number"] / (len(cells) - kinds["gap"]))
+
+
+def _column_kind(cells: Sequence[str]) -> str:
+    kinds = Counter(map(kind, cells))
+    return "text" if kinds["text"] > kinds["number"] else "number" if kinds["number"] else "gap"
+
+
+def _is_data(row: list[str], kinds: list[str]) -> bool:
+    """Whether a row is data or a header of numbers, rather than a title or a header of words."""
+    if is_comment(row):
+        return False
+    found = Counter(kind(cell) for cell, usual in zip(row, kinds, strict=False) if usual != "text")
+    if len(row) != len(kinds):
+        return found["number"] > len(kinds) / 2 and not found["text"]
+    if not found["number"] and not found["text"]:
+        return any(DATE.match(cell.strip()) for cell in row)
+    return found["number"] >= max(found["text"], 1)
+
+
+def _names(row: list[str], width: int) -> list[str]:
+    names = [cell.strip() for cell in row]
+    if is_comment(row):  # as numpy.savetxt writes a header
+        names = [names[0].lstrip("# "), *names[1:]] if len(names) == width else names[1:]
+    if len(names) == width + 1 and not names[-1]:
+        return names[:-1]
+    return names if len(names) != width - 1 else ["", *names]  # R leaves out the name of its row labels
+
+
+def _is_numeric_header(row: list[str], later: list[list[str]], kinds: list[str]) -> bool:
+    """Columns may be named by numbers, such as wavelengths or years."""
+    if len(row) != len(kinds):
+        return False
+    corner, below = row[0].strip(), [other[0].strip() for other in later]
+    if kinds[0] == "number" and kind(corner) == "text":
+        return True
+    if kinds[0] == "text" and (is_label_name(corner, 0) or (DATE.match(below[0]) and not DATE.match(corner))):
+        return True
+    cells = row[1:] if kinds[0] == "text" or not corner else row
+    if cells == [str(number) for number in range(len(cells))] and len(cells) > 1:  # as pandas names columns
+        return not corner or len(cells) >= _FEWEST_ORDERED or any("." in cell for cell in later[0])
+    if not corner and all(below) and below == [str(number) for number in range(len(below))]:
+        return True
+    skipped = len(row) - len(cells)
+    ordered = len(cells) >= _FEWEST_ORDERED and _is_ordered(cells)
+    return ordered and len(later) > 1 and not any(_is_ordered(other[skipped:]) for other in later)
+
+
+def _is_ordered(cells: list[str]) -> bool:
+    try:
+        steps = [b - a for a, b in itertools.pairwise(float(cell.replace(",", ".")) for cell in cells)]
+    except ValueError:
+        return False
+    return all(step > 0 for step in steps) or all(step < 0 for step in steps)
+
+
+def _refuse_decorated(cells: Sequence[str], name: str, label: str) -> None:
+    """A column such as 12% or $3 is meant as numbers, and must not pass for labels."""
+    texts = [cell.strip() for cell in cells if kind(cell) == "text"]
+    if all(_DECORATED.fullmatch(text) and not DATE.match(text) for text in texts):
+        raise OrmfError(f"Column {name} of {label} holds {texts[0]!r}; write plain numbers, without units")
+
+
+def _marks(cells: Iterable[str], separator: str, label: str) -> tuple[str, bool]:
+    """The decimal mark, and whether the other mark groups thousands."""
+    votes: Counter[str] = Counter()
+    doubtful: dict[str, str] = {}
+    grouped = False
+    for cell in cells:
+        text = cell.translate(_SIGNS).strip()
+        marks = re.findall("[.,]", text)
+        if not marks or not _NUMBER.fullmatch(text):
+            continue
+        if _THOUSANDS.fullmatch(text):
+            doubtful.setdefault(marks[0], text)
+        elif len(marks) > 1:
+            grouped = True
+            votes["," if marks[0] == "." else "."] += 1
+        else:
+            votes[marks[0]] += 1
+    if votes:
+        decimal = votes.most_common(1)[0][0]
+        # With decimal commas, 1.234 may be a stray point; only a number with both marks proves grouping.
+        return decimal, grouped or (decimal == "." and separator == ",")
+    if "," in doubtful and (separator != ";" or "." in doubtful):
+        raise OrmfError(
+            f"In {label}, {doubtful[',']!r} may have a decimal comma or a thousands separator; "
+            "save it with decimal points and no thousands separators"
+        )
+    return "," if separator == ";" and "." not in doubtful else ".", False

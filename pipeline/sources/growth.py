@@ -1,0 +1,145 @@
+"""Telling the rows that a producer has yet to write from real ones.
+
+An array that was made longer reads as its fill value until it is written. So does a finished array whose
+last rows equal the fill value, because such chunks need not be stored.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ormf.pipeline.sources.arrays import BAND_BYTES, ArraySource
+from ormf.pipeline.sources.boxes import Box, tiles
+from ormf.pipeline.sources.files import File
+
+# This runs before the memory plan, so it leaves alone a chunk that the plan might refuse.
+_LARGEST_CHUNK_BYTES = 64 << 20
+_TIMES_AT_ONCE = 1 << 16
+
+
+@dataclass(frozen=True)
+class Tail:
+    """Where an array's values end, in steps of its first sample dimension."""
+
+    complete: int
+    """Later steps have only the fill value, in all of their chunks or in some that had values until then."""
+    last_value: tuple[int, ...] | None
+    """The index of a value in the last step that has one."""
+
+
+def is_fill(values: np.ndarray, fill: Any) -> np.ndarray:
+    return np.isnan(values) if fill != fill else values == fill
+
+
+def n_steps(source: ArraySource) -> int:
+    return source.layout.samples[source.layout.sample_dim]
+
+
+def leave_out(source: ArraySource, steps: int, reason: str) -> None:
+    """Offer only the first `steps`."""
+    if (missing := n_steps(source) - steps) > 0:
+        count = missing * source.layout.line
+        source.notes += (f"The last {count} sample(s) of {source.label} {reason}; a later run takes them",)
+        source.keep(steps)
+
+
+def follow_coordinates(source: ArraySource, time_fill: Any) -> None:
+    """Leave out the steps that a coordinate has not reached."""
+    dim = source.layout.sample_dim
+    steps = min([n_steps(source), *(c.shape[(c.dims or ()).index(dim)] for c in source.growing.values())])
+    times = source.growing.get(dim)
+    if times is not None and time_fill is not None and len(times.shape) == 1:
+        is_time = dim.lower() == "time" or " since " in str(times.attrs.get("units"))
+        if (is_time or times.array.dtype.kind == "M") and times.array.dtype.kind in "iufM":
+            steps = _timed_steps(times.array, steps, time_fill)
+    leave_out(source, steps, f"have no {dim} yet")
+
+
+def _timed_steps(times: Any, steps: int, fill: Any) -> int:
+    for end in range(steps, 0, -_TIMES_AT_ONCE):
+        first = max(0, end - _TIMES_AT_ONCE)
+        values = np.asarray(times[(slice(first, end),)])
+        written = np.flatnonzero(~is_fill(values, fill))
+        if len(written):
+            values = values[: written[-1] + 1]
+            timed = first + len(values)
+            if fill != fill or abs(float(np.asarray(fill).astype(float))) > 1e9:
+                return timed  # no clock reads NaN or netCDF's mark
+            # A fill value of zero is a real time, unless the clock would have to run back to it.
+            if not (values[1:] >= values[:-1]).all():
+                return steps
+            return timed if values[-1] > fill else min(timed + 1, steps)
+    return steps
+
+
+def find_tail(source: ArraySource, fill: Any) -> Tail:
+    """Read back from the end as far as the last value. That is usually one chunk."""
+    steps, axis = n_steps(source), source.order[0]
+    if math.prod(source.chunks) * source.stored.array.dtype.itemsize > _LARGEST_CHUNK_BYTES:
+        return Tail(steps, None)
+    end, reach = steps, source.chunks[axis]
+    while end > 0:
+        first = max(0, end - reach + -end % source.chunks[axis])
+        last: tuple[int, ...] | None = None
+        for tile in tiles(_slab(source, first, end), source.chunks, source.tile_values):
+            filled = ~is_fill(np.asarray(source.stored.array[tile]), fill)
+            rows = np.flatnonzero(_any_in_step(filled, axis))
+            if len(rows) and (last is None or tile[axis].start + rows[-1] > last[axis]):
+                row = filled.take([rows[-1]], axis)
+                index = [int(i) for i in np.unravel_index(row.argmax(), row.shape)]
+                index[axis] = int(rows[-1])
+                last = tuple(side.start + i for side, i in zip(tile, index, strict=True))
+                if last[axis] == end - 1:
+                    break
+        if last is not None:
+            return Tail(_complete_steps(source, fill, last[axis] + 1), last)
+        end, reach = first, 2 * reach
+    return Tail(0, None)
+
+
+def _complete_steps(source: ArraySource, fill: Any, steps: int) -> int:
+    """The chunks of a step are written one by one, so the last steps may have only some of theirs."""
+    axis = source.order[0]
+    step_bytes = source.layout.line * source.layout.n_features * source.stored.array.dtype.itemsize
+    first = max(0, steps - 1 - (steps - 1) % source.chunks[axis] - source.chunks[axis])
+    slab = _slab(source, first, steps)
+    others = [
+        (size, chunk)
+        for a, (size, chunk) in enumerate(zip(source.stored.shape, source.chunks, strict=True))
+        if a != axis
+    ]
+    if all(chunk >= size for size, chunk in others) or (steps - first) * step_bytes > BAND_BYTES:
+        return steps
+    if not source.stored.chunks:
+        return steps
+    complete = np.ones(steps - first, bool)
+    for tile in tiles(slab, source.chunks, 1):
+        filled = ~is_fill(np.asarray(source.stored.array[tile]), fill)
+        complete[tile[axis].start - first : tile[axis].stop - first] &= _any_in_step(filled, axis)
+        if not complete[0]:
+            return steps  # empty chunks are usual here
+    count = int(complete.sum())
+    return first + count if complete[:count].all() else steps
+
+
+def settle_file(source: ArraySource, fill: Any, time_fill: Any, file: File) -> None:
+    """For an array that can grow inside one file, where nothing says which part was written when."""
+    follow_coordinates(source, time_fill)
+    if fill is not None:
+        source.unsettled = (n_steps(source) - find_tail(source, fill).complete) * source.layout.line
+        source.modified = file.modified_ns / 1e9
+
+
+def _slab(source: ArraySource, first: int, end: int) -> Box:
+    return tuple(
+        slice(first, end) if axis == source.order[0] else slice(0, size)
+        for axis, size in enumerate(source.stored.shape)
+    )
+
+
+def _any_in_step(filled: np.ndarray, axis: int) -> Any:
+    return filled.any(axis=tuple(other for other in range(filled.ndim) if other != axis))

@@ -1,0 +1,86 @@
+"""Parquet tables. A chunk is one column of one row group."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ormf.pipeline.sources.arrays import ArraySource
+from ormf.pipeline.sources.base import Request
+from ormf.pipeline.sources.boxes import Box, extent
+from ormf.pipeline.sources.extras import require
+from ormf.pipeline.sources.fields import Field
+from ormf.pipeline.sources.files import File
+from ormf.pipeline.sources.tables import is_label_name, label_values, table_source
+from ormf.pipeline.sources.views import View
+
+_LIBRARY_BYTES = 64 << 20  # Arrow, and what its allocator keeps for reuse
+_COLUMN_CHUNK_BYTES = 1200  # the parsed footer's entry for one column of one row group
+_LABEL_BYTES = 100  # a short text, in Arrow and as a Python object
+
+
+def open_file(file: File, request: Request, resources: ExitStack) -> ArraySource:
+    types = require("pyarrow", "tables").types
+    parquet = require("pyarrow.parquet", "tables").ParquetFile(resources.enter_context(file.open()))
+    sizes = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
+    starts = [0, *itertools.accumulate(sizes)]
+    schema = parquet.schema_arrow
+    index = (schema.pandas_metadata or {}).get("index_columns", [])
+    numeric = types.is_integer, types.is_floating, types.is_boolean, types.is_decimal, types.is_null
+    features = [
+        column.name
+        for position, column in enumerate(schema)
+        if any(test(column.type) for test in numeric)
+        and column.name not in index
+        and not is_label_name(column.name, position)
+    ]
+
+    def groups(rows: slice) -> Iterator[tuple[int, int, int]]:
+        """The row groups under `rows`, each with the range of its own rows."""
+        for group in range(
+            bisect.bisect_right(starts, rows.start) - 1, bisect.bisect_left(starts, rows.stop)
+        ):
+            yield group, max(rows.start - starts[group], 0), min(rows.stop - starts[group], sizes[group])
+
+    def read(box: Box) -> np.ndarray:
+        out = np.empty(extent(box), np.float32, order="F")
+        for group, first, end in groups(box[0]):
+            table = parquet.read_row_group(group, features[box[1]], use_threads=False)
+            at = starts[group] + first - box[0].start
+            for number, column in enumerate(table.slice(first, end - first).columns):
+                out[at : at + end - first, number] = column.to_numpy()
+        return out
+
+    def labels_in(name: str) -> View:
+        @lru_cache(maxsize=1)
+        def column(group: int) -> Any:
+            return parquet.read_row_group(group, [name], use_threads=False).column(0)
+
+        def read(box: Box) -> np.ndarray:
+            parts = [column(group)[first:end].to_pandas() for group, first, end in groups(box[0])]
+            return label_values(pd.concat(parts)) if parts else np.empty(0, dtype)
+
+        kind = schema.field(name).type
+        dates = types.is_timestamp(kind) or types.is_date(kind)
+        dtype = np.dtype("M8[ns]" if dates else object)
+        return View((starts[-1],), dtype, read)
+
+    chosen = set(features)
+    labels = [
+        (c.name, labels_in(c.name)) for c in schema if c.name not in chosen and not types.is_nested(c.type)
+    ]
+    tallest = max(sizes, default=1)
+    values = Field(View((starts[-1], len(features)), np.float32, read), chunks=(tallest, 1))
+    held_bytes = _LIBRARY_BYTES + len(sizes) * len(schema) * _COLUMN_CHUNK_BYTES
+    held_bytes += tallest * sum(8 if view.dtype.kind == "M" else _LABEL_BYTES for _, view in labels)
+    source = table_source(values, np.array(features, dtype=str), labels, file.label, request, held_bytes)
+    if nested := [column.name for column in schema if types.is_nested(column.type)]:
+        source.notes += (f"Column {nested[0]} of {file.label} holds lists or records, and is left out",)
+    return source
