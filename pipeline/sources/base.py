@@ -73,10 +73,14 @@ class Part:
 
 @dataclass(frozen=True)
 class Request:
-    """Which part of a file the user asked for."""
+    """What an adapter is asked to open in a file."""
 
     var: str | None = None
     sample_dims: tuple[str, ...] = ()
+    known: Part | None = None
+    """What counting this very file gave before."""
+    indexes: dict[Any, Any] = field(default_factory=dict)
+    """Where an adapter may keep a costly index of a file, for when the input opens that file again."""
 
 
 class Source(ABC):

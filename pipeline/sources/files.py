@@ -31,7 +31,7 @@ _REMOTE_BLOCK_BYTES = 4 << 20
 
 def redact(text: str) -> str:
     """`text` without the user, password and query of any URL in it."""
-    text = re.sub(r"(?<=://)[^/\s]*@", "", text)
+    text = re.sub(r"(?<=://)([^/\s]*|[^/:\s]+:(?!\d+/|:)[^\s@:]*)@", "", text)
     return re.sub(r"((?:https?://[^\s?]*)(?=\?)|://[^\s?]*(?=\?\S*=))\?[^\s'\"]*", r"\1", text)
 
 

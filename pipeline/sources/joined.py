@@ -23,9 +23,13 @@ class JoinedSource(Source):
     """Keeps one file open at a time."""
 
     def __init__(
-        self, files: Mapping[str, File], open_file: Callable[[File], Source], known_parts: Sequence[Part]
+        self,
+        files: Mapping[str, File],
+        open_file: Callable[[File, Part | None], Source],
+        known_parts: Sequence[Part],
+        are_clips: bool,
     ) -> None:
-        self._open_file = open_file
+        self._open_file, self._are_clips = open_file, are_clips
         self._names, self._files = list(files), list(files.values())
         self._current: tuple[int, Source] | None = None
         self._shrunk = False
@@ -33,14 +37,18 @@ class JoinedSource(Source):
         self._parts: list[Part] = []
         known = {(part.name, part.n_bytes, part.modified_ns): part for part in known_parts}
         for number, (name, file) in enumerate(files.items()):
-            part = known.get((name, file.n_bytes, file.modified_ns)) if file.modified_ns else None
-            part = part or self._survey(number)
+            # A folder's size and time say nothing of the chunks inside it.
+            checkable = file.modified_ns and not file.is_folder
+            part = known.get((name, file.n_bytes, file.modified_ns)) if checkable else None
+            if number and self._first is None:
+                self._source(0)  # new files are compared with the first
+            if part is None or (are_clips and part.seconds is None):
+                part = self._survey(number)
             if part is None:
-                self.notes += (f"{file.label} is not fully written; it is left for a later run",)
                 break
             self._parts.append(part)
         if self._first is None:
-            self._source(len(self._parts) - 1)
+            self._source(0)
         assert self._first is not None
         self.parts = tuple(self._parts)
         self._starts = [0, *itertools.accumulate(part.n_samples for part in self.parts)]
@@ -49,41 +57,40 @@ class JoinedSource(Source):
             first, samples=first.samples | {first.sample_dim: self._starts[-1] // first.line}
         )
         self.overhead_bytes += len(files) * _PART_BYTES
-        self._clip_starts = [0.0]
+        self._clip_starts = [0.0, *itertools.accumulate(part.seconds or 0.0 for part in self.parts)]
 
     def _survey(self, number: int) -> Part | None:
         """Count a file's samples. None means that it is the last, and is still being written."""
         file = self._files[number]
-        may_wait = 0 < number == len(self._files) - 1
+        is_last = 0 < number == len(self._files) - 1
+        is_fresh = is_last and time.time() - file.modified_ns / 1e9 < QUIET_SECONDS
+        waiting = f"{file.label} is not fully written; it is left for a later run"
         try:
             source = self._source(number)
             count = source.layout.n_samples
-            if may_wait and count and not source.needs_restaging and self._is_recent(file):
-                source.read(count - 1, count)
+            if is_last and count == 1:
+                source.read(0, 1)  # an image's header may be all that there is of it
         except UnreadableError:
-            if may_wait and self._is_recent(file):
-                return None
-            if may_wait:
-                self.notes += (f"{file.label} is damaged; replace or remove it before more files arrive",)
-                return None
-            raise
-        if may_wait and source.is_damaged and self._is_recent(file):
+            if not is_last:
+                raise
+            self.notes += (
+                waiting if is_fresh else f"{file.label} is damaged and left out; replace or remove it",
+            )
             return None
-        if may_wait and not file.is_folder and file.has_changed():
+        if is_fresh and (source.is_damaged or (self._are_clips and file.has_changed())):
+            self.notes += (waiting,)
             return None
         self.notes += source.notes
         self.unsettled, self.modified = source.unsettled, source.modified
         return Part(self._names[number], count, file.n_bytes, file.modified_ns, source.seconds)
 
-    @staticmethod
-    def _is_recent(file: File) -> bool:
-        return time.time() - file.modified_ns / 1e9 < QUIET_SECONDS
-
     def _source(self, number: int) -> Source:
         if self._current is not None and self._current[0] == number:
             return self._current[1]
         self.close()
-        source = self._open_file(self._files[number])
+        source = self._open_file(
+            self._files[number], self._parts[number] if number < len(self._parts) else None
+        )
         self._current = number, source
         if self._shrunk:
             source.shrink()
@@ -98,7 +105,9 @@ class JoinedSource(Source):
         if self._first is None:
             self._first, self._first_name = source.layout, self._names[number]
             self.variable, self.chunk_features = source.variable, source.chunk_features
-            self._first_coords = source.sample_coords(0, min(1, source.layout.n_samples))
+            self._first_coords = (
+                {} if self._are_clips else source.sample_coords(0, min(1, source.layout.n_samples))
+            )
         if difference := _difference(source.layout, self._first):
             raise OrmfError(
                 f"{self._files[number].label} cannot be joined to {self._first_name}: {difference}; "
@@ -143,6 +152,12 @@ class JoinedSource(Source):
     def sample_coords(self, start: int, stop: int) -> dict[str, xr.Variable]:
         dim, line = self.layout.sample_dim, self.layout.line
         pieces = list(self._pieces(start * line, stop * line))
+        if self._are_clips:
+            times = [
+                self._source(number).sample_coords(first, end)["time"].values + self._clip_starts[number]
+                for number, first, end in pieces
+            ]
+            return {"time": xr.Variable(dim, np.concatenate([[], *times]), {"units": "s"})}
         if not self._first_coords:
             names = np.array([self._names[number] for number, _, _ in pieces], dtype=str)
             counts = [(end - first) // line for _, first, end in pieces]
@@ -154,10 +169,7 @@ class JoinedSource(Source):
         }
 
     def _coords_of(self, number: int, start: int, stop: int) -> dict[str, xr.Variable]:
-        offset = self._clip_start(number) if self._source(number).seconds is not None else None
         coords = self._source(number).sample_coords(start, stop)
-        if offset is not None:
-            coords["time"] = coords["time"].copy(data=coords["time"].values + offset)
         for name, like in self._first_coords.items():
             if name not in coords:
                 raise OrmfError(
@@ -165,12 +177,6 @@ class JoinedSource(Source):
                 )
             coords[name] = _in_units_of(coords[name], like)
         return coords
-
-    def _clip_start(self, number: int) -> float:
-        for earlier in range(len(self._clip_starts) - 1, number):
-            seconds = self.parts[earlier].seconds or self._source(earlier).seconds or 0.0
-            self._clip_starts.append(self._clip_starts[-1] + seconds)
-        return self._clip_starts[number]
 
     def shrink(self) -> None:
         self._shrunk = True

@@ -7,6 +7,7 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -59,9 +60,11 @@ def open_source(
         if matches is not None:
             source: Source = _join(place, matches, request, known_parts)
         elif _adapter(place) == "video":
-            source = JoinedSource({place.name: place}, partial(_open_file, request=request), known_parts)
+            source = JoinedSource(
+                {place.name: place}, partial(_open_file, request=request), known_parts, True
+            )
         else:
-            source = _open_file(place, request)
+            source = _open_file(place, None, request)
     source.identity = place.label + (f"#{source.variable}" if source.variable else "")
     return source
 
@@ -76,8 +79,8 @@ def _adapter(file: File) -> str | None:
     return _ADAPTERS.get(file.suffix)
 
 
-def _open_file(file: File, request: Request) -> Source:
-    adapter = _adapter(file)
+def _open_file(file: File, known: Part | None, request: Request) -> Source:
+    adapter, request = _adapter(file), replace(request, known=known)
     if adapter is None:
         raise OrmfError(
             f"The name of {file.label} does not tell its format; give zarr, .nc, .h5, .h5ad, .mat, .npy, "
@@ -94,10 +97,7 @@ def _open_file(file: File, request: Request) -> Source:
 def _join(place: File, matches: list[File], request: Request, known_parts: Sequence[Part]) -> Source:
     """Join the files of the kind that makes up most of a folder. The others are strays."""
     kinds = [(file, _adapter(file)) for file in matches if not file.is_temporary]
-    weights: Counter[str] = Counter()
-    for file, kind in kinds:
-        if kind is not None:
-            weights[kind] += 1
+    weights = Counter(kind for _, kind in kinds if kind is not None)
     known_names = {part.name for part in known_parts}
     settled = [kind for file, kind in kinds if kind and relative_name(file, place) in known_names]
     if len(weights) > 1 and all(file.suffix == ".txt" for file, kind in kinds if kind == "csv_files"):
@@ -116,7 +116,7 @@ def _join(place: File, matches: list[File], request: Request, known_parts: Seque
     if any(file.suffix != ".txt" for file in files):
         files = [file for file in files if file.suffix != ".txt"]
     named = {relative_name(file, place): file for file in files}
-    source = JoinedSource(named, partial(_open_file, request=request), known_parts)
+    source = JoinedSource(named, partial(_open_file, request=request), known_parts, chosen == "video")
     strays = [file.name for file, kind in kinds if kind not in (None, chosen) and file.suffix != ".txt"]
     if strays:
         source.notes += (f"{len(strays)} file(s) of another format are left out, such as {strays[0]}",)

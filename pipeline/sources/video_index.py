@@ -1,0 +1,152 @@
+"""Decoding a video, and the index of its frames that one pass over it gives."""
+
+from __future__ import annotations
+
+import zlib
+from array import array
+from collections.abc import Generator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from typing import Any
+
+import av
+import numpy as np
+from dask.system import CPU_COUNT
+
+from ormf.errors import OrmfError
+from ormf.pipeline.sources.files import File, UnreadableError
+
+REFERENCE_FRAMES = 16  # the most that H.264 and HEVC keep
+THREADS = min(CPU_COUNT, 4)
+_NO_STAMP = -(2**63)
+_TS_PACKET_BYTES = 188, 192, 204  # plain, on Blu-ray and AVCHD, and with error correction
+
+
+@dataclass
+class Pass:
+    """What one run of the decoder came across."""
+
+    errors: int = 0
+    tick: float = 0.0
+    rate: float = 0.0
+    claimed_frames: int = 0
+    claimed_seconds: float = 0.0
+
+
+@dataclass
+class Index:
+    """The frames of a file, from decoding it all: headers give wrong counts or none."""
+
+    threads: int
+    found: Pass = field(default_factory=Pass)
+    stamps: array[int] = field(default_factory=lambda: array("q"))
+    keyframes: array[int] = field(default_factory=lambda: array("q"))
+    checksums: array[int] = field(default_factory=lambda: array("I"))
+    last_duration: int = 0
+
+
+def decode(file: File, threads: int, found: Pass, stamp: int | None = None) -> Generator[Any]:
+    """The frames from the start, or from about `stamp`, stepping over damage."""
+    with ExitStack() as stack:
+        handle = f"file:{file.path}" if file.is_local else stack.enter_context(file.open())
+        # A playlist may pose as a video, and must not make FFmpeg fetch what it lists.
+        options = {"protocol_whitelist": "file"}
+        container = stack.enter_context(av.open(handle, mode="r", options=options, metadata_errors="ignore"))
+        stream: Any = container.streams.best("video")
+        if stream is None or stream.codec_context is None:
+            raise UnreadableError(f"{file.label} holds no video that can be decoded; give a video file")
+        stream.thread_type, stream.thread_count = "AUTO", threads
+        found.tick, found.rate = float(stream.time_base), float(stream.guessed_rate or 25)
+        found.claimed_frames = stream.frames
+        found.claimed_seconds = _claimed_seconds(container, stream)
+        if container.format.name == "mpegts":  # it has no header to compare with, but packets of one size
+            found.errors += all(file.n_bytes % size for size in _TS_PACKET_BYTES)
+        if stamp is not None:
+            container.seek(stamp, stream=stream)
+        packets = container.demux(stream)
+        while True:
+            packet = None
+            try:
+                packet = next(packets, None)
+            except av.FFmpegError as error:
+                if isinstance(error, OSError) and not file.is_local:
+                    raise
+                found.errors += 1
+            if packet is not None and not packet.size:
+                continue  # a dropped frame, which the decoder would take for the end
+            try:
+                frames = stream.codec_context.decode(packet)
+            except av.FFmpegError:
+                found.errors += 1
+                frames = []
+            found.errors += (packet is not None and packet.is_corrupt) or any(f.is_corrupt for f in frames)
+            yield from frames
+            if packet is None:
+                return
+
+
+def _claimed_seconds(container: Any, stream: Any) -> float:
+    if stream.duration:
+        return float(stream.duration * stream.time_base)
+    # Matroska gives only the whole file's end, which a longer sound track would set.
+    if len(container.streams) == 1 and container.duration:
+        return (container.duration - max(container.start_time or 0, 0)) / av.time_base
+    return 0.0
+
+
+def stamp_of(frame: Any) -> int:
+    return _NO_STAMP if frame.pts is None else frame.pts
+
+
+def checksum(frame: Any) -> int:
+    plane = frame.planes[0]
+    lines = np.frombuffer(plane, np.uint8)[: plane.height * abs(plane.line_size)].reshape(plane.height, -1)
+    return zlib.crc32(np.ascontiguousarray(lines[:, : plane.width]).data)
+
+
+def seconds(index: Index) -> np.ndarray:
+    """The time of each frame since the first, and then the time at which the last one ends."""
+    stamps = np.array(index.stamps)
+    usual = 1 / index.found.rate
+    if (stamps == _NO_STAMP).any():
+        known = np.flatnonzero(stamps != _NO_STAMP)
+        steps = np.full(len(stamps) - 1, usual)
+        if len(known) > 1:
+            between = np.diff(known)
+            steps[known[0] : known[-1]] = np.repeat(np.diff(stamps[known]) / between, between)
+            steps[known[0] : known[-1]] *= index.found.tick
+    else:
+        moved = np.abs(np.argsort(stamps, kind="stable") - np.arange(len(stamps))).max()
+        if moved <= REFERENCE_FRAMES and len(np.unique(stamps)) == len(stamps):
+            stamps.sort()  # AVI stamps B-frames in the order in which they are decoded
+        steps = np.diff(stamps) * index.found.tick
+        if (steps > 0).all():
+            times = (stamps - stamps[0]) * index.found.tick
+            return np.append(times, times[-1] + (index.last_duration * index.found.tick or usual))
+    # The clock starts again where recordings were spliced.
+    return np.concatenate([[0], np.cumsum(np.append(np.where(steps > 0, steps, usual), usual))])
+
+
+def scan(file: File) -> Index:
+    index = _scan(file, THREADS)
+    if index.found.errors and index.threads > 1:
+        index = _scan(file, 1)  # threads conceal damage differently from one run to the next
+    return index
+
+
+def _scan(file: File, threads: int) -> Index:
+    index, first = Index(threads), None
+    with closing(decode(file, threads, index.found)) as frames:
+        for number, frame in enumerate(frames):
+            first = first or frame
+            if (frame.width, frame.height) != (first.width, first.height):
+                raise OrmfError(
+                    f"{file.label} changes from {first.width}×{first.height} to {frame.width}×{frame.height} "
+                    f"at frame {number}; cut it there, or scale it to one size"
+                )
+            index.stamps.append(stamp_of(frame))
+            index.last_duration = frame.duration or 0
+            if frame.key_frame and frame.pts is not None:
+                index.keyframes.append(number)
+                index.checksums.append(checksum(frame))
+    return index
