@@ -1,0 +1,141 @@
+"""One version of the background, and how a frame is compared with it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ormf.kernels.threads import run_ranges
+from ormf.kernels.tiles import kernel
+from ormf.video import fitting, labelling, noise, regions
+from ormf.video.grid import Grid, shrink_frames
+
+GROUP = 8
+"""Frames that share one reading of the atoms."""
+
+_N_PROBES = 2048
+# Neighbouring cells err together, so the probes hold less evidence than their number says.
+_PRIOR_WEIGHT = 4.0
+
+
+@kernel
+def _label(
+    pictures: np.ndarray,
+    backgrounds: np.ndarray,
+    white: np.ndarray,
+    rules: labelling.Rules,
+    limits: regions.Limits,
+    scratch: np.ndarray,
+    kinds: np.ndarray,
+    scores: np.ndarray,
+) -> None:
+    evidence, bonds = scratch[0], scratch[1:]
+    for i in range(len(pictures)):
+        scores[i] = labelling.weigh(pictures[i], backgrounds[i], white, rules, bonds[0], evidence)
+        labelling.bind(pictures[i], backgrounds[i], rules, bonds)
+        labelling.settle(evidence, bonds, rules, kinds[i])
+        regions.fill_holes(kinds[i], limits.hole)
+        regions.classify(pictures[i], backgrounds[i], limits, kinds[i])
+
+
+@dataclass(frozen=True)
+class Comparison:
+    codes: np.ndarray
+    kinds: np.ndarray
+    """For each frame and cell, zero or the kind of region that it lies in."""
+    scores: np.ndarray
+    """Each frame's root mean square residual, in noise levels."""
+
+
+@dataclass(frozen=True)
+class Background:
+    grid: Grid
+    dictionary: np.ndarray
+    """(atom, feature), in the input's units."""
+    usual: np.ndarray
+    """The mean code."""
+    spread: np.ndarray
+    """The root mean square of each atom's code: A is the diagonal matrix of their squares."""
+    covariance: np.ndarray
+    """(6, y, x): the noise of each cell, as `noise.PAIRS` of the working planes."""
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        scale = np.array([self.grid.black, self.grid.level])
+        names = ("dictionary", "usual", "spread", "covariance")
+        return {"scale": scale} | {name: getattr(self, name) for name in names}
+
+    @classmethod
+    def from_arrays(cls, shape: tuple[int, int, int], arrays: dict[str, np.ndarray]) -> Background:
+        grid = Grid(*shape, *arrays["scale"].tolist())
+        return cls(grid, arrays["dictionary"], arrays["usual"], arrays["spread"], arrays["covariance"])
+
+    @cached_property
+    def atoms(self) -> np.ndarray:
+        return self.grid.atoms(self.dictionary)
+
+    @cached_property
+    def white(self) -> np.ndarray:
+        return noise.whitening(self.covariance, self.plate)
+
+    @cached_property
+    def plate(self) -> np.ndarray:
+        """The working picture of the usual background."""
+        return np.tensordot(self.usual.astype(np.float32), self.atoms, 1) - np.float32(self.grid.bias)
+
+    @property
+    def per_noise(self) -> np.ndarray:
+        """One over each cell's noise level, in working values."""
+        return self.white[6]
+
+    @cached_property
+    def probes(self) -> np.ndarray:
+        """The cells that codes come from: one from each of equal stretches of the picture."""
+        edges = np.linspace(0, self.grid.n_cells, min(_N_PROBES, self.grid.n_cells) + 1).astype(np.int64)
+        return np.random.default_rng(0).integers(edges[:-1], edges[1:])
+
+    @cached_property
+    def _regression(self) -> tuple[np.ndarray, ...]:
+        rank = len(self.usual)
+        per_noise = self.per_noise.ravel()[self.probes]
+        atoms = np.zeros((3, -(-rank // 4) * 4, len(self.probes)), np.float32)
+        atoms[:, :rank] = (self.atoms.reshape(rank, 3, -1)[..., self.probes] * per_noise).transpose(1, 0, 2)
+        stiffness = _PRIOR_WEIGHT / np.maximum(self.spread, 1e-3 * self.grid.level) ** 2
+        return self.probes, per_noise, atoms, np.array(self.usual, np.float64), stiffness
+
+    def code(self, pictures: np.ndarray) -> np.ndarray:
+        codes = np.empty((len(pictures), len(self.usual)), np.float32)
+        fitting.fit_codes(pictures, self.grid.bias, *self._regression, codes)
+        return codes
+
+    def render(self, codes: np.ndarray, pictures: np.ndarray) -> np.ndarray:
+        """The working pictures of the backgrounds, which also fill the gaps of `pictures`."""
+        out = np.empty_like(pictures)
+        fitting.render(codes, self.atoms, self.grid.bias, pictures, out)
+        return out
+
+    def compare(self, frames: np.ndarray) -> Comparison:
+        """Code and label frames, given as read-only images or as working pictures."""
+        grid, n_frames = self.grid, len(frames)
+        codes, scores = np.empty((n_frames, len(self.usual)), np.float32), np.empty(n_frames, np.float32)
+        kinds = np.empty((n_frames, *grid.shape), np.uint8)
+        atoms, white, regression = self.atoms, self.white, self._regression
+        rules = labelling.RULES, regions.Limits.for_cells(grid.n_cells)
+
+        def work(first: int, last: int) -> None:
+            buffers = np.empty((2, min(GROUP, last - first), 3, *grid.shape), np.int16)
+            scratch = np.empty((4, *grid.shape), np.float32)
+            for start in range(first, last, GROUP):
+                here = slice(start, min(start + GROUP, last))
+                pictures, backgrounds = buffers[:, : here.stop - start]
+                if frames.dtype == np.int16:
+                    pictures[:] = frames[here]
+                else:
+                    shrink_frames(frames[here], grid.cell, grid.gain, grid.bias, pictures)
+                fitting.fit_codes(pictures, grid.bias, *regression, codes[here])
+                fitting.render(codes[here], atoms, grid.bias, pictures, backgrounds)
+                _label(pictures, backgrounds, white, *rules, scratch, kinds[here], scores[here])
+
+        run_ranges(work, n_frames, frames.size)
+        return Comparison(codes, kinds, scores)

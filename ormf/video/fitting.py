@@ -1,0 +1,148 @@
+"""Codes of frames from a few of their cells, and the backgrounds that the codes give.
+
+The shared coder assumes that most of a sample is clean. A bus or a branch can hide most of a frame, so this
+one starts from the usual background and trusts only the cells that agree with it. It tries a wide threshold
+as well, for sudden changes of light, and keeps the fit that explains more cells.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ormf.kernels.tiles import TILE_ROWS, TILE_WIDTH, add_dots, kernel, load, padded, subtract_product
+from ormf.video.grid import GAP, LARGEST
+
+# Thresholds of Tukey's biweight, in noise levels, for one reweighted step each.
+NARROW = np.array([8, 5, 4], np.float32)
+WIDE = np.array([300, 60, 30, 16, 10, 6, 4, 4], np.float32)
+GOOD_FIT = 0.7
+"""The mean weight above which no second start is tried. A clean frame has about 0.9."""
+
+_ZERO, _ONE = np.float32(0), np.float32(1)
+
+
+@kernel
+def _solve(matrix: np.ndarray, vector: np.ndarray) -> None:
+    """Gaussian elimination of a positive definite matrix. The solution replaces `vector`."""
+    size = len(vector)
+    for k in range(size):
+        for row in range(size):
+            if row != k:
+                factor = matrix[row, k] / matrix[k, k]
+                vector[row] -= factor * vector[k]
+                for column in range(k, size):
+                    matrix[row, column] -= factor * matrix[k, column]
+    for k in range(size):
+        vector[k] /= matrix[k, k]
+
+
+@kernel
+def _reweight(
+    values: np.ndarray,
+    atoms: np.ndarray,
+    usual: np.ndarray,
+    stiffness: np.ndarray,
+    thresholds: np.ndarray,
+    code: np.ndarray,
+) -> float:
+    """Improve `code` in place, and return the mean weight of the cells in the last step."""
+    rank, n_probes = len(code), values.shape[1]
+    residual, weights = np.empty((3, n_probes), np.float32), np.empty(n_probes, np.float32)
+    weighted = np.zeros((atoms.shape[1] + 2, n_probes), np.float32)
+    agreement = _ZERO
+    for threshold in thresholds:
+        for plane in range(3):
+            for j in range(n_probes):
+                residual[plane, j] = values[plane, j]
+            for k in range(rank):
+                amount = np.float32(code[k])
+                for j in range(n_probes):
+                    residual[plane, j] -= amount * atoms[plane, k, j]
+        agreement, per_square = _ZERO, _ONE / (np.float32(3) * threshold * threshold)
+        for j in range(n_probes):
+            red, green, blue = residual[0, j], residual[1, j], residual[2, j]
+            left = _ONE - (red * red + green * green + blue * blue) * per_square
+            weights[j] = left * left if left > _ZERO else _ZERO  # false for a gap too
+            agreement += weights[j]
+        sums = np.zeros((len(weighted), atoms.shape[1]), np.float32)
+        for plane in range(3):
+            for k in range(rank):
+                for j in range(n_probes):
+                    weighted[k, j] = weights[j] * atoms[plane, k, j]
+            for j in range(n_probes):
+                weighted[rank, j] = weights[j] * residual[plane, j] if weights[j] > _ZERO else _ZERO
+            add_dots(sums, weighted, atoms[plane], rank + 1, rank, n_probes)
+        gram, step = np.empty((rank, rank)), np.empty(rank)
+        for k in range(rank):
+            for other in range(rank):
+                gram[k, other] = sums[k, other]
+            gram[k, k] += stiffness[k] + 1e-5 * gram[k, k]
+            step[k] = sums[rank, k] + stiffness[k] * (usual[k] - code[k])
+        _solve(gram, step)
+        for k in range(rank):
+            code[k] += step[k]
+    return agreement / n_probes
+
+
+@kernel
+def fit_codes(
+    pictures: np.ndarray,
+    bias: float,
+    probes: np.ndarray,
+    per_noise: np.ndarray,
+    atoms: np.ndarray,
+    usual: np.ndarray,
+    stiffness: np.ndarray,
+    codes: np.ndarray,
+) -> None:
+    """See `reference.fit_codes`. `atoms` is (3, rank padded to a multiple of 4, probe), in noise levels."""
+    values = np.empty((3, len(probes)), np.float32)
+    for i in range(len(pictures)):
+        planes = pictures[i].reshape(3, -1)
+        for plane in range(3):
+            for j in range(len(probes)):
+                value = planes[plane, probes[j]]
+                values[plane, j] = np.nan if value == GAP else (value + bias) * per_noise[j]
+        best = usual.copy()
+        agreement = _reweight(values, atoms, usual, stiffness, NARROW, best)
+        if agreement < GOOD_FIT:
+            other = usual.copy()
+            if _reweight(values, atoms, usual, stiffness, WIDE, other) > agreement:
+                best = other
+        for k in range(len(best)):
+            codes[i, k] = best[k]
+
+
+@kernel
+def pad_codes(codes: np.ndarray) -> np.ndarray:
+    out = np.zeros((padded(len(codes)), padded(codes.shape[1])), np.float32)
+    for i in range(len(codes)):
+        for k in range(codes.shape[1]):
+            out[i, k] = codes[i, k]
+    return out
+
+
+@kernel
+def render(codes: np.ndarray, atoms: np.ndarray, bias: float, pictures: np.ndarray, out: np.ndarray) -> None:
+    """See `reference.render`. The gaps of `pictures` are filled with the background."""
+    n_frames, rank = codes.shape
+    atoms, seen, drawn = atoms.reshape(rank, -1), pictures.reshape(n_frames, -1), out.reshape(n_frames, -1)
+    amounts, all_atoms = pad_codes(codes), np.arange(rank)
+    tile = np.zeros((TILE_ROWS, TILE_WIDTH), np.float32)
+    block = np.empty((padded(rank), TILE_WIDTH), np.float32)
+    for start in range(0, atoms.shape[1], TILE_WIDTH):
+        width = min(TILE_WIDTH, atoms.shape[1] - start)
+        load(block, atoms, all_atoms, start, width)
+        for top in range(0, n_frames, TILE_ROWS):
+            height = min(TILE_ROWS, n_frames - top)
+            for i in range(height):
+                for j in range(width):
+                    tile[i, j] = bias
+            subtract_product(tile, amounts[top:], block, height, rank, width)
+            for i in range(height):
+                picture, background = seen[top + i, start:], drawn[top + i, start:]
+                for j in range(width):
+                    background[j] = np.int32(min(max(np.rint(-tile[i, j]), -LARGEST), LARGEST))
+                for j in range(width):
+                    if picture[j] == GAP:
+                        picture[j] = background[j]

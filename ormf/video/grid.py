@@ -1,0 +1,182 @@
+"""The working picture on which masks are decided: three planes of int16, at a bounded resolution.
+
+It gives every input the same units, so that one set of thresholds serves 8-bit, 16-bit and float video, and
+it keeps the cost of a mask level from 720p up.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ormf.kernels.threads import run_ranges
+from ormf.kernels.tiles import kernel
+
+STEPS = 8
+"""Working values in one grey level. int16 then holds 16 times the range of the first frames."""
+GAP = -32768
+LARGEST = np.float32(32767)
+
+_MOST_CELLS = 240_000  # just above 640 × 360
+
+
+def cell_size(height: int, width: int) -> int:
+    """The side, in pixels, of the squares that are averaged into one working cell."""
+    return math.ceil(math.sqrt(height * width / _MOST_CELLS))
+
+
+def read_only(array: np.ndarray) -> np.ndarray:
+    """numba compiles again for a read-only array, so frames and atoms are always passed as one."""
+    view = np.ascontiguousarray(array).view()
+    view.flags.writeable = False
+    return view
+
+
+@kernel
+def _sum_cells(image: np.ndarray, y: int, cell: int, column_sums: np.ndarray, sums: np.ndarray) -> None:
+    """One row of cells, as (plane, x). Cells that overhang the frame repeat its last row or column."""
+    height, width, channels = image.shape
+    rows = image.reshape(height, width * channels)
+    if cell == 1 and channels == 3:  # a constant stride, which LLVM vectorises
+        row = rows[y]
+        for x in range(width):
+            sums[0, x], sums[1, x], sums[2, x] = row[3 * x], row[3 * x + 1], row[3 * x + 2]
+        return
+    for j in range(len(column_sums)):
+        column_sums[j] = 0
+    for below in range(cell):
+        row = rows[min(y * cell + below, height - 1)]
+        for j in range(len(row)):
+            column_sums[j] += np.float32(row[j])
+    for j in range(width * channels, len(column_sums)):
+        column_sums[j] = column_sums[j - channels]
+    stride = np.uint64(cell * channels)  # unsigned indices spare the test for a negative one
+    for plane in range(3):
+        if plane >= channels:
+            for x in range(sums.shape[1]):
+                sums[plane, x] = sums[0, x]
+            continue
+        for x in range(sums.shape[1]):
+            sums[plane, x] = 0
+        for right in range(cell):
+            source = column_sums[right * channels + plane :]
+            for x in range(sums.shape[1]):
+                sums[plane, x] += source[np.uint64(x) * stride]
+
+
+@kernel
+def shrink_frames(images: np.ndarray, cell: int, gain: float, bias: float, out: np.ndarray) -> None:
+    """See `reference.shrink`. The result is rounded, and a cell that holds a gap is `GAP`."""
+    _, _, height, width = out.shape
+    column_sums = np.empty(width * cell * images.shape[3], np.float32)
+    sums = np.empty((3, width), np.float32)
+    factor, shift = np.float32(gain / cell**2), np.float32(bias)
+    for i in range(len(images)):
+        for y in range(height):
+            _sum_cells(images[i], y, cell, column_sums, sums)
+            for plane in range(3):
+                row = out[i, plane, y]
+                for x in range(width):
+                    value = np.rint(sums[plane, x] * factor - shift)
+                    bounded = min(max(value, -LARGEST), LARGEST)
+                    row[x] = np.int32(bounded if abs(value) < np.inf else np.float32(GAP))
+
+
+@kernel
+def shrink_atoms(images: np.ndarray, cell: int, gain: float, out: np.ndarray) -> None:
+    """See `reference.shrink`."""
+    _, _, height, width = out.shape
+    column_sums = np.empty(width * cell * images.shape[3], np.float32)
+    sums = np.empty((3, width), np.float32)
+    factor = np.float32(gain / cell**2)
+    for i in range(len(images)):
+        for y in range(height):
+            _sum_cells(images[i], y, cell, column_sums, sums)
+            for plane in range(3):
+                row = out[i, plane, y]
+                for x in range(width):
+                    row[x] = sums[plane, x] * factor
+
+
+@dataclass(frozen=True)
+class Grid:
+    """How frames of one size and range of values map to working pictures."""
+
+    height: int
+    width: int
+    channels: int
+    black: float = 0.0
+    level: float = 1.0
+    """One grey level in the input's units: 1/255 of the way from `black` to white."""
+
+    @classmethod
+    def fit(cls, shape: tuple[int, int, int], frames: np.ndarray) -> Grid:
+        """8-bit video has known limits. Those of any other are read from some of its frames."""
+        if frames.dtype == np.uint8:
+            return cls(*shape)
+        pixels = frames.reshape(-1, shape[2])
+        values = pixels[:: 1 + 2 * (len(pixels) // 400_000), :3].astype(np.float64)
+        values = values[np.isfinite(values)]
+        if not len(values):
+            return cls(*shape)
+        black, white = np.quantile(values, [0.001, 0.999])
+        return cls(*shape, float(black), float(white - black or np.ptp(values) or abs(black) or 255) / 255)
+
+    @property
+    def cell(self) -> int:
+        return cell_size(self.height, self.width)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return math.ceil(self.height / self.cell), math.ceil(self.width / self.cell)
+
+    @property
+    def n_cells(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def gain(self) -> float:
+        return STEPS / self.level
+
+    @property
+    def bias(self) -> float:
+        return self.black * self.gain
+
+    def length(self, share: float) -> int:
+        """A share of the picture's size, in cells, and at least one."""
+        return max(1, round(share * math.sqrt(self.n_cells)))
+
+    def images(self, rows: np.ndarray) -> np.ndarray:
+        return rows.reshape(len(rows), self.height, self.width, self.channels)
+
+    def pictures(self, frames: np.ndarray) -> np.ndarray:
+        """Frames, one in each row, as working pictures of shape (frame, 3, y, x)."""
+        images, out = read_only(self.images(frames)), np.empty((len(frames), 3, *self.shape), np.int16)
+        run_ranges(
+            lambda a, b: shrink_frames(images[a:b], self.cell, self.gain, self.bias, out[a:b]),
+            len(frames),
+            frames.size,
+        )
+        return out
+
+    def atoms(self, dictionary: np.ndarray) -> np.ndarray:
+        """The atoms whose sum, less `bias`, is the working picture of the background."""
+        images = read_only(self.images(dictionary))
+        out = np.empty((len(dictionary), 3, *self.shape), np.float32)
+        run_ranges(
+            lambda a, b: shrink_atoms(images[a:b], self.cell, self.gain, out[a:b]), len(out), dictionary.size
+        )
+        return out
+
+    def enlarge(self, cells: np.ndarray) -> np.ndarray:
+        """A value for each cell, as a value for each pixel."""
+        if self.cell == 1:
+            return cells
+        return cells.repeat(self.cell, -1)[..., : self.width].repeat(self.cell, -2)[..., : self.height, :]
+
+    def touched(self, pixels: np.ndarray) -> np.ndarray:
+        """The cells that hold any of the marked pixels."""
+        rows = np.logical_or.reduceat(pixels, np.arange(0, self.height, self.cell), axis=0)
+        return np.logical_or.reduceat(rows, np.arange(0, self.width, self.cell), axis=1)

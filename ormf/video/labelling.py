@@ -1,0 +1,183 @@
+"""Which cells of a picture are foreground: evidence in each cell, pooled between neighbours.
+
+The labels are those of a two-state Markov random field. A boundary is cheap where the picture has an edge
+that the background lacks, so objects are filled out to their outlines and specks of noise vanish. Each cell
+is linked to the three cells above it and the three below. With no link along a row, the field is solved by
+one sweep of tree-reweighted messages down the picture and one back up, a whole row at a time.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ormf.kernels.tiles import kernel
+from ormf.video.grid import STEPS
+
+_ZERO, _ONE, _THREE = np.float32(0), np.float32(1), np.float32(3)
+DARK = np.float32(24 * STEPS)
+"""Added to sums over the three planes, so that the ratio of two near-black cells stays near one."""
+
+
+class Rules(NamedTuple):
+    """Evidence is positive for foreground. Each value lies on a broad plateau of the F-measure."""
+
+    threshold: np.float32 = np.float32(4.5)
+    """The distance from the background, in noise levels, at which the evidence is zero."""
+    slope: np.float32 = np.float32(0.5)
+    most_against: np.float32 = np.float32(0.25)
+    """Less than `most_for`, since part of an object often matches what is behind it."""
+    most_for: np.float32 = np.float32(0.7)
+    shade: np.float32 = np.float32(0.45)
+    """The share of its light that a cell can lose and still be taken for shadow."""
+    glare: np.float32 = np.float32(2.5)
+    """How much more a gain of light counts than a loss."""
+    shade_slope: np.float32 = np.float32(1.5)
+    hue_threshold: np.float32 = np.float32(3.0)
+    tint: np.float32 = np.float32(0.017 / STEPS)
+    """Shadows are lit by the sky or the walls, so their hue may stray the more, the deeper they are."""
+    texture_threshold: np.float32 = np.float32(3.5)
+    texture_slope: np.float32 = np.float32(0.3)
+    bond: np.float32 = np.float32(1.4)
+    """The cost of a boundary between diagonal neighbours that look alike."""
+    upright: np.float32 = np.float32(0.7)
+    """The same between vertical neighbours, relative to `bond`."""
+    least_bond: np.float32 = np.float32(0.05)
+    edge: np.float32 = np.float32(24 * STEPS)
+    """The contrast, summed over the planes, that halves a bond."""
+    damping: np.float32 = np.float32(1 / 3)
+    """Each cell lies on three chains of links, and gives each a third of its belief."""
+
+
+RULES = Rules()
+
+
+@kernel
+def _gains(picture: np.ndarray, background: np.ndarray, gains: np.ndarray) -> None:
+    for j in range(len(gains)):
+        seen = np.float32(picture[0, j]) + np.float32(picture[1, j]) + np.float32(picture[2, j])
+        usual = np.float32(background[0, j]) + np.float32(background[1, j]) + np.float32(background[2, j])
+        gains[j] = (seen + DARK) / (abs(usual) + DARK)
+
+
+@kernel
+def _evidence(
+    picture: np.ndarray, background: np.ndarray, white: np.ndarray, rules: Rules, out: np.ndarray
+) -> float:
+    """`out` holds the gains' roughness on entry. Returns the sum of the squared distances."""
+    total = _ZERO
+    for j in range(len(out)):
+        b0, b1, b2 = np.float32(background[0, j]), np.float32(background[1, j]), np.float32(background[2, j])
+        r0, r1, r2 = (
+            np.float32(picture[0, j]) - b0,
+            np.float32(picture[1, j]) - b1,
+            np.float32(picture[2, j]) - b2,
+        )
+        # The residual z and the background y, both whitened by the cell's noise.
+        z0, y0 = r0 * white[0, j], b0 * white[0, j]
+        z1, y1 = (r1 - white[1, j] * z0) * white[2, j], (b1 - white[1, j] * y0) * white[2, j]
+        z2 = (r2 - white[3, j] * z0 - white[4, j] * z1) * white[5, j]
+        y2 = (b2 - white[3, j] * y0 - white[4, j] * y1) * white[5, j]
+        zz, zy = z0 * z0 + z1 * z1 + z2 * z2, z0 * y0 + z1 * y1 + z2 * y2
+        light = zy / (y0 * y0 + y1 * y1 + y2 * y2 + np.float32(1e-3))
+        tint = rules.tint * light
+        hue = np.sqrt(abs(zz - light * zy) / (_ONE + tint * tint * (b0 * b0 + b1 * b1 + b2 * b2)))
+        texture = out[j] * (abs(b0 + b1 + b2) + DARK) * white[6, j] / _THREE
+        # A change of light keeps the hue and the texture, and is not too deep.
+        not_light = max(
+            (max(-light, rules.glare * light) - rules.shade) * rules.shade_slope,
+            max(
+                (hue - rules.hue_threshold) * rules.slope,
+                (texture - rules.texture_threshold) * rules.texture_slope,
+            ),
+        )
+        changed = (np.sqrt(zz) - rules.threshold) * rules.slope
+        out[j] = min(max(min(changed, not_light), -rules.most_against), rules.most_for)
+        total += zz
+    return total
+
+
+@kernel
+def weigh(
+    picture: np.ndarray,
+    background: np.ndarray,
+    white: np.ndarray,
+    rules: Rules,
+    gains: np.ndarray,
+    out: np.ndarray,
+) -> float:
+    """See `reference.weigh`. `gains` is scratch space."""
+    _, height, width = picture.shape
+    picture, background = picture.reshape(3, -1), background.reshape(3, -1)
+    _gains(picture, background, gains.reshape(-1))
+    for y in range(height):
+        above, below, rough = gains[max(y - 1, 0)], gains[min(y + 1, height - 1)], out[y]
+        for x in range(width):
+            rough[x] = abs(below[x] - above[x])
+        left, right, inner = gains[y], gains[y, 2:], out[y, 1:]
+        for x in range(width - 2):
+            inner[x] += abs(right[x] - left[x])
+    total = _evidence(picture, background, white.reshape(7, -1), rules, out.reshape(-1))
+    return np.sqrt(total / (3 * height * width))
+
+
+@kernel
+def bind(picture: np.ndarray, background: np.ndarray, rules: Rules, bonds: np.ndarray) -> None:
+    """See `reference.bind`."""
+    _, height, width = picture.shape
+    seen, usual = picture.reshape(3, -1), background.reshape(3, -1)
+    for way in range(3):
+        step, out = width + way - 1, bonds[way].reshape(-1)
+        full = rules.bond * (rules.upright if way == 1 else _ONE)
+        least, span, square = (
+            full * rules.least_bond,
+            full * (_ONE - rules.least_bond),
+            rules.edge * rules.edge,
+        )
+        s0, s1, s2 = seen[0, step:], seen[1, step:], seen[2, step:]
+        u0, u1, u2 = usual[0, step:], usual[1, step:], usual[2, step:]
+        for j in range(len(s0)):
+            g0 = np.float32(seen[0, j]) - np.float32(s0[j])
+            g1 = np.float32(seen[1, j]) - np.float32(s1[j])
+            g2 = np.float32(seen[2, j]) - np.float32(s2[j])
+            new = abs(g0 - np.float32(usual[0, j]) + np.float32(u0[j]))
+            new += abs(g1 - np.float32(usual[1, j]) + np.float32(u1[j]))
+            new += abs(g2 - np.float32(usual[2, j]) + np.float32(u2[j]))
+            edge = min(abs(g0) + abs(g1) + abs(g2), new)
+            out[j] = least + span * square / (square + edge * edge)
+        for x in range(width):
+            bonds[way, height - 1, x] = 0
+    for y in range(height):
+        bonds[0, y, 0] = bonds[2, y, width - 1] = 0
+
+
+@kernel
+def settle(evidence: np.ndarray, bonds: np.ndarray, rules: Rules, labels: np.ndarray) -> None:
+    """See `reference.settle`. `evidence` is overwritten."""
+    height, width = evidence.shape
+    # Rows with a spare cell at each end, where the bond is zero.
+    sent, belief = np.zeros((3, width + 2), np.float32), np.zeros(width + 2, np.float32)
+    for y in range(height):
+        row = evidence[y]
+        for x in range(width):
+            row[x] += sent[0, x + 2] + sent[1, x + 1] + sent[2, x]
+        for way in range(3):
+            bond, out = bonds[way, y], sent[way, 1:]
+            for x in range(width):
+                out[x] = min(max(rules.damping * row[x], -bond[x]), bond[x])
+    total = np.empty(width, np.float32)
+    for y in range(height - 1, -1, -1):
+        row = evidence[y]
+        for x in range(width):
+            total[x] = row[x]
+        for way in range(3):
+            bond, below = bonds[way, y], belief[way:]
+            for x in range(width):
+                # What went down this link is worked out again, which is cheaper than keeping it.
+                down = min(max(rules.damping * row[x], -bond[x]), bond[x])
+                total[x] += min(max(rules.damping * below[x] - down, -bond[x]), bond[x])
+        label, inner = labels[y], belief[1:]
+        for x in range(width):
+            inner[x] = total[x]
+            label[x] = total[x] > _ZERO

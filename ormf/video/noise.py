@@ -1,0 +1,90 @@
+"""The noise of each cell, as a covariance between its three planes.
+
+Leaves against the sky and edges under jitter vary along one line in colour space. A covariance tolerates that
+line and stays sensitive to every other colour.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy import ndimage
+
+from ormf.kernels.tiles import kernel
+from ormf.video.grid import STEPS
+
+PAIRS = ((0, 0), (0, 1), (0, 2), (1, 1), (1, 2), (2, 2))
+
+# Floors, for what a few dozen frames do not show: compression, soft shadows and reflections.
+BRIGHTNESS_FLOOR = 2.0 * STEPS
+COLOUR_FLOOR = 2.0 * STEPS
+GAIN_FLOOR = 0.0125
+CAP = np.float32(5.0)
+"""A residual counts as this many noise levels at most, so a missed object inflates the noise only so far."""
+POOL = 1.0
+
+_ZERO, _ONE = np.float32(0), np.float32(1)
+
+
+def isotropic(levels: np.ndarray) -> np.ndarray:
+    """The covariance of noise that is mostly in the brightness."""
+    return np.stack([levels**2 * (1.0 if a == b else 0.8) for a, b in PAIRS]).astype(np.float32)
+
+
+def whitening(covariance: np.ndarray, plate: np.ndarray) -> np.ndarray:
+    """(7, y, x): each cell's Cholesky factor with its diagonal inverted, then one over its noise level."""
+    gain = np.float32(GAIN_FLOOR) * plate
+    c00, c01, c02, c11, c12, c22 = (
+        # The share of the diagonal keeps the factor real in float32 when the planes are copies.
+        pair * np.float32(1.0001 if a == b else 1)
+        + gain[a] * gain[b]
+        + (BRIGHTNESS_FLOOR**2 + (a == b) * COLOUR_FLOOR**2)
+        for pair, (a, b) in zip(covariance, PAIRS, strict=True)
+    )
+    per_0 = 1 / np.sqrt(c00)
+    l10, l20 = c01 * per_0, c02 * per_0
+    per_1 = 1 / np.sqrt(c11 - l10**2)
+    l21 = (c12 - l20 * l10) * per_1
+    per_2 = 1 / np.sqrt(c22 - l20**2 - l21**2)
+    level = np.sqrt((covariance[0] + covariance[3] + covariance[5]) / 3) + BRIGHTNESS_FLOOR
+    return np.stack([per_0, l10, per_1, l20, l21, per_2, 1 / level])
+
+
+@kernel
+def add_products(
+    pictures: np.ndarray,
+    backgrounds: np.ndarray,
+    hidden: np.ndarray,
+    white: np.ndarray,
+    freedom: np.ndarray,
+    cap: np.float32,
+    sums: np.ndarray,
+) -> None:
+    """See `reference.products`."""
+    width = pictures.shape[3]
+    r = np.empty((3, width), np.float32)
+    for y in range(pictures.shape[2]):
+        for i in range(len(pictures)):
+            for plane in range(3):
+                seen, usual = pictures[i, plane, y], backgrounds[i, plane, y]
+                for x in range(width):
+                    r[plane, x] = np.float32(seen[x]) - np.float32(usual[x])
+            for x in range(width):
+                z0 = r[0, x] * white[0, y, x]
+                z1 = (r[1, x] - white[1, y, x] * z0) * white[2, y, x]
+                z2 = (r[2, x] - white[3, y, x] * z0 - white[4, y, x] * z1) * white[5, y, x]
+                share = cap / max(np.sqrt(z0 * z0 + z1 * z1 + z2 * z2), cap)
+                share = _ZERO if hidden[i, y, x] else share
+                r[0, x], r[1, x], r[2, x] = r[0, x] * share, r[1, x] * share, r[2, x] * share
+            for k, (a, b) in enumerate(PAIRS):
+                first, second, total = r[a], r[b], sums[k, y]
+                for x in range(width):
+                    total[x] += first[x] * second[x]
+            total, counted = sums[6, y], freedom[i]
+            for x in range(width):
+                total[x] += _ZERO if hidden[i, y, x] else counted
+
+
+def blend(covariance: np.ndarray, weight: float, sums: np.ndarray) -> np.ndarray:
+    """The old covariance, counted as `weight` frames, joined by the products of a cell and its neighbours."""
+    pooled = ndimage.gaussian_filter(sums, POOL, axes=(1, 2), truncate=2)
+    return (np.float32(weight) * covariance + pooled[:6]) / (np.float32(weight) + pooled[6])

@@ -1,0 +1,235 @@
+"""Connected regions of a mask, as runs along rows, and what each region turns out to be."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ormf.kernels.tiles import kernel
+from ormf.video.grid import STEPS
+
+SPECK, LIGHT, GHOST, DOUBTFUL, OBJECT = 1, 2, 3, 4, 5
+"""Too small; the same texture under other light; uncovered scene; perhaps leaves or spray; an object."""
+
+N_OBJECTS = 16
+OBJECT_FIELDS = ("top", "left", "bottom", "right", "area")
+
+_FAINT_EDGE = 12.0 * STEPS  # summed over the planes: contrast below this says little either way
+
+
+class Limits(NamedTuple):
+    """Areas are in cells. An outline scores from −1, all its edges in the background, to 1, all in the frame."""
+
+    speck: int
+    small: int
+    hole: int
+    ghost_outline: float = -0.2
+    object_outline: float = 0.15
+    same_texture: float = 0.8
+
+    @classmethod
+    def for_cells(cls, n_cells: int) -> Limits:
+        return cls(speck=min(n_cells // 4000, 16), small=n_cells // 800, hole=n_cells // 250)
+
+
+@kernel
+def find_runs(labels: np.ndarray, inside: bool) -> np.ndarray:
+    """Rows of (y, start, stop, region) for the cells that are set, or with `inside` false for the others.
+
+    Set cells join at corners and the others do not. Regions are numbered from 0 in order of appearance.
+    """
+    height, width = labels.shape
+    changes, most = np.zeros(height, np.int32), 0
+    for y in range(height):
+        left, right, count = labels[y], labels[y, 1:], np.int32(0)
+        for x in range(width - 1):
+            count = np.int32(count + ((left[x] != 0) != (right[x] != 0)))
+        changes[y] = count
+        most += count // 2 + 1
+    runs, parent = np.empty((most, 4), np.int32), np.arange(most)
+    n_runs = above = 0
+    reach = 1 if inside else 0
+    for y in range(height):
+        row, first, start = labels[y], n_runs, 0
+        for piece in range(changes[y] + 1):
+            is_set, stop = row[start] != 0, width if piece == changes[y] else start + 1
+            while stop < width and (row[np.uint64(stop)] != 0) == is_set:
+                stop += 1
+            if is_set == inside:
+                runs[n_runs, 0], runs[n_runs, 1], runs[n_runs, 2] = y, start, stop
+                while above < first and runs[above, 2] + reach <= start:
+                    above += 1
+                for other in range(above, first):
+                    if runs[other, 1] >= stop + reach:
+                        break
+                    a, b = _root(parent, other), _root(parent, n_runs)
+                    parent[max(a, b)] = min(a, b)
+                n_runs += 1
+            start = stop
+        above = first
+    n_regions = 0
+    for i in range(n_runs):
+        runs[i, 3] = n_regions if parent[i] == i else runs[parent[i], 3]
+        n_regions += parent[i] == i
+    return runs[:n_runs]
+
+
+@kernel
+def _root(parent: np.ndarray, run: int) -> int:
+    while parent[run] != run:
+        parent[run] = parent[parent[run]]
+        run = parent[run]
+    return run
+
+
+@kernel
+def boxes_of(runs: np.ndarray) -> np.ndarray:
+    """`OBJECT_FIELDS` of each region."""
+    boxes, n_regions = np.zeros((len(runs), 5), np.int32), 0
+    for i in range(len(runs)):
+        y, start, stop, region = runs[i, 0], runs[i, 1], runs[i, 2], runs[i, 3]
+        if region == n_regions:
+            boxes[region, 0], boxes[region, 1] = y, start
+            n_regions += 1
+        boxes[region, 1], boxes[region, 2] = min(boxes[region, 1], start), y + 1
+        boxes[region, 3] = max(boxes[region, 3], stop)
+        boxes[region, 4] += stop - start
+    return boxes[:n_regions]
+
+
+@kernel
+def _paint(labels: np.ndarray, run: np.ndarray, value: int) -> None:
+    cells = labels[run[0], run[1] : run[2]]
+    for x in range(len(cells)):
+        cells[x] = value
+
+
+@kernel
+def fill_holes(labels: np.ndarray, largest: int) -> None:
+    height, width = labels.shape
+    runs = find_runs(labels, np.bool_(False))
+    boxes = boxes_of(runs)
+    for i in range(len(runs)):
+        box = boxes[runs[i, 3]]
+        if box[4] <= largest and box[0] > 0 and box[1] > 0 and box[2] < height and box[3] < width:
+            _paint(labels, runs[i], 1)
+
+
+@kernel
+def _vote(seen: np.ndarray, usual: np.ndarray, outer: int, rim: int, inner: int) -> float:
+    """Whether the edge between two cells is the frame's or the background's. Blur spreads it over a few."""
+    seen_rim = seen_inner = usual_rim = usual_inner = 0
+    for plane in range(3):
+        seen_rim += abs(seen[plane, rim] - seen[plane, outer])
+        seen_inner += abs(seen[plane, inner] - seen[plane, outer])
+        usual_rim += abs(usual[plane, rim] - usual[plane, outer])
+        usual_inner += abs(usual[plane, inner] - usual[plane, outer])
+    new, old = max(seen_rim, seen_inner), max(usual_rim, usual_inner)
+    return (new - old) / (new + old + _FAINT_EDGE)
+
+
+@kernel
+def measure(
+    picture: np.ndarray, background: np.ndarray, labels: np.ndarray, runs: np.ndarray, n_regions: int
+) -> np.ndarray:
+    """See `reference.measure`."""
+    height, width = labels.shape
+    seen, usual = picture.reshape(3, -1), background.reshape(3, -1)
+    sums = np.zeros((n_regions, 5))
+    for i in range(len(runs)):
+        y, start, stop, region = runs[i, 0], runs[i, 1], runs[i, 2], runs[i, 3]
+        row, votes, count = y * width, 0.0, 0
+        if 2 <= start < width - 1:
+            votes, count = (
+                votes + _vote(seen, usual, row + start - 2, row + start, row + start + 1),
+                count + 1,
+            )
+        if 2 <= stop < width - 1:
+            votes, count = (
+                votes + _vote(seen, usual, row + stop + 1, row + stop - 1, row + stop - 2),
+                count + 1,
+            )
+        for way in (-1, 1):
+            if 0 <= y + 2 * way < height and 0 <= y - way < height:
+                beyond = labels[y + way, start:stop]
+                for x in range(len(beyond)):
+                    if not beyond[x]:
+                        rim = row + start + x
+                        votes += _vote(seen, usual, rim + 2 * way * width, rim, rim - way * width)
+                        count += 1
+        shared = new = old = np.float32(0)
+        green, usual_green = picture[1, y, start:stop], background[1, y, start:stop]
+        further, usual_further = green[2:], usual_green[2:]
+        for x in range(len(further)):
+            g = np.float32(further[x]) - np.float32(green[x])
+            h = np.float32(usual_further[x]) - np.float32(usual_green[x])
+            # Roots, so that one long edge does not outvote the rest.
+            shared += np.sqrt(abs(g * h)) * np.sign(g * h)
+            new, old = new + abs(g), old + abs(h)
+        total = sums[region]
+        total[0], total[1] = total[0] + votes, total[1] + count
+        total[2], total[3], total[4] = total[2] + shared, total[3] + new, total[4] + old
+    scores = np.empty((n_regions, 2))
+    for region in range(n_regions):
+        scores[region, 0] = sums[region, 0] / max(sums[region, 1], 1.0)
+        scores[region, 1] = sums[region, 2] / (np.sqrt(sums[region, 3] * sums[region, 4]) + _FAINT_EDGE)
+    return scores
+
+
+@kernel
+def classify(picture: np.ndarray, background: np.ndarray, limits: Limits, labels: np.ndarray) -> None:
+    """Replace the set cells of `labels` by the kind of their region."""
+    runs = find_runs(labels, np.bool_(True))
+    boxes = boxes_of(runs)
+    scores = measure(picture, background, labels, runs, len(boxes))
+    for i in range(len(runs)):
+        area, outline, texture = boxes[runs[i, 3], 4], scores[runs[i, 3], 0], scores[runs[i, 3], 1]
+        if area < limits.speck:
+            kind = SPECK
+        elif outline < limits.ghost_outline:
+            kind = GHOST
+        elif texture > limits.same_texture and area >= limits.small:
+            kind = LIGHT
+        else:
+            kind = DOUBTFUL if outline < limits.object_outline else OBJECT
+        _paint(labels, runs[i], kind)
+
+
+@kernel
+def keep_objects(
+    kinds: np.ndarray, first: int, watched: np.ndarray, limits: Limits, masks: np.ndarray, objects: np.ndarray
+) -> None:
+    """See `reference.keep_objects`. `masks` and `objects` are zero on entry."""
+    for i in range(len(masks)):
+        now = first + i
+        mask = masks[i]
+        cells, kind, allowed = mask.reshape(-1), kinds[now].reshape(-1), watched.reshape(-1)
+        for j in range(len(cells)):
+            cells[j] = (kind[j] >= DOUBTFUL) & (allowed[j] != 0)
+        runs = find_runs(mask, np.bool_(True))
+        boxes = boxes_of(runs)
+        support = np.zeros((len(boxes), 3), np.bool_)
+        for r in range(len(runs)):
+            y, start, stop, region = runs[r, 0], runs[r, 1], runs[r, 2], runs[r, 3]
+            support[region, 1] = kinds[now, y, start] == OBJECT
+            for side in (0, 2):
+                then = min(max(now + side - 1, 0), len(kinds) - 1)
+                for x in range(start, stop):
+                    if support[region, side]:
+                        break
+                    support[region, side] = kinds[then, y, x] >= DOUBTFUL
+        for region in range(len(boxes)):
+            before, outlined, after = support[region, 0], support[region, 1], support[region, 2]
+            # Two of the three signs, of which size is worth one if the outline is weak and two if not.
+            large = boxes[region, 4] >= limits.small
+            if not ((large or (before and after)) if outlined else (large and before and after)):
+                boxes[region, 4] = 0
+        for r in range(len(runs)):
+            if not boxes[runs[r, 3], 4]:
+                _paint(mask, runs[r], 0)
+        for place in range(min(len(boxes), objects.shape[1])):
+            largest = np.argmax(boxes[:, 4])
+            for field in range(5 if boxes[largest, 4] else 0):
+                objects[i, place, field] = boxes[largest, field]
+            boxes[largest, 4] = 0

@@ -1,0 +1,34 @@
+"""What may be said about a separation."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ormf.errors import OrmfError
+from ormf.settings import LearnerSettings
+
+DEFAULT_RANK = 8
+DEFAULT_ABSORB_AFTER = 3000
+
+
+@dataclass(frozen=True)
+class VideoSettings:
+    rank: int = DEFAULT_RANK
+    absorb_after: int = DEFAULT_ABSORB_AFTER
+    """Frames after which something that has stopped becomes background."""
+    segment_frames: int = 256
+    look_ahead: int = 1024
+    """Frames from which the first background of a scene is made."""
+    samples: int = 32
+    """Frames of each segment that are learned from."""
+
+    def __post_init__(self) -> None:
+        LearnerSettings(rank=self.rank)
+        if not self.absorb_after >= 1:
+            raise OrmfError(
+                f"absorb_after is a number of frames from 1, not {self.absorb_after}; or leave it out."
+            )
+
+    @property
+    def first_samples(self) -> int:
+        return self.samples * 3 // 2
