@@ -7,10 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-import dask.threaded
 import numpy as np
 import xarray as xr
-from dask.system import CPU_COUNT
 
 from ormf.errors import OrmfError
 from ormf.pipeline.sources.base import ALL_FEATURES, Indices, Layout, Source, runs
@@ -26,12 +24,12 @@ from ormf.pipeline.sources.boxes import (
 )
 from ormf.pipeline.sources.fields import Decoder, Field, coordinate, default_dims, described, sample_axes
 from ormf.pipeline.sources.files import reading
+from ormf.pipeline.sources.threads import IN_FLIGHT_BYTES, THREADS, in_threads
 
 # A band is all the chunks that hold a sample. A larger one than this is not kept between reads.
 BAND_BYTES = 256 << 20
+_RETAINED_BYTES = 64 << 20  # of freed tiles, which the allocator keeps for the decoding threads
 _TILE_CHUNKS = 256  # libraries spend kilobytes on each chunk of a selection, however small it is
-_IN_FLIGHT_BYTES = 96 << 20
-_MOST_THREADS = 4
 
 
 class ArraySource(Source):
@@ -44,7 +42,7 @@ class ArraySource(Source):
         sample_dims: Sequence[str] = (),
         coords: Mapping[str, Field] | None = None,
         *,
-        threads: int = _MOST_THREADS,
+        threads: int = THREADS,
         held_bytes: int = 0,
     ) -> None:
         """`held_bytes` is memory that the array's library keeps."""
@@ -78,14 +76,16 @@ class ArraySource(Source):
             self.chunk_samples = max(1, min(self.chunks[axes[0]], shape[axes[0]])) * self.layout.line
         self.chunk_features = stored_together([shape[a] for a in rest], [self.chunks[a] for a in rest])
         itemsize = np.dtype(stored.array.dtype).itemsize
-        self.tile_values = TILE_BYTES // max(itemsize, self.layout.dtype.itemsize)
+        self.tile_values = min(
+            TILE_BYTES // max(itemsize, self.layout.dtype.itemsize), max(1, math.prod(shape))
+        )
         if stored.chunks:
             self.tile_values = min(self.tile_values, _TILE_CHUNKS * math.prod(self.chunks))
         # A tile is held as stored bytes, decompressed, and as selected; then comes decoding.
         self._tile_bytes = max(self.tile_values, math.prod(self.chunks)) * (
             3 * itemsize + self.decode.scratch
         )
-        self.threads = max(1, min(threads, CPU_COUNT, _IN_FLIGHT_BYTES // self._tile_bytes))
+        self.threads = max(1, min(threads, IN_FLIGHT_BYTES // self._tile_bytes))
         self._budget(BAND_BYTES)
 
     def _budget(self, most_band_bytes: int) -> None:
@@ -95,6 +95,8 @@ class ArraySource(Source):
         self._keeps_band = self.chunk_samples > 1 and not self.needs_restaging
         self.overhead_bytes = self._held_bytes + self.threads * self._tile_bytes
         self.overhead_bytes += band_bytes if self._keeps_band else 0
+        if self.stored.chunks:
+            self.overhead_bytes += min(self._tile_bytes, _RETAINED_BYTES)
 
     def keep(self, steps: int) -> None:
         """Offer only the first `steps` of the first sample dimension."""
@@ -173,15 +175,10 @@ class ArraySource(Source):
 
     def _fill(self, box: Box, target: np.ndarray) -> None:
         """Decode `box` of the stored array into `target`."""
-        if self.threads == 1:  # these formats' libraries are serial, and another thread only costs memory
-            for tile in tiles(box, self.chunks, self.tile_values):
-                self._fill_tile(tile, target[within(tile, box)])
-            return
-        graph = {
-            ("read", number): (partial(self._fill_tile, tile, target[within(tile, box)]),)
-            for number, tile in enumerate(tiles(box, self.chunks, self.tile_values))
-        }
-        dask.threaded.get(graph, list(graph), num_workers=self.threads)
+        pieces = tiles(box, self.chunks, self.tile_values)
+        in_threads(
+            [partial(self._fill_tile, tile, target[within(tile, box)]) for tile in pieces], self.threads
+        )
 
     def _fill_tile(self, tile: Box, target: np.ndarray) -> None:
         with reading(self.label):

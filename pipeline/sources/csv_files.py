@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import io
 import itertools
 import re
@@ -46,7 +47,13 @@ def open_file(file: File, request: Request, resources: ExitStack) -> ArraySource
     names = np.array([layout.header[at] for at in layout.features], dtype=str) if layout.header else None
     held_bytes = 2 * table.block_rows * layout.width * _CELL_BYTES
     source = table_source(values, names, labels, file.label, request, held_bytes)
-    source.notes = tuple(table.notes)
+    source.notes += tuple(table.notes)
+    if layout.header is None and layout.labels:
+        source.notes += (f"{file.label} seems to have no header, so its first row is a sample",)
+    elif names is not None and all(kind(name) == "number" for name in names):
+        source.notes += (
+            f"The numbers in the first row of {file.label} are taken as the names of its columns",
+        )
     if table.ends_without_newline and source.order[0] == 0:
         source.unsettled, source.modified = 1, file.modified_ns / 1e9
     return source
@@ -64,7 +71,7 @@ class _Table:
         self.columns = [LabelColumn(header[at], self.layout, file.label) for at in self.layout.labels]
         self._unused = sorted(set(range(self.layout.width)) - {*self.layout.features, *self.layout.labels})
         self.block_rows = max(1, _BLOCK_CELLS // self.layout.width)
-        self._block = lru_cache(maxsize=1)(self._parse_block)
+        self._labels_of = lru_cache(maxsize=1)(self._block_labels)
         self._scan()
 
     def _lines(self, place: Place) -> Iterator[str]:
@@ -112,7 +119,8 @@ class _Table:
                 yield row
 
     def _scan(self) -> None:
-        for _ in itertools.islice(self._lines((0, 0)), self.layout.first_line):
+        self._place = 0, 0
+        for _ in itertools.islice(self._lines(self._place), self.layout.first_line):
             pass
         self._starts = [self._place]
         self.n_rows, self.ends_without_newline = 0, False
@@ -122,13 +130,16 @@ class _Table:
         for row in self._rows(self._place):
             if self._is_footer(row):
                 footer = footer or self._error("is not a row of the table; remove it")
-                self.notes.append(f"Line {self._place[1]} of {self._file.label} is a footer, and is left out")
-                del self.notes[1:]
+                self.notes = [f"Line {self._place[1]} of {self._file.label} is a footer, and is left out"]
                 continue
             if footer:
                 raise footer
             try:
                 self._convert(row, values)
+                if not self._line_ended:  # the cut may be in a date
+                    self._survey(labels)
+                    for column, at in zip(self.columns, self.layout.labels, strict=True):
+                        copy.copy(column).survey([row[at].strip()])
             except OrmfError:
                 if self._line_ended or len(row) > self.layout.width:
                     raise
@@ -136,7 +147,7 @@ class _Table:
                 break
             labels.append([row[at].strip() for at in self.layout.labels])
             self.n_rows, self.ends_without_newline = self.n_rows + 1, not self._line_ended
-            if len(labels) == self.block_rows:
+            if self.n_rows % self.block_rows == 0:
                 self._starts.append(self._place)
                 self._survey(labels)
         self._survey(labels)
@@ -177,7 +188,8 @@ class _Table:
             name = self.layout.header[at] if self.layout.header else at + 1
             mark = "comma" if self.layout.decimal == "," else "point"
             raise self._error(
-                f"has {row[at][:40]!r} in column {name}; write a number with a decimal {mark}, or leave it empty"
+                f"has {row[at][:40]!r} in column {name}; "
+                f"write a number with a decimal {mark}, or leave it empty"
             ) from None
 
     def _error(self, problem: str) -> OrmfError:
@@ -191,7 +203,7 @@ class _Table:
                 raise OrmfError(f"{self._file.label} got shorter while it was read; run again")
             yield row
 
-    def _parse_block(self, block: int) -> list[np.ndarray]:
+    def _block_labels(self, block: int) -> list[np.ndarray]:
         cells = [[row[at].strip() for at in self.layout.labels] for row in self._block_rows(block)]
         return [c.convert(part) for c, part in zip(self.columns, zip(*cells, strict=True), strict=True)]
 
@@ -211,5 +223,5 @@ class _Table:
 
     def labels(self, number: int, box: Box) -> np.ndarray:
         blocks, rows = self._blocks(box[0])
-        parts = [self._block(block)[number] for block in blocks]
+        parts = [self._labels_of(block)[number] for block in blocks]
         return np.concatenate([np.empty(0, self.columns[number].dtype), *parts])[rows]

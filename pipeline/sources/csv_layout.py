@@ -5,27 +5,33 @@ from __future__ import annotations
 import csv
 import itertools
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ormf.errors import OrmfError
+from ormf.pipeline.sources.files import UnreadableError
 from ormf.pipeline.sources.tables import is_label_name
 
 _SEPARATORS = "\t;,| "
 _GAPS = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "--", "–", "—", "?", ".", "<na>"}
 _WORDS = {"true": 1.0, "false": 0.0}
-_SIGNS = str.maketrans({"−": "-", "\u00a0": " ", "\u202f": " ", "’": "'"})
+_SIGNS = str.maketrans({"−": "-", "’": "'"})
+_ACCOUNTS_NEGATIVE = re.compile(r"\(([\d.,' ]+)\)|([\d.,' ]*[.,]\d+|\d+)-")
 _NUMBER = re.compile(
-    r"[+-]?((\d+|\d{1,3}(?P<group>[,.' ])\d{3}((?P=group)\d{3})*)([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?|[+-]?inf(inity)?",
+    r"[+-]?((\d+|\d{1,3}(?P<group>[,.' ])\d{3}((?P=group)\d{3})*)([.,]\d*)?|[.,]\d+)"
+    r"(e[+-]?\d+)?|[+-]?inf(inity)?",
     re.IGNORECASE,
 )
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _DECORATED = re.compile(r"[-+(<>$€£¥'= ]*\d[\d.,' ]*[ )%$€£¥-]*|[-+]?[\d.,]+ [^\d\s]{1,4}")
 DATE = re.compile(
-    r"\d{4}-\d\d($|-\d)|\d{1,4}([-/.])\d{1,2}\2\d{1,4}(\D|$)|\d{1,2}[ -][a-z]{3,9}[ -]\d{2,4}|[a-z]{3,9} \d{1,2}, \d{4}",
+    r"\d{4}-\d\d($|-\d)|\d{1,4}([-/.])\d{1,2}\2\d{1,4}(\D|$)"
+    r"|\d{1,2}[ -][a-z]{3,9}[ -]\d{2,4}|[a-z]{3,9} \d{1,2}, \d{4}",
     re.IGNORECASE,
 )
+_FIT_LINES, _FIT_CELLS = 20, 200
 _FEWEST_ORDERED = 8  # so many measurements are in order by chance once in 20,000 rows
 
 
@@ -43,7 +49,7 @@ class TableLayout:
     labels: list[int]
 
     def number(self, cell: str) -> float:
-        text = cell.translate(_SIGNS).strip().lower()
+        text = _plain(cell)
         if text in _GAPS or text in _WORDS:
             return _WORDS.get(text, float("nan"))
         match = _NUMBER.fullmatch(text)
@@ -55,6 +61,13 @@ class TableLayout:
         return float(text.replace(self.decimal, "."))
 
 
+def _plain(cell: str) -> str:
+    """A cell in lower case, with ordinary digits, spaces and minus signs."""
+    text = unicodedata.normalize("NFKC", cell).translate(_SIGNS).strip().lower()
+    negative = _ACCOUNTS_NEGATIVE.fullmatch(text)
+    return f"-{negative[1] or negative[2]}" if negative else text
+
+
 def split(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
     """The cells of each row. A row takes just its own lines from `lines`."""
     if separator == " ":
@@ -63,11 +76,12 @@ def split(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
 
 
 def is_comment(row: Sequence[str]) -> bool:
-    return row[0].startswith("#") and not re.fullmatch(r"#(n/a|\w+!?)", row[0], re.IGNORECASE)
+    """A first cell such as #12 or #DIV/0! begins a row like any other."""
+    return row[0].startswith("#") and not (len(row) > 1 and re.fullmatch(r"#[\w/]+[!?]?", row[0]))
 
 
 def kind(cell: str) -> str:
-    text = cell.translate(_SIGNS).strip().lower()
+    text = _plain(cell)
     if text in _GAPS:
         return "gap"
     return "number" if text in _WORDS or _NUMBER.fullmatch(text) else "text"
@@ -77,7 +91,9 @@ def work_out(lines: Sequence[str], label: str) -> TableLayout:
     separator = max(_SEPARATORS, key=lambda separator: _fit(lines, separator))
     numbered = _rows(lines, separator)
     if not _fit(lines, separator):
-        raise OrmfError(f"{label} has no rows of numbers in two or more columns; give a table of samples")
+        raise UnreadableError(
+            f"{label} has no rows of numbers in two or more columns; give a table of samples"
+        )
     # The later rows show what data looks like, whatever stands above it.
     filled = [row for _, row in numbered if not is_comment(row) and "number" in map(kind, row)]
     body = filled[len(filled) // 2 :]
@@ -96,13 +112,14 @@ def work_out(lines: Sequence[str], label: str) -> TableLayout:
         header, start = [cell.strip() for cell in numbered[start][1]], start + 1
     rows = [row for _, row in numbered[start:] if len(row) == width and not is_comment(row) and row != header]
 
-    features, labels = [], []
+    features: list[int] = []
+    labels: list[int] = []
     for position, cells in enumerate(zip(*rows, strict=True)):
         name = header[position] if header else ""
         column = _column_kind(cells)
         if not name and not any(map(str.strip, cells)) and (header or position in (0, width - 1)):
             continue  # a margin, or a separator at the end of each line
-        if header and is_label_name(name, len(features) + len(labels)):
+        if header and is_label_name(name, leading=not features and (bool(name) or not labels)):
             labels.append(position)
         elif column == "text":
             _refuse_decorated(cells, name or str(position + 1), label)
@@ -129,18 +146,17 @@ def _rows(lines: Sequence[str], separator: str) -> list[tuple[int, list[str]]]:
 
 
 def _fit(lines: Sequence[str], separator: str) -> float:
-    """The share of the last rows' text that `separator` cuts into numbers."""
-    rows = [row for _, row in _rows(lines[-20:], separator) if len(row) > 1 and not is_comment(row)]
-    cells = [cell for row in rows for cell in row[:200]]
-    kinds = Counter(map(kind, cells))
-    if not kinds["number"] or (
-        separator in ", "
-        and sum(any(";" in c or "\t" in c for c in r) for r in rows) > 0.9 * len(rows)
-        and _fit(lines, ";") + _fit(lines, "\t") > 0.5
-    ):
+    """How well `separator` cuts the last lines into numbers, in rows of one length."""
+    every = [row for _, row in _rows(lines[-_FIT_LINES:], separator) if not is_comment(row)]
+    rows = [row for row in every if len(row) > 1]
+    kinds = Counter(kind(cell) for row in rows for cell in row[:_FIT_CELLS])
+    if not kinds["number"]:
         return 0.0
-    usual = Counter(map(len, rows)).most_common(1)[0][1]
-    return usual / len(_rows(lines[-20:], separator)) * (1 + kinds["number"] / (len(cells) - kinds["gap"]))
+    even = Counter(map(len, rows)).most_common(1)[0][1] / len(every)
+    # Decimal commas and the spaces in labels also cut evenly, but leave the true separator in the cells.
+    if separator in ", " and all(re.search(r"[\d\"][;\t]|[;\t][-\d]", "".join(row)) for row in rows):
+        even /= 4
+    return even * (1 + kinds["number"] / (kinds["number"] + kinds["text"]))
 
 
 def _column_kind(cells: Sequence[str]) -> str:
@@ -162,7 +178,9 @@ def _is_data(row: list[str], kinds: list[str]) -> bool:
 
 def _names(row: list[str], width: int) -> list[str]:
     names = [cell.strip() for cell in row]
-    if is_comment(row):  # as numpy.savetxt writes a header
+    if row[0].startswith("#") and (
+        names[0] != "#" or len(names) != width
+    ):  # as numpy.savetxt writes a header
         names = [names[0].lstrip("# "), *names[1:]] if len(names) == width else names[1:]
     if len(names) == width + 1 and not names[-1]:
         return names[:-1]
@@ -175,8 +193,10 @@ def _is_numeric_header(row: list[str], later: list[list[str]], kinds: list[str])
         return False
     corner, below = row[0].strip(), [other[0].strip() for other in later]
     if kinds[0] == "number" and kind(corner) == "text":
-        return True
-    if kinds[0] == "text" and (is_label_name(corner, 0) or (DATE.match(below[0]) and not DATE.match(corner))):
+        return is_label_name(corner, leading=True) or (len(row) > 3 and _is_ordered(row[1:]))
+    if kinds[0] == "text" and (
+        is_label_name(corner, leading=True) or (DATE.match(below[0]) and not DATE.match(corner))
+    ):
         return True
     cells = row[1:] if kinds[0] == "text" or not corner else row
     if cells == [str(number) for number in range(len(cells))] and len(cells) > 1:  # as pandas names columns
@@ -184,6 +204,9 @@ def _is_numeric_header(row: list[str], later: list[list[str]], kinds: list[str])
     if not corner and all(below) and below == [str(number) for number in range(len(below))]:
         return True
     skipped = len(row) - len(cells)
+    whole = [all(cell.strip().isdigit() for cell in other[skipped:]) for other in [row, *later]]
+    if skipped and len(cells) > 2 and len(later) > 2 and whole[0] and not any(whole[1:]):
+        return _is_ordered(cells)
     ordered = len(cells) >= _FEWEST_ORDERED and _is_ordered(cells)
     return ordered and len(later) > 1 and not any(_is_ordered(other[skipped:]) for other in later)
 
@@ -209,7 +232,7 @@ def _marks(cells: Iterable[str], separator: str, label: str) -> tuple[str, bool]
     doubtful: dict[str, str] = {}
     grouped = False
     for cell in cells:
-        text = cell.translate(_SIGNS).strip()
+        text = _plain(cell)
         marks = re.findall("[.,]", text)
         if not marks or not _NUMBER.fullmatch(text):
             continue

@@ -54,7 +54,7 @@ class DaskSource(ArraySource):
         for window, bands in itertools.groupby(spans[axis], lambda band: band // self._window_bands):
             blocks = list(itertools.product(*spans[:axis], bands, *spans[axis + 1 :]))
             graph, _ = cull(self._optimised(window), [(name, *block) for block in blocks])
-            placing = {
+            placing: dict[Any, Any] = {
                 ("place", *block): (partial(self._place, block, box, target), (name, *block))
                 for block in blocks
             }

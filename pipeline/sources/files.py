@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,7 +23,7 @@ from ormf.pipeline.sources.extras import require
 ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
 
 # Hidden files, editors' locks, and the names under which producers write before they rename.
-_TEMPORARY = re.compile(r"^[.~]|~$|\.(tmp|temp|part|partial|crdownload)(\.|$)", re.IGNORECASE)
+_TEMPORARY = re.compile(r"^[.~]|~$|\.(temp|crdownload)$|\.(tmp|part|partial)(\.\w+)?$", re.IGNORECASE)
 _natural = natsort_keygen(alg=ns.IGNORECASE | ns.PATH)
 
 # The most that fsspec keeps of a remote file. Its default for S3 is 50 MB.
@@ -31,6 +32,8 @@ _REMOTE_BLOCK_BYTES = 4 << 20
 
 def redact(text: str) -> str:
     """`text` without the user, password and query of any URL in it."""
+    if "://" not in text:
+        return text
     text = re.sub(r"(?<=://)([^/\s]*|[^/:\s]+:(?!\d+/|:)[^\s@:]*)@", "", text)
     return re.sub(r"((?:https?://[^\s?]*)(?=\?)|://[^\s?]*(?=\?\S*=))\?[^\s'\"]*", r"\1", text)
 
@@ -47,9 +50,9 @@ class File:
     n_bytes: int = 0
     modified_ns: int = 0
 
-    @property
+    @cached_property
     def name(self) -> str:
-        return posixpath.basename(self.label.rstrip("/"))
+        return posixpath.basename(redact(self.path).rstrip("/"))
 
     @property
     def suffix(self) -> str:
@@ -68,8 +71,9 @@ class File:
             return Path(self.path).open("rb")
         return self.fs.open(self.path, "rb", block_size=_REMOTE_BLOCK_BYTES)
 
-    def has(self, name: str) -> bool:
-        return self.fs.exists(f"{self.path}/{name}")
+    @cached_property
+    def is_zarr(self) -> bool:
+        return self.is_folder and any(self.fs.exists(f"{self.path}/{name}") for name in ZARR_MARKERS)
 
     def has_changed(self) -> bool:
         """Whether the file was written to since it was listed."""
@@ -100,6 +104,9 @@ def locate(location: str | os.PathLike[str]) -> tuple[File, list[File] | None]:
     if re.search(r"[*?[]", label) and not fs.exists(path):
         pattern = File(fs, path, label, is_folder=True)
         return pattern, _listed(pattern, fs.glob(path, detail=True))
+    folder = File(fs, path.rstrip("/"), label, is_folder=True)
+    if "http" in fs.protocol and "?" not in path and folder.is_zarr:  # a web server has no folders
+        return folder, None
     return _described(fs, path, label, fs.info(path)), None
 
 
@@ -166,7 +173,8 @@ def reading(label: str) -> Iterator[None]:
             raise OSError(f"Reading {label} failed ({_cause(error)})") from None
         if numbered or isinstance(error, ConnectionError | TimeoutError):
             raise
-        raise UnreadableError(f"{label} is damaged ({_cause(error)}); restore it from a copy") from error
+        message = f"{label} is damaged ({_cause(error)}); restore it from a copy"
+        raise UnreadableError(message) from (error if "://" not in label else None)
 
 
 def _cause(error: Exception) -> str:

@@ -7,6 +7,8 @@ import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -15,6 +17,7 @@ from ormf.errors import OrmfError
 from ormf.pipeline.sources.base import ALL_FEATURES, QUIET_SECONDS, Indices, Layout, Part, Source, runs
 from ormf.pipeline.sources.extras import require
 from ormf.pipeline.sources.files import File, UnreadableError
+from ormf.pipeline.sources.threads import IN_FLIGHT_BYTES, THREADS, in_threads
 
 _PART_BYTES = 1024  # a file's name, path and details, as Python objects
 
@@ -42,7 +45,8 @@ class JoinedSource(Source):
             part = known.get((name, file.n_bytes, file.modified_ns)) if checkable else None
             if number and self._first is None:
                 self._source(0)  # new files are compared with the first
-            if part is None or (are_clips and part.seconds is None):
+            # A clip's length is needed, and a last table or array may end in rows that are unsettled.
+            if part is None or (part.seconds is None and (are_clips or number == len(files) - 1)):
                 part = self._survey(number)
             if part is None:
                 break
@@ -51,13 +55,16 @@ class JoinedSource(Source):
             self._source(0)
         assert self._first is not None
         self.parts = tuple(self._parts)
-        self._starts = [0, *itertools.accumulate(part.n_samples for part in self.parts)]
+        self._starts: list[int] = [0, *itertools.accumulate(part.n_samples for part in self.parts)]
         first = self._first
         self.layout = replace(
             first, samples=first.samples | {first.sample_dim: self._starts[-1] // first.line}
         )
         self.overhead_bytes += len(files) * _PART_BYTES
-        self._clip_starts = [0.0, *itertools.accumulate(part.seconds or 0.0 for part in self.parts)]
+        self._clip_starts: list[float] = [
+            0.0,
+            *itertools.accumulate(part.seconds or 0.0 for part in self.parts),
+        ]
 
     def _survey(self, number: int) -> Part | None:
         """Count a file's samples. None means that it is the last, and is still being written."""
@@ -191,6 +198,37 @@ class JoinedSource(Source):
         if self._current is not None:
             self._current[1].close()
         self._current = None
+
+
+class FrameFolder(JoinedSource):
+    """Still images, which are decoded several at a time."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._frame_bytes = self._source(0).overhead_bytes
+        self._threads = max(1, min(THREADS, IN_FLIGHT_BYTES // self._frame_bytes))
+        self.overhead_bytes += (self._threads - 1) * self._frame_bytes
+
+    def read(self, start: int, stop: int, features: slice = ALL_FEATURES) -> np.ndarray:
+        out, features = self._allocate(start, stop, features)
+        return self._decode_into(out, range(start, stop), features)
+
+    def read_rows(self, indices: Indices) -> np.ndarray:
+        out = np.empty((len(indices), self.layout.n_features), self.layout.dtype)
+        return self._decode_into(out, indices, ALL_FEATURES)
+
+    def shrink(self) -> None:
+        self.overhead_bytes -= (self._threads - 1) * self._frame_bytes
+        self._threads = 1
+
+    def _decode_into(self, out: np.ndarray, numbers: Indices, features: slice) -> np.ndarray:
+        def decode(row: int, number: int) -> None:
+            with self._open_file(self._files[number], self.parts[number]) as frame:
+                self._admit(number, frame)
+                out[row] = frame.read(0, 1, features)[0]
+
+        in_threads([partial(decode, row, number) for row, number in enumerate(numbers)], self._threads)
+        return out
 
 
 def _difference(this: Layout, first: Layout) -> str | None:

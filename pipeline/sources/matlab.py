@@ -69,8 +69,11 @@ def _hdf5_variables(root: Any, request: Request) -> dict[str, tuple[Field, int]]
             shape = int(group.attrs["MATLAB_sparse"]), len(group["jc"]) - 1
             stored, held = sparse.compressed(node, group["ir"], group["jc"], shape, False, _by_rows(request))
             found[name.removesuffix("/data")] = stored, held + hdf5.LIBRARY_BYTES
-        elif not name.startswith("#") and "MATLAB_sparse" not in group.attrs:
-            if hdf5.text_attr(node, "MATLAB_class") != "char":
-                chunks = node.chunks and node.chunks[::-1]
-                found[name] = Field(transposed(node), chunks=chunks, order="F"), hdf5.LIBRARY_BYTES
+        elif not (
+            name.startswith("#")
+            or "MATLAB_sparse" in group.attrs
+            or hdf5.text_attr(node, "MATLAB_class") == "char"
+        ):
+            chunks = node.chunks and node.chunks[::-1]
+            found[name] = Field(transposed(node), chunks=chunks, order="F"), hdf5.LIBRARY_BYTES
     return found

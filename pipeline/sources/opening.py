@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -13,8 +14,16 @@ from typing import Any
 
 from ormf.errors import OrmfError
 from ormf.pipeline.sources.base import Part, Request, Source
-from ormf.pipeline.sources.files import ZARR_MARKERS, File, children, locate, opening, redact, relative_name
-from ormf.pipeline.sources.joined import JoinedSource
+from ormf.pipeline.sources.files import (
+    File,
+    children,
+    locate,
+    opening,
+    reading,
+    redact,
+    relative_name,
+)
+from ormf.pipeline.sources.joined import FrameFolder, JoinedSource
 
 # Each adapter is a module with `open_file(file, request, resources)`, imported when it is first needed.
 _SUFFIXES = {
@@ -55,7 +64,7 @@ def open_source(
         return open_object(input, request)
     with opening(redact(os.fspath(input))):
         place, matches = locate(input)
-        if matches is None and place.is_folder and not _is_zarr(place):
+        if matches is None and place.is_folder and not place.is_zarr:
             matches = children(place)
         if matches is not None:
             source: Source = _join(place, matches, request, known_parts)
@@ -69,13 +78,9 @@ def open_source(
     return source
 
 
-def _is_zarr(folder: File) -> bool:
-    return any(folder.has(marker) for marker in ZARR_MARKERS)
-
-
 def _adapter(file: File) -> str | None:
     if file.is_folder:
-        return "zarr_stores" if _is_zarr(file) else None
+        return "zarr_stores" if file.is_zarr else None
     return _ADAPTERS.get(file.suffix)
 
 
@@ -86,7 +91,8 @@ def _open_file(file: File, known: Part | None, request: Request) -> Source:
             f"The name of {file.label} does not tell its format; give zarr, .nc, .h5, .h5ad, .mat, .npy, "
             ".npz, .tif, .parquet, .csv, a video, or a folder of images"
         )
-    with opening(file.label), ExitStack() as resources:
+    # A file that was opened before fails as a read does, so that it is tried again.
+    with (reading if known else opening)(file.label), ExitStack() as resources:
         source = importlib.import_module(f"ormf.pipeline.sources.{adapter}").open_file(
             file, request, resources
         )
@@ -96,31 +102,48 @@ def _open_file(file: File, known: Part | None, request: Request) -> Source:
 
 def _join(place: File, matches: list[File], request: Request, known_parts: Sequence[Part]) -> Source:
     """Join the files of the kind that makes up most of a folder. The others are strays."""
-    kinds = [(file, _adapter(file)) for file in matches if not file.is_temporary]
-    weights = Counter(kind for _, kind in kinds if kind is not None)
-    known_names = {part.name for part in known_parts}
-    settled = [kind for file, kind in kinds if kind and relative_name(file, place) in known_names]
-    if len(weights) > 1 and all(file.suffix == ".txt" for file, kind in kinds if kind == "csv_files"):
-        weights.pop("csv_files", None)
-    if not weights:
-        raise OrmfError(f"{place.label} has no file of a format that ormf reads; check the path or the glob")
-    ranked = weights.most_common(2)
-    if not settled and len(ranked) > 1 and ranked[0][1] < 2 * ranked[1][1]:
-        examples = [next(file.suffix for file, kind in kinds if kind == name) for name, _ in ranked]
-        raise OrmfError(
-            f"{place.label} mixes {examples[0]} and {examples[1]} files; choose with a glob such as "
-            f"'*{examples[0]}'"
+    by_kind: dict[str, list[File]] = {}
+    for file in matches:
+        if not file.is_temporary and (kind := _adapter(file)):
+            by_kind.setdefault("notes" if file.suffix == ".txt" else kind, []).append(file)
+    if len(by_kind) > 1:
+        by_kind.pop("notes", None)
+    kind = _main_kind(place, by_kind, {part.name for part in known_parts})
+    files = by_kind.pop(kind)
+    strays = [file for others in by_kind.values() for file in others]
+    if kind == "images":  # such as cover.jpg among numbered PNG frames
+        usual = Counter(file.suffix for file in files).most_common(1)[0][0]
+        odd = {
+            file
+            for file in files
+            if file.suffix != usual and not re.search(r"\d", file.name[: -len(file.suffix)])
+        }
+        files, strays = (
+            [file for file in files if file not in odd],
+            [*strays, *sorted(odd, key=lambda file: file.name)],
         )
-    chosen = settled[0] if settled else ranked[0][0]
-    files = [file for file, kind in kinds if kind == chosen]
-    if any(file.suffix != ".txt" for file in files):
-        files = [file for file in files if file.suffix != ".txt"]
     named = {relative_name(file, place): file for file in files}
-    source = JoinedSource(named, partial(_open_file, request=request), known_parts, chosen == "video")
-    strays = [file.name for file, kind in kinds if kind not in (None, chosen) and file.suffix != ".txt"]
-    if strays:
-        source.notes += (f"{len(strays)} file(s) of another format are left out, such as {strays[0]}",)
-    waiting = [file.name for file in matches if file.is_temporary and not file.name.startswith(".")]
-    if waiting:
-        source.notes += (f"{len(waiting)} file(s) with a temporary name are left out, such as {waiting[0]}",)
+    open_file = partial(_open_file, request=request)
+    source = (FrameFolder if kind == "images" else JoinedSource)(
+        named, open_file, known_parts, kind == "video"
+    )
+    waiting = [file for file in matches if file.is_temporary and not file.name.startswith(".")]
+    for left, why in (strays, "of another format"), (waiting, "with a temporary name"):
+        if left:
+            source.notes += (f"{len(left)} file(s) {why} are left out, such as {left[0].name}",)
     return source
+
+
+def _main_kind(place: File, by_kind: dict[str, list[File]], known_names: set[str]) -> str:
+    ranked = sorted(by_kind, key=lambda kind: -len(by_kind[kind]))
+    if not ranked:
+        raise OrmfError(f"{place.label} has no file of a format that ormf reads; check the path or the glob")
+    for kind in ranked:
+        if known_names and relative_name(by_kind[kind][0], place) in known_names:
+            return kind
+    if len(ranked) > 1 and len(by_kind[ranked[0]]) < 2 * len(by_kind[ranked[1]]):
+        first, second = (by_kind[kind][0].suffix for kind in ranked[:2])
+        raise OrmfError(
+            f"{place.label} mixes {first} and {second} files; choose with a glob such as '*{first}'"
+        )
+    return ranked[0]

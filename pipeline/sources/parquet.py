@@ -34,13 +34,11 @@ def open_file(file: File, request: Request, resources: ExitStack) -> ArraySource
     schema = parquet.schema_arrow
     index = (schema.pandas_metadata or {}).get("index_columns", [])
     numeric = types.is_integer, types.is_floating, types.is_boolean, types.is_decimal, types.is_null
-    features = [
-        column.name
-        for position, column in enumerate(schema)
-        if any(test(column.type) for test in numeric)
-        and column.name not in index
-        and not is_label_name(column.name, position)
-    ]
+    features: list[str] = []
+    for column in schema:
+        is_label = column.name in index or is_label_name(column.name, leading=not features)
+        if any(test(column.type) for test in numeric) and not is_label:
+            features.append(column.name)
 
     def groups(rows: slice) -> Iterator[tuple[int, int, int]]:
         """The row groups under `rows`, each with the range of its own rows."""

@@ -18,10 +18,10 @@ from ormf.pipeline.sources.views import View
 
 _UNIT = r"([ _]?[(\[].*|[ _](s|ms|us|ns|sec|seconds|min|h|utc))?"
 _TIME = re.compile(rf"(date|time|date[ _]?time|time[ _]?stamp){_UNIT}", re.IGNORECASE)
-_LABEL = re.compile(r"label|id|.+[ _]id|index|__index_level_\d+__|unnamed: 0", re.IGNORECASE)
-# These name a label in the first column, and could be a measurement in any other.
-_FIRST_LABEL = re.compile(
-    rf"|(?-i:t){_UNIT}|(?i:sample|frame|name|row|step|year|epoch|#|no\.)", re.IGNORECASE
+_LABEL = re.compile(r"label|class|id|.+[ _]id|index|__index_level_\d+__|unnamed: 0", re.IGNORECASE)
+# These name a label before the first feature, and could be a measurement after it. T is a temperature.
+_LEADING_LABEL = re.compile(
+    rf"|(?-i:t){_UNIT}|sample|frame|name|row|step|epoch|year|month|day|hour|minute|#|no\.", re.IGNORECASE
 )
 _UNNAMED = re.compile(r"|__index_level_\d+__|unnamed: 0", re.IGNORECASE)
 
@@ -30,10 +30,11 @@ def is_time_name(name: str) -> bool:
     return bool(_TIME.fullmatch(name) or re.fullmatch(f"t{_UNIT}", name))
 
 
-def is_label_name(name: str, position: int) -> bool:
+def is_label_name(name: str, leading: bool) -> bool:
     """Whether a column of numbers says when or which, rather than how much."""
-    first = position == 0 and _FIRST_LABEL.fullmatch(name)
-    return bool(first or _TIME.fullmatch(name) or _LABEL.fullmatch(name))
+    return bool(
+        (leading and _LEADING_LABEL.fullmatch(name)) or _TIME.fullmatch(name) or _LABEL.fullmatch(name)
+    )
 
 
 def label_values(column: Any) -> np.ndarray:
@@ -75,7 +76,10 @@ def table_source(
         fields["feature"] = Field(columns, ("feature",))
     values.dims = dim, "feature"
     asked = [dim if name in coords else name for name in request.sample_dims]
-    return ArraySource(values, label, asked, fields, threads=1, held_bytes=held_bytes)
+    source = ArraySource(values, label, asked, fields, threads=1, held_bytes=held_bytes)
+    if len(coords) > 1:
+        source.notes = (f"These columns are taken as labels, not as features: {', '.join(coords)[:200]}",)
+    return source
 
 
 def _row_dim(coords: Mapping[str, Any]) -> str:
@@ -88,7 +92,7 @@ def open_frame(frame: pd.DataFrame, label: str, request: Request) -> ArraySource
     if not frame.index.equals(pd.RangeIndex(len(frame))) or frame.index.name is not None:
         levels = enumerate(frame.index.names)
         labels = [(str(name or ""), label_values(frame.index.get_level_values(n))) for n, name in levels]
-    features = []
+    features: list[int] = []
     for position, (name, dtype) in enumerate(zip(frame.columns, frame.dtypes, strict=True)):
         if dtype.kind == "c":
             raise OrmfError(f"Column {name} holds complex numbers; ormf needs real numbers")
@@ -97,7 +101,7 @@ def open_frame(frame: pd.DataFrame, label: str, request: Request) -> ArraySource
             and pd.api.types.infer_dtype(frame.iloc[:, position])
             in ("integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty")
         )
-        if numeric and not is_label_name(str(name), position + len(labels)):
+        if numeric and not is_label_name(str(name), leading=not features):
             features.append(position)
         else:
             labels.append((str(name), label_values(frame.iloc[:, position])))

@@ -27,11 +27,7 @@ def open_file(file: File, request: Request, resources: ExitStack) -> ArraySource
     stack = _Stack(file, resources, request.var, alpha=False)
     stored = Field(View(stack.shape, stack.dtype, stack.read), stack.dims, stack.attrs, (1, *stack.shape[1:]))
     held_bytes = len(stack.pages) * _PAGE_BYTES
-    source = ArraySource(stored, file.label, request.sample_dims, threads=1, held_bytes=held_bytes)
-    if stack.is_cut_short:
-        source.is_damaged = True
-        source.notes = (f"{file.label} is cut short; its {stack.shape[0]} whole frames are used",)
-    return source
+    return ArraySource(stored, file.label, request.sample_dims, threads=1, held_bytes=held_bytes)
 
 
 def read_page(file: File, alpha: bool) -> np.ndarray:
@@ -85,12 +81,9 @@ class _Stack:
         if "T" in axes:
             numbers = np.moveaxis(numbers, axes.index("T"), 0)
             axes.insert(0, axes.pop(axes.index("T")))
-        numbers = np.atleast_1d(numbers)
-        last_pages = numbers.reshape(len(numbers), -1).max(axis=1)
-        self._numbers = numbers[last_pages < self._whole_pages(count, file.n_bytes)]
-        self.is_cut_short = len(self._numbers) < len(numbers)
-        if not len(self._numbers):
-            raise EOFError("it ends before its first image does")
+        self._numbers = numbers = np.atleast_1d(numbers)
+        if not self._is_whole(count, file.n_bytes):
+            raise EOFError("it ends before its last image does")
 
         # Arranging a page of no data gives the shape without decoding one.
         page = self._arranged(np.broadcast_to(np.zeros((), self._key.dtype), self._key.shape))
@@ -105,16 +98,19 @@ class _Stack:
         if "GDAL_NODATA" in self._key.tags:
             self.attrs["_FillValue"] = self._key.nodata
 
-    def _whole_pages(self, count: int, n_bytes: int) -> int:
+    def _is_whole(self, count: int, n_bytes: int) -> bool:
+        """tifffile only logs a broken chain of pages, and gives those before the break."""
+        handle = self._tiff.filehandle
+        handle.seek(self._tiff.pages.next_page_offset)
+        if any(handle.read(self._tiff.tiff.offsetsize)):
+            return False
         if self._offset:
-            return (n_bytes - self._offset) // self._key.nbytes
-        for number, page in enumerate(self.pages):
-            if (
-                page is None
-                or max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=True))) > n_bytes
-            ):
-                return number
-        return min(count, len(self.pages))
+            return self._offset + count * self._key.nbytes <= n_bytes
+        last = self.pages[-1]
+        return (
+            all(page is not None for page in self.pages)
+            and last.dataoffsets[-1] + last.databytecounts[-1] <= n_bytes
+        )
 
     def read(self, box: Box) -> np.ndarray:
         out = np.empty(extent(box), self.dtype)

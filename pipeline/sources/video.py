@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing
 from functools import cached_property
 from typing import Any
@@ -18,9 +18,9 @@ from ormf.pipeline.sources.base import ALL_FEATURES, Indices, Request, Source
 from ormf.pipeline.sources.fields import refuse_var, require_first_axis
 from ormf.pipeline.sources.files import File, UnreadableError, reading
 from ormf.pipeline.sources.images import frame_layout
+from ormf.pipeline.sources.threads import THREADS
 from ormf.pipeline.sources.video_index import (
     REFERENCE_FRAMES,
-    THREADS,
     Index,
     Pass,
     checksum,
@@ -31,6 +31,8 @@ from ormf.pipeline.sources.video_index import (
 )
 
 _LIBRARY_BYTES = 24 << 20
+_KEYFRAMES_BACK = 0, 1, 3, 7  # a seek may land late, so earlier keyframes are aimed at in turn
+_SLACK_SECONDS = 0.25  # headers count the padding of a sound track
 _SEEK_FRAMES = 16  # a seek reopens the file, which costs about as much as decoding this many small frames
 
 
@@ -41,9 +43,8 @@ def open_file(file: File, request: Request, resources: ExitStack) -> VideoSource
 class VideoSource(Source):
     def __init__(self, file: File, request: Request) -> None:
         self._file, self.identity = file, file.label
-        self._frames: Generator[Any] | None = None
-        self._position = 0
-        self._seekable = True
+        # With two decoders, looking ahead and coming back needs no seek, however rare keyframes are.
+        self._cursors = _Cursor(file), _Cursor(file)
         self._indexes = request.indexes
         self._reformatter = VideoReformatter()
         found = Pass()
@@ -56,13 +57,14 @@ class VideoSource(Source):
         require_first_axis(["frame", *self.layout.features], request.sample_dims, file.label)
         refuse_var(request.var, file.label)
         frame_bytes = self.layout.n_features * dtype.itemsize
-        self.overhead_bytes = _LIBRARY_BYTES + (REFERENCE_FRAMES + 2 * THREADS) * frame_bytes
+        decoder_bytes = (REFERENCE_FRAMES + 2 * THREADS) * sum(plane.buffer_size for plane in first.planes)
+        self.overhead_bytes = _LIBRARY_BYTES + len(self._cursors) * decoder_bytes + 3 * frame_bytes
 
         if request.known and request.known.seconds:
             count, self.seconds = request.known.n_samples, request.known.seconds
         else:
             count, self.seconds = len(self._index.stamps), float(self._times[-1])
-            self._report(count, self.seconds)
+            self._report(count)
         # The header's rate is exact where it fits; otherwise the rate changes, and this is its mean.
         rate = found.rate if abs(count - found.rate * self.seconds) < 0.5 else count / self.seconds
         self.layout = frame_layout(count, self._shape, dtype, {"frame_rate": rate})
@@ -78,9 +80,10 @@ class VideoSource(Source):
     def _times(self) -> np.ndarray:
         return seconds(self._index)
 
-    def _report(self, count: int, duration: float) -> None:
+    def _report(self, count: int) -> None:
         found, label = self._index.found, self._file.label
-        cut_short = found.claimed_seconds - duration > 3 * float(np.diff(self._times).max())
+        slack = max(_SLACK_SECONDS, 3 * float(np.diff(self._times).max()))
+        cut_short = found.reached is not None and found.claimed_end - found.reached > slack
         self.is_damaged = bool(found.errors) or cut_short
         if self.is_damaged:
             self.notes = (f"{label} is damaged or cut short; its {count} decodable frames are used",)
@@ -104,62 +107,82 @@ class VideoSource(Source):
         return {"time": xr.Variable("frame", self._times[:-1][start:stop].copy(), {"units": "s"})}
 
     def close(self) -> None:
-        if self._frames is not None:
-            self._frames.close()
-        self._frames = None
+        for cursor in self._cursors:
+            cursor.close()
 
     def _picture(self, number: int) -> np.ndarray:
         if not 0 <= number < self.layout.n_samples:
             raise IndexError(f"there is no frame {number}")
+        behind = [cursor for cursor in self._cursors if cursor.is_open and cursor.position <= number]
+        if behind:
+            cursor = max(behind, key=lambda cursor: cursor.position)
+        else:
+            cursor = min(self._cursors, key=lambda cursor: (cursor.is_open, cursor.position))
         try:
             with reading(self._file.label):
-                frame = self._reformatter.reformat(self._frame(number), format=self._format)
+                frame = self._reformatter.reformat(cursor.frame(number, self._index), format=self._format)
         except BaseException:
-            self.close()  # so that a retry does not go on from an unknown place
+            cursor.close()  # so that a retry does not go on from an unknown place
             raise
         return np.rot90(frame.to_ndarray(), self._turns)
 
-    def _frame(self, number: int) -> Any:
-        keyframes = self._index.keyframes
-        key = bisect.bisect_right(keyframes, number) - 1
-        ahead = key >= 0 and keyframes[key] > self._position + _SEEK_FRAMES
-        if self._frames is None or number < self._position or (ahead and self._seekable):
-            # A seek may land late, so aim at earlier keyframes in turn.
-            for aim in (key, key - 1, key - 3):
-                if aim > 0 and self._seekable and (frame := self._seek(aim, key, number)) is not None:
+
+class _Cursor:
+    """A decoder, and the number of the frame that it gives next."""
+
+    def __init__(self, file: File) -> None:
+        self._file = file
+        self._frames: Generator[Any] | None = None
+        self.position = 0
+
+    @property
+    def is_open(self) -> bool:
+        return self._frames is not None
+
+    def close(self) -> None:
+        if self._frames is not None:
+            self._frames.close()
+        self._frames = None
+
+    def frame(self, number: int, index: Index) -> Any:
+        key = bisect.bisect_right(index.keyframes, number) - 1
+        ahead = index.seekable and key >= 0 and index.keyframes[key] > self.position + _SEEK_FRAMES
+        if not self.is_open or number < self.position or ahead:
+            aims = [key - back for back in _KEYFRAMES_BACK if key - back > 0 and index.seekable]
+            for aim in aims:
+                if (frame := self._seek(index, aim, key, number)) is not None:
                     return frame
-            self._seekable &= key <= 3
+            index.seekable &= len(aims) < len(_KEYFRAMES_BACK)
             self.close()
-            self._frames, self._position = decode(self._file, self._index.threads, Pass()), 0
-        frame = self._advance(number, check=False)
+            self._frames, self.position = decode(self._file, index.threads, Pass()), 0
+        frame = self._advance(number, None)
         if frame is None:
             raise OrmfError(f"{self._file.label} changed while it was read; run again once it is complete")
         return frame
 
-    def _seek(self, aim: int, key: int, number: int) -> Any:
+    def _seek(self, index: Index, aim: int, key: int, number: int) -> Any:
         """Frame `number`, if a seek to keyframe `aim` gives a keyframe up to `key` exactly as it was."""
-        index = self._index
         self.close()
-        self._frames = decode(self._file, self._index.threads, Pass(), index.stamps[index.keyframes[aim]])
+        self._frames = decode(self._file, index.threads, Pass(), index.stamps[index.keyframes[aim]])
         wanted = {index.stamps[index.keyframes[k]]: k for k in range(aim, key + 1)}
         try:
             for frame in self._frames:
                 k = wanted.get(stamp_of(frame))
                 if k is not None and frame.key_frame and checksum(frame) == index.checksums[k]:
-                    self._position = index.keyframes[k] + 1
-                    return frame if index.keyframes[k] == number else self._advance(number, check=True)
+                    self.position = index.keyframes[k] + 1
+                    return frame if index.keyframes[k] == number else self._advance(number, index.stamps)
                 if stamp_of(frame) > max(wanted):
                     break
         except av.FFmpegError:
-            pass
+            pass  # this container cannot seek
         return None
 
-    def _advance(self, number: int, check: bool) -> Any:
+    def _advance(self, number: int, stamps: Sequence[int] | None) -> Any:
         for frame in self._frames or ():
-            self._position += 1
-            if check and stamp_of(frame) != self._index.stamps[self._position - 1]:
+            self.position += 1
+            if stamps is not None and stamp_of(frame) != stamps[self.position - 1]:
                 break
-            if self._position > number:
+            if self.position > number:
                 return frame
         return None
 

@@ -11,13 +11,12 @@ from typing import Any
 
 import av
 import numpy as np
-from dask.system import CPU_COUNT
 
 from ormf.errors import OrmfError
 from ormf.pipeline.sources.files import File, UnreadableError
+from ormf.pipeline.sources.threads import THREADS
 
 REFERENCE_FRAMES = 16  # the most that H.264 and HEVC keep
-THREADS = min(CPU_COUNT, 4)
 _NO_STAMP = -(2**63)
 _TS_PACKET_BYTES = 188, 192, 204  # plain, on Blu-ray and AVCHD, and with error correction
 
@@ -30,7 +29,9 @@ class Pass:
     tick: float = 0.0
     rate: float = 0.0
     claimed_frames: int = 0
-    claimed_seconds: float = 0.0
+    claimed_end: float = 0.0
+    """The time at which the header says that the longest track ends, which may be the sound."""
+    reached: float | None = None
 
 
 @dataclass
@@ -43,6 +44,8 @@ class Index:
     keyframes: array[int] = field(default_factory=lambda: array("q"))
     checksums: array[int] = field(default_factory=lambda: array("I"))
     last_duration: int = 0
+    seekable: bool = True
+    """False once seeks have failed to give the frames that this pass gave."""
 
 
 def decode(file: File, threads: int, found: Pass, stamp: int | None = None) -> Generator[Any]:
@@ -58,12 +61,12 @@ def decode(file: File, threads: int, found: Pass, stamp: int | None = None) -> G
         stream.thread_type, stream.thread_count = "AUTO", threads
         found.tick, found.rate = float(stream.time_base), float(stream.guessed_rate or 25)
         found.claimed_frames = stream.frames
-        found.claimed_seconds = _claimed_seconds(container, stream)
+        found.claimed_end = ((container.duration or 0) + min(container.start_time or 0, 0)) / av.time_base
         if container.format.name == "mpegts":  # it has no header to compare with, but packets of one size
             found.errors += all(file.n_bytes % size for size in _TS_PACKET_BYTES)
         if stamp is not None:
             container.seek(stamp, stream=stream)
-        packets = container.demux(stream)
+        packets = container.demux()
         while True:
             packet = None
             try:
@@ -72,8 +75,13 @@ def decode(file: File, threads: int, found: Pass, stamp: int | None = None) -> G
                 if isinstance(error, OSError) and not file.is_local:
                     raise
                 found.errors += 1
-            if packet is not None and not packet.size:
-                continue  # a dropped frame, which the decoder would take for the end
+            if packet is not None:
+                if (at := packet.dts if packet.pts is None else packet.pts) is not None:
+                    end = (at + (packet.duration or 0)) * float(packet.time_base)
+                    found.reached = max(found.reached or 0.0, end)
+                # An empty packet is a dropped frame, which the decoder would take for the end.
+                if packet.stream_index != stream.index or not packet.size:
+                    continue
             try:
                 frames = stream.codec_context.decode(packet)
             except av.FFmpegError:
@@ -83,15 +91,6 @@ def decode(file: File, threads: int, found: Pass, stamp: int | None = None) -> G
             yield from frames
             if packet is None:
                 return
-
-
-def _claimed_seconds(container: Any, stream: Any) -> float:
-    if stream.duration:
-        return float(stream.duration * stream.time_base)
-    # Matroska gives only the whole file's end, which a longer sound track would set.
-    if len(container.streams) == 1 and container.duration:
-        return (container.duration - max(container.start_time or 0, 0)) / av.time_base
-    return 0.0
 
 
 def stamp_of(frame: Any) -> int:

@@ -1,0 +1,169 @@
+import numpy as np
+import pandas as pd
+import pytest
+from sources.source_checks import check, refused
+
+from ormf.pipeline.sources import csv_files, open_source
+
+X = np.round(np.random.default_rng(4).normal(size=(30, 3)) * 900, 2)
+X[4, 1] = X[0, 2] = np.nan
+TIMES = pd.date_range("2024-01-05", periods=30, freq="D")
+FRAME = pd.DataFrame(X, pd.Index(TIMES, name="time"), ["a", "b °C", "c"])
+CLEAN = FRAME.to_csv(lineterminator="\n")
+HEADER, BODY = CLEAN.split("\n", 1)
+
+
+def saved(folder, text, name="x.csv"):
+    (folder / name).write_bytes(text.encode() if isinstance(text, str) else text)
+    return folder / name
+
+
+VARIANTS = {
+    "clean": CLEAN,
+    "semicolons": FRAME.to_csv(sep=";"),
+    "decimal commas": FRAME.to_csv(sep=";", decimal=",", date_format="%d.%m.%Y"),
+    "quoted decimal commas": FRAME.to_csv(decimal=","),
+    "tabs": FRAME.to_csv(sep="\t", na_rep="NA"),
+    "spaces": FRAME.to_csv(sep=" ", na_rep="nan").replace("1 ", "1   "),
+    "thousands": FRAME.to_csv(float_format="{:,.2f}".format, date_format="%m/%d/%Y"),
+    "continental thousands": FRAME.to_csv(
+        sep=";", float_format=lambda x: f"{x:_.2f}".replace(".", ",").replace("_", ".")
+    ),
+    "mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "title": "Station 12, north field\nExported,2024\n\n" + CLEAN,
+    "padded title": "Readings,,,\n,,,\n" + CLEAN,
+    "units": f"{HEADER}\n,m,K,s\n{BODY}",
+    "comments": f"# made by a logger\n{HEADER}\n{BODY}# end\n",
+    "commented header": "#" + CLEAN + "#end\n",
+    "empty rows": CLEAN.replace("\n", "\n\n,,,\n"),
+    "margins": "".join(f",{line},\n" for line in CLEAN.splitlines()),
+    "padding": CLEAN.replace(",", " , "),
+    "repeated header": CLEAN.replace("2024-01-20", f"{HEADER}\n2024-01-20"),
+    "footer": CLEAN + "Total,1,2,3\n\nSource: the logger\n",
+    "brackets": FRAME.to_csv(float_format=lambda x: f"({-x})" if x < 0 else str(x)),
+    "no last newline": CLEAN.rstrip("\n"),
+    "time zone": FRAME.tz_localize("UTC").tz_convert("Asia/Tokyo").to_csv(),
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_csv_as_people_save_it(tmp_path, monkeypatch, variant):
+    monkeypatch.setattr(csv_files, "_BLOCK_CELLS", 30)
+    source = check(saved(tmp_path, VARIANTS[variant]), X)
+    assert source.layout.samples == {"time": 30}
+    assert source.layout.coords["feature"].values.tolist() == ["a", "b °C", "c"]
+    np.testing.assert_array_equal(source.found_coords["time"], TIMES)
+
+
+def test_the_ways_that_programs_write_a_bare_matrix(tmp_path):
+    path = tmp_path / "x.csv"
+    for write in (
+        lambda: np.savetxt(path, X),
+        lambda: np.savetxt(path, X, delimiter=",", header="a,b,c"),
+        lambda: np.savetxt(path, X, header="a b c"),
+        lambda: pd.DataFrame(X).to_csv(path),
+        lambda: pd.DataFrame(X).to_csv(path, index=False),
+        lambda: pd.DataFrame(X).to_csv(path, index=False, header=False),
+        lambda: pd.DataFrame(X).to_csv(path, index=False, header=False, sep=";", decimal=","),
+        lambda: pd.DataFrame(X, columns=list("abc")).to_csv(path, index_label=False),
+        lambda: pd.DataFrame(X, TIMES, [400, 410, 420]).to_csv(path),
+        lambda: pd.DataFrame(X, TIMES).to_csv(path, header=False),
+        lambda: pd.DataFrame(X, [f"s{n}" for n in range(30)], [400, 410, 420]).to_csv(path),
+        lambda: pd.DataFrame(X, [f"s{n}" for n in range(30)], [400, 410, 420]).to_csv(
+            path, index_label="site"
+        ),
+    ):
+        write()
+        check(path, X)
+        check(path, X.T, sample_dims=["1"])
+
+
+def test_wavelengths_as_column_names(tmp_path):
+    pd.DataFrame(X.T, columns=np.arange(30) * 2.5 + 400).to_csv(tmp_path / "x.csv", index=False)
+    assert check(tmp_path / "x.csv", X.T).layout.coords["feature"].values[1] == "402.5"
+
+
+def test_labels_are_coordinates_wherever_they_stand(tmp_path):
+    text = 'sample_id,x,site,y,Time (s)\n007,1,"two\nlines",2,0\n008,3,"a,b",4,1\n#9,5,c,6,2\n'
+    source = check(saved(tmp_path, text), [[1, 2], [3, 4], [5, 6]])
+    assert source.layout.sample_dim == "Time (s)"
+    found = {name: labels.tolist() for name, labels in source.found_coords.items()}
+    assert found == {
+        "sample_id": ["007", "008", "#9"],
+        "site": ["two\nlines", "a,b", "c"],
+        "Time (s)": [0, 1, 2],
+    }
+
+
+def test_a_capital_t_is_a_temperature(tmp_path):
+    check(saved(tmp_path, "T,p\n1,2\n3,4\n"), [[1, 2], [3, 4]])
+    check(saved(tmp_path, "t,p,q\n1,2,3\n3,4,5\n"), [[2, 3], [4, 5]])
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("a,b\n1,2\n3,oops\n5,6\n", "Line 3 .* 'oops' in column b"),
+        ("a,b\n1,oops\n3,4\n5,6\n", "Line 2 .* 'oops' in column b"),
+        ("a,b,c\noops,2,3\n3,4,5\n5,6,7\n", "Line 2 .* 'oops' in column a"),
+        ("1,2,3\n#DIV/0!,4,5\n5,6,7\n", "Line 2 .* '#DIV/0!' in column 1"),
+        ("oops,2,3\n3,4,5\n5,6,7\n", "Line 1 .* 'oops' in column 1"),
+        ("a,b,c\n1,2,3\n4,5\n6,7,8\n9,9,9\n", "Line 3 .* 2 cells"),
+        ("a,b,c\n1,2\n4,5,6\n6,7,8\n9,9,9\n", "Line 2 .* 2 cells"),
+        ("a,b\n1,2\n3,4,5\n6,7\n8,9\n", "Line 3 .* 3 cells"),
+        ("a,b,c\n1,2,5%\n3,4,7%\n", "Column c .* '5%'"),
+        ("a\tb\n1,234\t2\n5,678\t3\n", "'1,234' may have a decimal comma"),
+        ("day,a,b\n01/02/2024,1,2\n01/03/2024,3,4\n", "day or its month first"),
+        ("a,b\nx,y\n", "no rows of numbers"),
+        (CLEAN.encode("cp1252"), "not UTF-8"),
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_a_csv_that_is_wrong_or_ambiguous_names_the_cause(tmp_path, text, cause):
+    refused(saved(tmp_path, text), cause)
+
+
+@pytest.mark.parametrize("text", [CLEAN, FRAME.assign(date=TIMES).to_csv(index=False, lineterminator="\n")])
+def test_a_last_line_that_is_cut_short_is_never_taken_for_certain(tmp_path, text):
+    for end in range(text.rindex("\n", 0, -1) + 2, len(text)):
+        with open_source(saved(tmp_path, text[:end])) as source:
+            assert source.layout.n_samples - source.unsettled == 29
+            assert source.unsettled or "cut short" in source.notes[0]
+
+
+def test_rows_that_arrive_during_a_run_are_left_alone(tmp_path):
+    path = saved(tmp_path, "a,b\n1,2\n3,4")
+    with open_source(path) as source:
+        path.write_text("a,b\n1,2\n3,45\n6,7\n")
+        assert source.read(0, 2).tolist() == [[1, 2], [3, 4]]
+
+
+def test_a_folder_of_tables(tmp_path):
+    FRAME[:10].to_csv(tmp_path / "1.csv")
+    FRAME[10:].to_csv(tmp_path / "2.csv", sep=";")
+    np.testing.assert_array_equal(check(tmp_path, X).found_coords["time"], TIMES)
+    FRAME.iloc[:, ::-1].to_csv(tmp_path / "3.csv")
+    refused(tmp_path, "feature labels differ")
+
+
+@pytest.mark.parametrize(
+    "frame", [FRAME, FRAME.reset_index(), FRAME.convert_dtypes(), FRAME.tz_localize("UTC")]
+)
+def test_data_frames_and_parquet(tmp_path, frame):
+    frame = frame.assign(site=pd.Categorical(["north", "south"] * 15))
+    frame.to_parquet(tmp_path / "x.parquet", row_group_size=7)
+    for input in frame, tmp_path / "x.parquet":
+        source = check(input, X)
+        assert source.layout.samples == {"time": 30}
+        assert source.layout.coords["feature"].values.tolist() == ["a", "b °C", "c"]
+        np.testing.assert_array_equal(source.found_coords["time"], TIMES)
+        assert source.found_coords["site"].tolist() == ["north", "south"] * 15
+
+
+def test_integers_with_gaps_and_no_labels(tmp_path):
+    frame = pd.DataFrame({"a": pd.array([1, None, 3]), "b": [True, False, None], "c": [4, 5, 6]})
+    frame.to_parquet(tmp_path / "x.parquet")
+    for input in frame, tmp_path / "x.parquet":
+        assert not check(input, [[1, 1, 4], [np.nan, 0, 5], [3, np.nan, 6]]).found_coords
+    refused(pd.DataFrame({"a": ["x"]}), "no column of numbers")
