@@ -1,0 +1,85 @@
+"""A sparse undirected graph, and the adjacency patterns of chains in it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numba import njit
+from scipy import sparse
+
+from ormf.errors import OrmfError
+
+
+@dataclass(frozen=True)
+class Graph:
+    """The neighbours of node u are `neighbours[starts[u] : starts[u + 1]]`, in rising order."""
+
+    starts: np.ndarray
+    neighbours: np.ndarray
+
+    @classmethod
+    def from_edges(cls, sources: np.ndarray, targets: np.ndarray, n_nodes: int) -> Graph:
+        """Directions, repeats and self-loops are dropped."""
+        proper = sources != targets
+        if not proper.any():
+            raise OrmfError("The graph has no edge between two different nodes; check the first two columns.")
+        ends = sources[proper].astype(np.int32), targets[proper].astype(np.int32)
+        one_way = sparse.csr_array((np.ones(len(ends[0]), bool), ends), shape=(n_nodes, n_nodes))
+        both = one_way + one_way.T
+        both.sort_indices()
+        return cls(both.indptr.astype(np.int64), both.indices.astype(np.int32, copy=False))
+
+    @property
+    def n_nodes(self) -> int:
+        return len(self.starts) - 1
+
+    @property
+    def n_edges(self) -> int:
+        return len(self.neighbours) // 2
+
+    @property
+    def degrees(self) -> np.ndarray:
+        return np.diff(self.starts)
+
+    def adjacency(self) -> sparse.csr_array:
+        values = np.ones(len(self.neighbours))
+        return sparse.csr_array((values, self.neighbours, self.starts), shape=(self.n_nodes, self.n_nodes))
+
+    def edges(self) -> np.ndarray:
+        """Each edge once, as a row that has the lower node first."""
+        sources = np.repeat(np.arange(self.n_nodes, dtype=np.int32), self.degrees)
+        upward = sources < self.neighbours
+        return np.column_stack([sources[upward], self.neighbours[upward]])
+
+    def has_edges(self, pairs: np.ndarray) -> np.ndarray:
+        return self.patterns(pairs)[:, 1] > 0
+
+    def patterns(self, chains: np.ndarray) -> np.ndarray:
+        """The k×k adjacency matrix of each chain of k nodes, flattened to a row."""
+        count, size = chains.shape
+        patterns = np.zeros((count, size, size), np.float32)
+        _fill_patterns(self.starts, self.neighbours, np.ascontiguousarray(chains, np.int32), patterns)
+        return patterns.reshape(count, size * size)
+
+
+@njit(nogil=True, cache=True)
+def _fill_patterns(
+    starts: np.ndarray, neighbours: np.ndarray, chains: np.ndarray, patterns: np.ndarray
+) -> None:
+    size = chains.shape[1]
+    at = np.empty(size, np.int64)
+    for i, chain in enumerate(chains):
+        for a in range(1, size):
+            length = starts[chain[a] + 1] - starts[chain[a]]
+            if length == 0:
+                continue
+            # The binary searches for all earlier nodes advance together, free of branches that would mispredict.
+            at[:a] = starts[chain[a]]
+            while length > 1:
+                half = length // 2
+                for b in range(a):
+                    at[b] += half * (neighbours[at[b] + half] <= chain[b])
+                length -= half
+            for b in range(a):
+                patterns[i, a, b] = patterns[i, b, a] = neighbours[at[b]] == chain[b]
