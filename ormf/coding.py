@@ -1,8 +1,8 @@
 """Step 1: codes and outliers of a minibatch under a fixed dictionary.
 
-With S solved in closed form, each sample is a robust regression in `rank` unknowns. The clipping threshold
-starts wide and narrows no faster than the codes settle, so that nothing is taken for an outlier merely
-because it has not been fitted yet. Only then do gross outliers lose all their weight.
+With S solved in closed form, each sample is a robust regression in `rank` unknowns. The threshold starts as
+wide as samples usually are from their mean, and narrows no faster than the codes settle, so that nothing is
+taken for an outlier merely because it has not been fitted yet.
 """
 
 from __future__ import annotations
@@ -21,9 +21,14 @@ REJECT = 2.5
 
 # A sample whose mean min(z / clip, 1)² stays above this fits badly as a whole, and keeps a wider clip.
 # It is the largest share of outliers that one sample can have.
-_BREAKDOWN = 0.45
-_FASTEST_CHANGE = 4.0
-_SHARED_GRAM_SWEEPS = 14
+_BREAKDOWN = 0.55
+_FEW_FEATURES = 64
+_LASTING_PRIOR = 0.01  # enough to settle a sample that is nearly all gaps
+_FASTEST_NARROWING = 2.0  # at 4, one sample in a hundred of 200 features lost an atom to its outliers
+_FASTEST_WIDENING = 4.0
+_LEAST_PULL = 0.3
+_STEADY_PULL = 0.6  # the bias from outliers shrinks by their share at each step, which is under a half
+_SHARED_GRAM_SWEEPS = 20
 _MAX_SWEEPS = 50
 _MAX_EXACT_SWEEPS = 500
 _WIDEST_CLIP = 1e15  # its square, summed, still fits float32
@@ -43,21 +48,31 @@ class Geometry:
     @classmethod
     def of(cls, shards: Shards) -> Geometry:
         gram, fourth, n_features, noise_energy = total(shards, Shard.geometry)
-        support = np.divide(np.diag(gram) ** 2, fourth, out=np.ones(len(gram)), where=fourth > 0)
+        support = np.divide(
+            np.diag(gram) ** 2, fourth, out=np.full(len(gram), float(n_features or 1)), where=fourth > 0
+        )
         n_features = max(n_features, 1)
         return cls(gram, support, n_features, np.sqrt(noise_energy / n_features) or 1.0)
 
+    @property
+    def is_fragile(self) -> bool:
+        """Whether some atom rests on so few features that a handful of outliers could decide its code."""
+        return bool(self.support.min() < _FEW_FEATURES)
+
+    def length_of(self, steps: np.ndarray) -> np.ndarray:
+        """The length, in noise levels, of the change that each step in the codes makes to its sample."""
+        return np.sqrt(np.abs(np.vecdot(steps @ self.gram, steps))) / self.noise
+
     def size_of(self, steps: np.ndarray) -> np.ndarray:
         """How many noise levels each step in the codes moves the features that it touches."""
-        steps = steps / self.noise
         by_atom = steps**2 * np.diag(self.gram)
         concentration = (by_atom @ (1 / self.support)) / np.maximum(by_atom.sum(axis=1), 1e-300)
-        return np.sqrt(np.abs(np.vecdot(steps @ self.gram, steps)) * concentration)
+        return self.length_of(steps) * np.sqrt(concentration)
 
 
 @dataclass(frozen=True)
 class Objective:
-    clip: float | np.ndarray = CLIP
+    clip: float = CLIP
     """The narrowest threshold, in noise levels."""
     shrink: float = 0.0
     """λ1 / 2."""
@@ -77,69 +92,166 @@ class Coding:
     """The mean of min(z, clip)² in each sample: about 1 where the dictionary fits."""
     observed: np.ndarray
 
+    @property
+    def mean_misfit(self) -> float:
+        return float(np.minimum(self.misfit, CLIP**2) @ self.observed / max(self.observed.sum(), 1))
 
-def _next_clip(
-    clip: np.ndarray,
-    moved: np.ndarray,
-    misfit: np.ndarray,
-    breakdown: np.ndarray | None,
-    narrowest: np.ndarray,
-) -> np.ndarray:
-    wanted = 2 * moved
-    if breakdown is not None:
+
+@dataclass(frozen=True)
+class Prior:
+    """Where codes usually lie."""
+
+    mean: np.ndarray
+    moments: np.ndarray
+
+    @classmethod
+    def of(cls, codes: np.ndarray) -> Prior:
+        return cls(codes.mean(axis=0), codes.T @ codes / len(codes))
+
+    def reach(self, geometry: Geometry) -> float:
+        """A first clip for samples that start from the mean, so that rejection begins at their usual distance."""
+        spread = np.sqrt(np.maximum(np.diag(self.moments) - self.mean**2, 0))
+        return 0.4 * float(np.linalg.norm(geometry.size_of(np.diag(spread))))
+
+    def precision(self, geometry: Geometry) -> np.ndarray:
+        """In the units of the Gram matrix. No atom is taken to vary less than noise would make it."""
+        return np.linalg.inv(damped(self.moments / geometry.noise**2 + np.linalg.inv(damped(geometry.gram))))
+
+
+class _Coder:
+    """The state of each sample of one minibatch, from sweep to sweep."""
+
+    def __init__(
+        self, shards: Shards, geometry: Geometry, objective: Objective, start: np.ndarray, prior: Prior | None
+    ) -> None:
+        self.shards, self.geometry, self.objective = shards, geometry, objective
+        self.codes = start.astype(np.float64)
+        self.narrowest = min(objective.clip, _WIDEST_CLIP)
+        self.clip, self.misfit, self.observed = np.zeros((3, len(start)))
+        self.fragile = objective.adaptive and not objective.shrink and geometry.is_fragile
+        self.prior = (prior.mean, prior.precision(geometry)) if prior and self.fragile else None
+        self.shared_gram: np.ndarray | None = None
+
+    def _own_grams(self, rows: np.ndarray, clip: np.ndarray, reject: np.ndarray) -> np.ndarray:
+        grams = total(self.shards, Shard.curvature, rows, self.codes[rows], clip, reject)
+        return damped(grams, np.diag(self.geometry.gram))
+
+    def _bounding_grams(self, rows: np.ndarray) -> np.ndarray:
+        """Gram matrices that ignore outliers, so that they serve every sweep. Their steps are safe, but short
+        where a few outliers are much of an atom's features."""
+        if self.shared_gram is None:
+            unlimited = np.full(len(rows), np.inf)
+            has_gaps = (self.observed < self.geometry.n_features).any()
+            self.shared_gram = (
+                self._own_grams(rows, unlimited, unlimited) if has_gaps else damped(self.geometry.gram)
+            )
+        return self.shared_gram if self.shared_gram.ndim == 2 else self.shared_gram[rows]
+
+    def step(self, rows: np.ndarray, rejecting: bool, own_grams: bool) -> np.ndarray:
+        """Move the codes of `rows` once. Returns how far, in noise levels."""
+        objective, before, clip = self.objective, self.codes[rows], self.clip[rows]
+        reject = clip * (REJECT if rejecting else np.inf)
+        pull, squares, self.observed[rows] = total(self.shards, Shard.sweep, rows, before, clip, reject)
+        self.misfit[rows] = squares / np.maximum(self.observed[rows], 1)
+        gram = self._own_grams(rows, clip, reject) if own_grams else self._bounding_grams(rows)
+        if self.prior and rejecting:
+            # While the clip is wide, a weak atom must not be free to follow an outlier.
+            mean, precision = self.prior
+            strength = np.maximum((clip / CLIP) ** 2 - 1, _LASTING_PRIOR) * (
+                self.misfit[rows] < 0.4 * clip**2
+            )
+            gram = gram + strength[:, None, None] * precision
+            pull = pull - strength[:, None] * ((before - mean) @ precision)
+        self.codes[rows] = solve_codes(gram, pull, before, objective.shrink, objective.nonneg)
+        return self.geometry.size_of(self.codes[rows] - before)
+
+    def _next_clip(self, rows: np.ndarray, moved: np.ndarray) -> np.ndarray:
+        clip = self.clip[rows]
+        if not self.objective.adaptive:
+            return np.maximum(clip / _FASTEST_WIDENING, self.narrowest)
+        # Residuals of a fit with few spare features understate the noise (Maronna and Yohai, 2010).
+        spare = np.maximum(1 - len(self.geometry.gram) / np.maximum(self.observed[rows], 1), 1 / 3)
+        saturation = self.misfit[rows] / clip**2 / (_BREAKDOWN * (1 if self.objective.shrink else spare))
         # A fixed-point step towards the M-estimate of scale; the power makes it Newton's on Gaussian noise.
-        wanted = np.maximum(wanted, clip * (misfit / clip**2 / breakdown) ** 1.25)
-    wanted = np.clip(wanted, clip / _FASTEST_CHANGE, clip * _FASTEST_CHANGE)
-    return np.minimum(np.maximum(wanted, narrowest), _WIDEST_CLIP)
+        wanted = np.maximum(2 * moved, clip * saturation**1.5)
+        wanted = np.clip(wanted, clip / _FASTEST_NARROWING, clip * _FASTEST_WIDENING)
+        # With no residual near the clip there is nothing to be careful of.
+        wanted = np.where(self.misfit[rows] < 1e-3 * clip**2, np.minimum(wanted, clip / 8), wanted)
+        return np.clip(wanted, self.narrowest, _WIDEST_CLIP)
+
+    def settle(self, rows: np.ndarray, rejecting: bool, tolerance: float) -> None:
+        """Sweep until the codes and the clip of each of `rows` stand still."""
+        adaptive = self.objective.adaptive
+        for sweep in range(_MAX_SWEEPS if adaptive else _MAX_EXACT_SWEEPS):
+            if not len(rows):
+                break
+            clip = self.clip[rows]
+            moved = self.step(rows, rejecting, self.fragile or sweep >= _SHARED_GRAM_SWEEPS)
+            self.clip[rows] = self._next_clip(rows, moved)
+            if adaptive:
+                done = (np.abs(self.clip[rows] / clip - 1) < 0.1) & (moved < tolerance * clip)
+            else:
+                size = np.sqrt(self.misfit[rows]) + 1e-3 * self.geometry.size_of(self.codes[rows])
+                done = (clip == self.narrowest) & (moved <= tolerance * np.minimum(clip, size))
+            rows = rows[~done]
+
+    def _huber_step(self, rows: np.ndarray) -> np.ndarray:
+        """Returns the length of the step over all features together, in clips."""
+        before = self.codes[rows]
+        self.step(rows, False, False)
+        return self.geometry.length_of(self.codes[rows] - before) / self.clip[rows]
+
+    def _still_pulled(self, rows: np.ndarray, widenings: list[float]) -> np.ndarray:
+        """The rows whose Huber steps do not die down, as the clip is widened by each factor in turn."""
+        length = self._huber_step(rows)
+        for factor in widenings:
+            rows, length = rows[length > _LEAST_PULL], length[length > _LEAST_PULL]
+            if not len(rows):
+                break
+            self.clip[rows] = np.minimum(self.clip[rows] * factor, _WIDEST_CLIP)
+            earlier, length = length, self._huber_step(rows)
+            length[length < _STEADY_PULL * earlier] = 0
+        return rows[length > _LEAST_PULL]
+
+    def _unexplained(self, rows: np.ndarray, codes: np.ndarray, clip: np.ndarray) -> np.ndarray:
+        """A loss that grows like the logarithm of the residuals, and so can compare fits of unlike scale."""
+        ladder = (np.minimum(clip * factor, _WIDEST_CLIP) for factor in (1.5, 12, 100))
+        sums = [
+            total(self.shards, Shard.sweep, rows, codes[rows], wide, wide)[1] / wide**2 for wide in ladder
+        ]
+        return np.sum(sums, axis=0)
+
+    def reconsider(self) -> None:
+        """Rejection can mistake a large code on a few features for outliers. Where what was rejected keeps
+        pulling one way, follow it under Huber's convex loss, and keep whichever fit leaves less unexplained."""
+        first = self.codes.copy(), self.clip.copy(), self.misfit.copy()
+        rows = self._still_pulled(np.arange(len(self.codes)), [1.0])
+        better = np.zeros(len(self.codes), bool)
+        if len(rows):
+            self._still_pulled(rows, [_FASTEST_WIDENING] * 10)
+            self.settle(rows, False, 0.2)
+            self.settle(rows, True, self.objective.tolerance)
+            narrower = np.minimum(self.clip, first[1])[rows]
+            better[rows] = self._unexplained(rows, self.codes, narrower) < self._unexplained(
+                rows, first[0], narrower
+            )
+        for values, earlier in zip((self.codes, self.clip, self.misfit), first, strict=True):
+            values[~better] = earlier[~better]
 
 
 def code(
-    shards: Shards, geometry: Geometry, objective: Objective, start: np.ndarray, reach: float | np.ndarray
+    shards: Shards,
+    geometry: Geometry,
+    objective: Objective,
+    start: np.ndarray,
+    reach: float | np.ndarray,
+    prior: Prior | None = None,
 ) -> Coding:
-    """Code the loaded minibatch from `start`, which is expected to be off by about `reach` noise levels."""
-    n_samples, rank = start.shape
-    codes = start.astype(np.float64)
-    narrowest = np.broadcast_to(np.minimum(objective.clip, _WIDEST_CLIP), n_samples)
-    clip = np.minimum(np.maximum(narrowest, reach), _WIDEST_CLIP)
-    rejecting = np.zeros(n_samples, bool)
-    misfit, observed = np.zeros(n_samples), np.zeros(n_samples)
-    scale = np.diag(geometry.gram)
-    shared_gram, own_grams = damped(geometry.gram), None
-    rows = np.arange(n_samples)
-
-    def reject(which: np.ndarray | slice) -> np.ndarray:
-        return np.where(rejecting[which], REJECT * clip[which], np.inf)
-
-    for sweep in range(_MAX_SWEEPS if objective.adaptive else _MAX_EXACT_SWEEPS):
-        before, limit = codes[rows], clip[rows]
-        pull, squares, observed[rows] = total(shards, Shard.sweep, rows, before, limit, reject(rows))
-        count = np.maximum(observed[rows], 1)
-        misfit[rows] = squares / count
-
-        # The shared Gram matrix bounds every sample's own, so its steps are safe, but they are short where
-        # a sample has gaps or an atom's features are mostly outliers.
-        if sweep >= _SHARED_GRAM_SWEEPS:
-            gram = damped(total(shards, Shard.curvature, rows, before, limit, reject(rows)), scale)
-        else:
-            if sweep == 0 and (observed < geometry.n_features).any():
-                unlimited = np.full(n_samples, np.inf)
-                own_grams = damped(total(shards, Shard.curvature, rows, before, unlimited, unlimited), scale)
-            gram = shared_gram if own_grams is None else own_grams[rows]
-        codes[rows] = solve_codes(gram, pull, before, objective.shrink, objective.nonneg)
-        moved = geometry.size_of(codes[rows] - before)
-
-        # Residuals of a fit with few spare features understate the noise (Maronna and Yohai, 2010).
-        spare = 1.0 if objective.shrink else np.maximum(1 - rank / count, 1 / 3)
-        breakdown = np.broadcast_to(_BREAKDOWN * spare, len(rows)) if objective.adaptive else None
-        clip[rows] = _next_clip(limit, moved, misfit[rows], breakdown, narrowest[rows])
-        change = np.abs(clip[rows] / limit - 1)
-        if objective.adaptive:
-            done = rejecting[rows] & (change < 0.1) & (moved < objective.tolerance * limit)
-            rejecting[rows] |= (change < 0.3) & (moved < 0.25 * limit)
-        else:
-            size = np.minimum(limit, np.sqrt(misfit[rows]) + 1e-3 * geometry.size_of(before))
-            done = (limit == narrowest[rows]) & (moved <= objective.tolerance * size)
-        rows = rows[~done]
-        if not len(rows):
-            break
-    return Coding(codes, clip, reject(slice(None)), misfit, observed)
+    """Code the loaded minibatch from `start`, with a first clip of `reach` noise levels."""
+    coder = _Coder(shards, geometry, objective, start, prior)
+    coder.clip[:] = np.clip(reach, coder.narrowest, _WIDEST_CLIP)
+    coder.settle(np.arange(len(start)), objective.adaptive, objective.tolerance)
+    if objective.adaptive:
+        coder.reconsider()
+    reject = coder.clip * (REJECT if objective.adaptive else np.inf)
+    return Coding(coder.codes, coder.clip, reject, coder.misfit, coder.observed)

@@ -127,7 +127,7 @@ class ORMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         )
 
     def _batches(self, X: np.ndarray) -> list[slice]:
-        size = self.batch_size or minibatch_size(X.shape[1], self._learner.rank, self.half_life)
+        size = self.batch_size or minibatch_size(self._learner.settings, X.shape[1])
         return list(gen_batches(len(X), size))
 
     def _learn(self, X: np.ndarray, restart: bool, passes: int) -> None:

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
 from ormf import start, update
-from ormf.coding import CLIP, Coding, Geometry, Objective, code
+from ormf.coding import CLIP, Coding, Geometry, Objective, Prior, code
 from ormf.device import Device
 from ormf.errors import OrmfError
 from ormf.kernels.reference import Array
 from ormf.kernels.small import damped
+from ormf.noise import NoiseRules, row_medians
 from ormf.pilot import MAX_RANK, Weighting, fit_pilot
-from ormf.regression import NoiseRules, row_medians
 from ormf.revival import revive_idle
 from ormf.settings import LearnerSettings
 from ormf.shard import OneShard, Shard, Shards, total
@@ -21,9 +21,9 @@ from ormf.shard import OneShard, Shard, Shards, total
 CUTOFF = 4.0
 """A residual past this many noise levels is an outlier. Gaussian noise gets there 6 times in 100,000."""
 
-_DEFAULT_SPARSITY = 1.0
 _SPARSE_WARM_UP = 40
 _SURPRISE = 1.15
+_TWIN_COSINE = 0.995
 
 
 @dataclass(frozen=True)
@@ -65,14 +65,12 @@ class Learner:
     ) -> None:
         self.settings, self.n_features = settings, n_features
         self.shards = shards or OneShard(Shard(slice(0, n_features), device))
-        overcomplete = (settings.rank or 0) > n_features
-        default_sparsity = _DEFAULT_SPARSITY if overcomplete else 0.0
-        self.sparsity = default_sparsity if settings.sparsity is None else settings.sparsity
-        # An L1 penalty means nothing unless the atoms' length is bounded.
-        self.in_ball = bool(settings.exact or self.sparsity or overcomplete)
+        self.sparsity, self.in_ball = settings.sparsity_for(n_features), settings.in_ball(n_features)
         self.moments = np.zeros((0, 0))
         """A, for codes in `unit`s."""
         self.mean = np.zeros(0)
+        self.spare = np.zeros(0, bool)
+        """Atoms that the data has not called for so far."""
         self.unit = 1.0
         self.n_steps = self.n_seen = 0
         self.usual_misfit = 1.0
@@ -131,7 +129,7 @@ class Learner:
         # A power of two, so that dividing by it rounds nothing.
         size = row_medians(np.where(sample != 0, np.abs(sample), np.nan).reshape(1, -1))[0]
         self.unit = float(2.0 ** np.frexp(size)[1])
-        self.rules = NoiseRules.of(sample)
+        self.rules = replace(NoiseRules.of(sample), counts=np.count_nonzero(sample) < sample.size / 2)
         rank, self.n_steps, self.n_seen = settings.rank, 0, 0
         if rank is None or not self.in_ball:
             fit = fit_pilot(sample, rank, settings.nonneg, rng, max_rank)
@@ -140,10 +138,15 @@ class Learner:
         if self.in_ball:
             self._start_from_samples(sample, rng)
             return
+        self.rules = fit.rules
         self.shards.map(start.adopt_pilot, fit, settings.nonneg)
         self._fold(fit.codes / self.unit, fit.looseness**-2.0, 1.0)
-        self.n_seen = len(sample)
+        self.n_seen, self.usual_misfit = len(sample), fit.misfit
+        self.spare = np.arange(rank) >= fit.rank_found
         self.freeze()
+        if self.geometry.is_fragile:
+            self.shards.map(start.allow_for_leverage, np.linalg.inv(damped(self.geometry.gram)))
+            self._geometry = None
 
     def _start_from_samples(self, sample: np.ndarray, rng: np.random.Generator) -> None:
         exact, candidates = self.settings.exact, np.flatnonzero(np.nan_to_num(sample).any(axis=1))
@@ -161,23 +164,22 @@ class Learner:
         """Step 1 alone."""
         self._load(batch)
         n_samples = self.shards.map(Shard.n_samples)[0]
-        geometry, objective = self.geometry, self.objective
-        mean = np.zeros(self.rank) if self.in_ball else self.mean
-        variance = np.maximum(np.diag(self.moments) - mean**2, 0)
-        reach = 2 * np.linalg.norm(geometry.size_of(np.diag(np.sqrt(variance)) * self.unit))
-        first = np.tile(mean * self.unit, (n_samples, 1))
-        return code(self.shards, geometry, objective, first, reach)
+        prior = Prior(self.mean * (0 if self.in_ball else self.unit), self.moments * self.unit**2)
+        first, reach = np.tile(prior.mean, (n_samples, 1)), prior.reach(self.geometry)
+        return code(self.shards, self.geometry, self.objective, first, reach, prior)
 
     def step(self, batch: Array | None) -> Step:
         coding = self.code(batch)
         if not coding.observed.any():
             return Step(coding.codes, np.nan, 0.0, 0.0)
-        misfit = float(np.average(coding.misfit, weights=coding.observed))
-        if not self.in_ball and misfit > _SURPRISE * self.usual_misfit and revive_idle(self):
+        if not self.in_ball and coding.mean_misfit > _SURPRISE * self.usual_misfit and revive_idle(self):
             self._normalise()
             coding = self.code(None)
         weight = self._weight(len(coding.codes))
-        self.usual_misfit += weight * (min(misfit, _SURPRISE * self.usual_misfit) - self.usual_misfit)
+        # It rises at once, so that a surprise which nothing can be done about is looked into only once.
+        self.usual_misfit = max(
+            coding.mean_misfit, (1 - weight) * self.usual_misfit + weight * coding.mean_misfit
+        )
         self.n_steps += 1
         self.n_seen += len(coding.codes)
         return self._learn(coding, weight)
@@ -214,17 +216,17 @@ class Learner:
         return {
             "moments": self.moments,
             "mean": self.mean,
+            "spare": self.spare,
             "strengths": self.strengths,
             "scalars": np.array(scalars, np.float64),
         }
 
     def restore(self, state: dict[str, np.ndarray]) -> None:
-        self.moments, self.mean, self.strengths = state["moments"], state["mean"], state["strengths"]
-        self.unit, n_steps, n_seen, self.usual_misfit, least, mostly_zero, *weighting = state[
-            "scalars"
-        ].tolist()
+        self.moments, self.mean, self.spare = state["moments"], state["mean"], state["spare"]
+        self.strengths = state["strengths"]
+        self.unit, n_steps, n_seen, self.usual_misfit, least, counts, *weighting = state["scalars"].tolist()
         self.n_steps, self.n_seen = int(n_steps), int(n_seen)
-        self.rules, self.weighting = NoiseRules(least, bool(mostly_zero)), Weighting(*weighting)
+        self.rules, self.weighting = NoiseRules(least, bool(counts)), Weighting(*weighting)
         self._geometry = None
 
     def unload(self) -> None:
@@ -255,7 +257,7 @@ class Learner:
         trust = np.where(coding.observed > 0, 1.0 if exact else (CLIP / coding.clip) ** 2, 0.0)
         codes = coding.codes / self.unit
         term = self._fold(codes, trust, weight)
-        inverse = np.linalg.inv(damped(self.moments, np.diag(self.moments) + 1e-8 * np.trace(self.moments)))
+        inverse = np.linalg.inv(damped(self.moments))
         gains = codes * (trust * weight / n_samples / self.unit)[:, None]
         if not (self.in_ball or nonneg):
             gains = gains @ inverse
@@ -264,7 +266,7 @@ class Learner:
         observed, outliers, loss, moved = total(self.shards, update.summarise, summary)
         if self.in_ball:
             moved = update.descend_in_ball(self.shards, self.moments, nonneg)
-            if not exact:
+            if not exact and self.n_steps % 8 == 0 and weight > 0.05:
                 self._replace_unused(coding)
         else:
             if nonneg:
@@ -277,9 +279,10 @@ class Learner:
         return Step(coding.codes, loss / observed, outliers / observed, float(np.sqrt(moved / self.rank)))
 
     def _replace_unused(self, coding: Coding) -> None:
-        """Atoms that sparse codes hardly use become the samples that fit worst."""
+        """Atoms that sparse codes hardly use, or that repeat another, become the samples that fit worst."""
         usage = np.diag(self.moments)
-        slots = np.flatnonzero(usage <= 1e-3 * np.median(usage))[: len(coding.codes)]
+        twins = np.abs(np.triu(self.geometry.gram, 1)).max(axis=0) > _TWIN_COSINE
+        slots = np.flatnonzero((usage <= 1e-2 * np.median(usage)) | twins)[: len(coding.codes)]
         if len(slots):
             worst = np.argsort(-coding.misfit, kind="stable")[: len(slots)]
             self.shards.map(start.replace_with_samples, slots, worst, self.unit, self.settings.nonneg)

@@ -10,16 +10,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ormf.coding import CLIP, REJECT, Objective
+from ormf.coding import CLIP, REJECT, Objective, Prior
 from ormf.kernels.small import damped, solve_codes
-from ormf.regression import ColumnFit, NoiseRules, fit_columns, regress, row_medians, row_noise
+from ormf.noise import COMMON_SHARE, Floors, NoiseRules, row_medians, row_noise
+from ormf.regression import ColumnFit, fit_columns, regress
 
 MAX_RANK = 64
 """The largest rank that is chosen unasked."""
 
 _MAX_ROUNDS = 30
 _SPARE_ATOMS = 3  # room for the atoms that one-sided outliers hold until they are recognised
-_EDGE_MARGIN = 1.15
+# Faint directions after a cliff in the spectrum are what outliers leave behind, not signal.
+_FAINT = 3.0
+_CLIFF = 10.0
+_LONE_LEVERAGE = 0.9
 _SAME_NOISE = 3.0
 _MAX_RELATIVE_PRECISION = 3.0
 
@@ -59,6 +63,7 @@ class PilotFit:
     strengths: np.ndarray
     """The evidence for the rank: singular values, where noise alone reaches 1."""
     rank_found: int
+    misfit: float
 
 
 def _leading(matrix: np.ndarray, count: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
@@ -82,19 +87,33 @@ def _leverage(factor: np.ndarray) -> np.ndarray:
     return np.vecdot(factor @ np.linalg.inv(damped(factor.T @ factor)), factor)
 
 
+def _leniency(size: np.ndarray) -> np.ndarray:
+    """By how much to raise the noise of each row, given its residuals in noise levels."""
+    far = size > REJECT * CLIP
+    share = np.count_nonzero(far, axis=1) / np.maximum(np.count_nonzero(size >= 0, axis=1), 1)
+    doubtful = share > max(COMMON_SHARE, np.median(share) + COMMON_SHARE / 2)
+    factors = np.ones(len(size))
+    factors[doubtful] = row_medians(np.where(far[doubtful], size[doubtful], np.nan)) / CLIP
+    return factors
+
+
 class _Fit:
-    def __init__(self, sample: np.ndarray, rng: np.random.Generator) -> None:
+    def __init__(self, sample: np.ndarray, rules: NoiseRules, rng: np.random.Generator) -> None:
         self.sample, self.columns, self.rng = sample, np.ascontiguousarray(sample.T), rng
-        self.rules = NoiseRules.of(sample)
-        self.size, self.floor = self.rules.floors(self.columns)
-        centre = row_medians(self.columns)
+        self.rules, self.floors = rules, Floors(self.columns, rules)
+        self.size, self.floor, centre = self.floors.size, self.floors.given(), self.floors.centre
         noise = np.maximum(row_noise(self.columns - centre[:, None]), self.floor)
         self.fit = ColumnFit(centre[None].astype(np.float64), noise, np.zeros(len(noise)))
         self.codes, self.looseness = np.ones((len(sample), 1)), np.ones(len(sample))
+        self.set(self.codes, self.fit.atoms)
         self.observed = np.isfinite(sample)
         self.n_rows = max(np.count_nonzero(self.observed.any(axis=1)), 1)
         self.n_columns = max(np.count_nonzero(self.size), 1)
         self.edge = np.sqrt(self.n_rows) + np.sqrt(self.n_columns)  # Marchenko and Pastur
+        # Below this, an atom adds more noise than it removes (Gavish and Donoho, 2014).
+        aspect = min(self.n_rows, self.n_columns) / max(self.n_rows, self.n_columns)
+        optimal = np.sqrt(2 * (aspect + 1) + 8 * aspect / (aspect + 1 + np.sqrt(aspect**2 + 14 * aspect + 1)))
+        self.worthwhile = optimal / (1 + np.sqrt(aspect))
 
     @property
     def rank(self) -> int:
@@ -109,23 +128,49 @@ class _Fit:
         return self.weighting.metric(self.fit.noise, self.size)
 
     def set(self, codes: np.ndarray, atoms: np.ndarray) -> None:
-        self.codes, self.fit = codes, replace(self.fit, atoms=atoms)
+        """The data's scale is kept in the codes, where float32 never squares it."""
+        norms = np.linalg.norm(atoms, axis=1)
+        norms[norms == 0] = 1
+        self.codes, self.fit = codes * norms, replace(self.fit, atoms=atoms / norms[:, None])
 
     def refit(self, nonneg: bool = False, clip: float = CLIP) -> None:
         objective = Objective(clip=clip, nonneg=nonneg, tolerance=0.05)
         fit = self.fit
-        coding = regress(self.sample, fit.atoms, fit.noise, self.metric, objective, self.codes, 2 * CLIP)
-        self.codes = coding.codes
+        prior = Prior.of(self.codes)
+        coding = regress(
+            self.sample, fit.atoms, fit.noise, self.metric, objective, self.codes, 2 * CLIP, prior
+        )
+        self.codes, self.misfit = coding.codes, coding.mean_misfit
         self.looseness = np.maximum(coding.clip / max(CLIP, np.median(coding.clip)), 1)
         self.fit = fit_columns(self.columns, self.codes, self.looseness, self.floor, nonneg, fit)
+        self.floor = self.floors.given((self.codes, self.fit.atoms))
+
+    def standardised(self) -> np.ndarray:
+        """The residual in noise levels."""
+        z = self.sample - self.codes.astype(np.float32) @ self.fit.atoms.astype(np.float32)
+        with np.errstate(over="ignore"):
+            z /= self.fit.noise.astype(np.float32)
+        z /= self.looseness[:, None].astype(np.float32)
+        return z
+
+    def give_benefit_of_doubt(self) -> None:
+        """Be lenient with features and samples that have far more outliers than the rest: an atom may
+        explain them."""
+        self.fit = replace(self.fit, noise=self.fit.noise * _leniency(np.abs(self.standardised()).T))
+        self.looseness = self.looseness * _leniency(np.abs(self.standardised()))
+
+    def misses_the_nonzeros(self) -> bool:
+        nonzero = np.abs(self.sample) > 0
+        if not 0 < np.count_nonzero(nonzero) < np.count_nonzero(self.observed) / 2:
+            return False
+        explained = np.abs(self.standardised()[nonzero]) < REJECT * CLIP
+        # Where features that are often non-zero are fitted exactly, the rest really are outliers.
+        exact = np.broadcast_to(self.fit.noise < 1e-2 * self.size, nonzero.shape)[nonzero]
+        return bool(np.mean(explained & exact) < 0.25)
 
     def leftover(self, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The strongest directions of the residual without its outliers: codes, atoms and strengths."""
-        noise = self.fit.noise.astype(np.float32)
-        z = self.sample - self.codes.astype(np.float32) @ self.fit.atoms.astype(np.float32)
-        with np.errstate(over="ignore"):
-            z /= noise
-        z /= self.looseness[:, None].astype(np.float32)
+        z, noise = self.standardised(), self.fit.noise
         pull = np.clip(z, -CLIP, CLIP)
         pull[~(np.abs(z) < 2 * REJECT * CLIP)] = 0
         power = np.sqrt(np.maximum(np.einsum("ij,ij->j", pull, pull) / self.n_rows, 0.25))
@@ -138,14 +183,35 @@ class _Fit:
     def add(self, codes: np.ndarray, atoms: np.ndarray) -> None:
         self.set(np.hstack([self.codes, codes]), np.vstack([self.fit.atoms, atoms]))
 
-    def strengths(self) -> np.ndarray:
-        """Singular values of the fit in noise levels. An atom that serves one feature or sample has none."""
-        atoms, codes = self.fit.atoms / self.fit.noise, self.codes / self.looseness[:, None]
+    def _shared(self) -> tuple[np.ndarray, np.ndarray]:
+        """Directions of the codes and their singular values in noise levels, without what serves only
+        one feature or one sample: such an atom has caught outliers."""
+        # The codes absorb part of each feature's noise, which must not make the atoms look stronger.
+        leverage = _leverage((self.fit.atoms * np.sqrt(self.metric)).T)
+        atoms = self.fit.atoms / self.fit.noise * np.sqrt(np.maximum(1 - leverage, 1 - _LONE_LEVERAGE))
+        codes = self.codes / self.looseness[:, None]
         if self.n_columns > 2 * self.rank + 2:
-            atoms = atoms * (1 - _leverage((self.fit.atoms * np.sqrt(self.metric)).T).clip(0, 1) ** 4)
+            atoms = atoms * (leverage < _LONE_LEVERAGE)
         if self.n_rows > 2 * self.rank + 2:
-            codes = codes * (1 - _leverage(codes).clip(0, 1) ** 4)[:, None]
-        return _principal(codes, atoms)[1] / self.edge
+            codes = codes * (_leverage(codes) < _LONE_LEVERAGE)[:, None]
+        left, values, _ = _principal(codes, atoms)
+        return self.codes @ np.linalg.lstsq(codes, left, rcond=1e-10)[0], values / self.edge
+
+    def strengths(self) -> np.ndarray:
+        return self._shared()[1]
+
+    def prune(self) -> None:
+        directions, strengths = self._shared()
+        rank = np.count_nonzero(strengths > self.worthwhile)
+        cliffs = np.flatnonzero((strengths[1:] < _FAINT) & (strengths[:-1] > _CLIFF * strengths[1:]))
+        # The first direction is often the mean, which dwarfs the rest without ending the signal.
+        cliffs = cliffs[(cliffs > 0) | (strengths[1:][cliffs] < _FAINT / 2)]
+        codes = directions[:, : max(1, min([rank, *(cliffs + 1)]))]
+        weights = 1 / self.looseness[:, None]
+        self.set(
+            codes, np.linalg.lstsq(codes * weights, self.codes * weights, rcond=1e-10)[0] @ self.fit.atoms
+        )
+        self.keep(self.rank)
 
     def keep(self, rank: int) -> None:
         """Rotate to orthogonal atoms in order of importance, and keep the first `rank`."""
@@ -159,12 +225,13 @@ class _Fit:
         for _ in range(_MAX_ROUNDS):
             before, added = self.fit.noise, 0
             if self.rank < most:
+                self.give_benefit_of_doubt()
                 codes, atoms, strengths = self.leftover(min(max(12, self.rank), most - self.rank))
-                added = int(np.count_nonzero(strengths > _EDGE_MARGIN))
+                added = int(np.count_nonzero(strengths > self.worthwhile))
                 self.add(codes[:, :added], atoms[:added])
             self.refit(clip=CLIP / 4)
             rank = self.rank
-            self.keep(max(1, int(np.count_nonzero(self.strengths() > _EDGE_MARGIN))))
+            self.prune()
             gain = np.mean(np.log(before / self.fit.noise)[self.size > 0]) if self.size.any() else 0
             if gain < 0.02 and added <= rank - self.rank:
                 return
@@ -202,11 +269,14 @@ def fit_pilot(
     sample: np.ndarray, rank: int | None, nonneg: bool, rng: np.random.Generator, max_rank: int = MAX_RANK
 ) -> PilotFit:
     """Factorize `sample` (float32, NaN for gaps) at `rank`, or at the rank that it shows."""
-    fit = _Fit(sample, rng)
+    fit = _Fit(sample, NoiseRules.of(sample), rng)
     smaller_side = min(fit.n_rows, fit.n_columns)
     # Past half the smaller side, a fit is no longer told apart from the noise that it absorbs.
     most = min(max_rank if rank is None else rank + _SPARE_ATOMS, max(smaller_side // 2, 1))
     fit.grow(most)
+    if fit.misses_the_nonzeros():
+        fit = _Fit(sample, replace(fit.rules, counts=True), rng)
+        fit.grow(most)
     rank_found = fit.rank
     strengths = np.concatenate([fit.strengths(), fit.leftover(5)[2]])
     rank = rank or rank_found
@@ -228,5 +298,13 @@ def fit_pilot(
     missing = rank - fit.rank
     fit.add(np.zeros((len(sample), missing)), np.zeros((missing, sample.shape[1])))
     return PilotFit(
-        fit.codes, fit.fit.atoms, fit.looseness, fit.rules, fit.weighting, fit.metric, strengths, rank_found
+        fit.codes,
+        fit.fit.atoms,
+        fit.looseness,
+        fit.rules,
+        fit.weighting,
+        fit.metric,
+        strengths,
+        rank_found,
+        fit.misfit,
     )

@@ -11,14 +11,17 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ormf import start
-from ormf.kernels.small import damped
 from ormf.pilot import fit_pilot
 
 if TYPE_CHECKING:
     from ormf.learner import Learner
 
 _FEWEST_SAMPLES = 16
-_ABOVE_NOISE = 4.0  # in energy, so twice the singular value that noise reaches
+_HEAD_START = 0.05
+# In multiples of the energy that noise reaches: an atom below the first gives way to one above the second.
+_IDLE = 1.3
+_ABOVE_NOISE = 4.0
+_IDLE_SPARE = 10  # squared noise levels for each feature
 
 
 def _noise_energy(n_features: int, n_samples: int) -> float:
@@ -27,23 +30,12 @@ def _noise_energy(n_features: int, n_samples: int) -> float:
 
 
 def _idle(learner: Learner) -> list[int]:
-    """Atoms that carry no more than noise, beyond what the others could carry for them."""
-    geometry, kept = learner.geometry, list(range(learner.rank))
-    moments = learner.moments * (learner.unit / geometry.noise) ** 2
-    limit = _ABOVE_NOISE * _noise_energy(geometry.n_features, min(learner.n_seen, 512))
-    while kept:
-        among = np.ix_(kept, kept)
-        # An atom is spare if it lies in the span of the others, or if its codes follow from theirs.
-        own_length = (
-            1 / np.diag(np.linalg.inv(damped(geometry.gram[among]))) * (np.diag(geometry.gram)[kept] > 0)
-        )
-        energy = np.diag(moments)[kept] * (
-            np.diag(geometry.gram)[kept] if learner.settings.nonneg else own_length
-        )
-        if energy.min() >= limit:
-            break
-        kept.pop(int(np.argmin(energy)))
-    return [k for k in range(learner.rank) if k not in kept]
+    """Atoms that carry no more than noise, and spare ones that carry little, the weakest first."""
+    geometry = learner.geometry
+    energy = np.diag(learner.moments) * np.diag(geometry.gram) * (learner.unit / geometry.noise) ** 2
+    noise = _IDLE * _noise_energy(geometry.n_features, min(learner.n_seen, 512))
+    idle = energy < np.where(learner.spare, max(_IDLE_SPARE * geometry.n_features, noise), noise)
+    return [k for k in np.argsort(energy, kind="stable").tolist() if idle[k]]
 
 
 def revive_idle(learner: Learner) -> bool:
@@ -76,5 +68,10 @@ def revive_idle(learner: Learner) -> bool:
     if sources:
         slots = idle[: len(sources)]
         shards.map(start.replace_atoms, pilot, nonneg, slots, sources)
+        learner.spare[slots] = False
         learner.forget(np.array(slots))
+        # Coding has to expect codes of this size, or it would take them for outliers once more.
+        learner.moments[slots, slots] = _HEAD_START * np.mean(
+            (pilot.codes[:, sources] / learner.unit) ** 2, axis=0
+        )
     return bool(sources)

@@ -38,3 +38,10 @@ class LearnerSettings:
             raise OrmfError(
                 "The exact algorithm has no sparsity or half-life setting; give one or the other."
             )
+
+    def sparsity_for(self, n_features: int) -> float:
+        return float((self.rank or 0) > n_features) if self.sparsity is None else self.sparsity
+
+    def in_ball(self, n_features: int) -> bool:
+        """Whether atoms are held in the unit ball, without which an L1 penalty on codes means nothing."""
+        return bool(self.exact or self.sparsity_for(n_features))

@@ -7,22 +7,29 @@ from __future__ import annotations
 
 import numpy as np
 
-from ormf.pilot import PilotFit, Weighting
-from ormf.regression import NoiseRules, column_blocks, fit_columns, row_medians, row_noise, with_gaps
+from ormf.noise import Floors, NoiseRules, row_noise
+from ormf.pilot import MAX_RANK, PilotFit, Weighting
+from ormf.regression import column_blocks, fit_columns, with_gaps
+from ormf.settings import LearnerSettings
 from ormf.shard import Shard, Shards
 
 PILOT_FEATURES = 1536
 _PILOT_ENTRIES = 600_000
+_MOST_PILOT_ENTRIES = 2**26
+_FLOOR_ROUNDS = 5
 
 
 def pilot_size(n_features: int, rank: int | None) -> int:
     """How many samples a good start needs."""
-    return max(int(np.clip(_PILOT_ENTRIES // n_features, 512, 4096)), 12 * (rank or 0))
+    usual = int(np.clip(_PILOT_ENTRIES // n_features, 512, 4096))
+    return max(min(usual, _MOST_PILOT_ENTRIES // n_features), 64, 12 * (rank or 0))
 
 
-def minibatch_size(n_features: int, rank: int, half_life: float | None = None) -> int:
+def minibatch_size(settings: LearnerSettings, n_features: int) -> int:
     """Samples in a minibatch: enough to hide the cost of a step, few enough to stay in the cache."""
-    size = int(np.clip(2**20 // max(n_features, rank * rank // 2), 32, 4096))
+    rank, half_life = settings.rank or min(MAX_RANK, n_features), settings.half_life
+    most = 256 if settings.in_ball(n_features) else 4096  # sparse coding needs many steps
+    size = int(np.clip(2**20 // max(n_features, rank * rank // 2), 32, most))
     # A dictionary that follows a drift has to move several times in one half-life.
     return min(size, max(32, int(half_life / 4))) if half_life else size
 
@@ -98,11 +105,23 @@ def fit_features(
 ) -> dict[str, np.ndarray]:
     """The state of some features, from the loaded minibatch and its codes alone."""
     columns = _columns(shard, which)
-    size, floor = rules.floors(columns)
+    floors = Floors(columns, rules)
+    size, floor = floors.size, floors.given()
     fit = fit_columns(columns, codes, looseness, floor, nonneg)
+    for _ in range(_FLOOR_ROUNDS):
+        lower = floors.given((codes, fit.atoms))
+        if not (lower < floor / 2).any():
+            break
+        floor = np.minimum(floor, lower)
+        fit = fit_columns(columns, codes, looseness, floor, nonneg, fit)
     # Until a feature has been seen more often than there are atoms, nothing in it can be called unusual.
     known = fit.count > codes.shape[1]
     noise = np.where(known, fit.noise, np.maximum(np.maximum(size, fit.noise), weighting.noise))
+    # A flag that is seldom set has no noise at all, and would outshout every other feature in the score.
+    noiseless = (fit.noise <= 2e-5 * size) & (weighting.relative_noise > 1e-3)
+    noise, floor = (
+        np.where(noiseless, size * min(weighting.relative_noise, 0.05), each) for each in (noise, floor)
+    )
     return {
         "atoms": fit.atoms,
         "noise": noise,
@@ -127,6 +146,16 @@ def _fit_all(shard: Shard, pilot: PilotFit, nonneg: bool) -> dict[str, np.ndarra
 def adopt_pilot(shard: Shard, pilot: PilotFit, nonneg: bool) -> None:
     state = _fit_all(shard, pilot, nonneg)
     shard.restore(state | {"slack": np.zeros_like(state["atoms"][: None if nonneg else 0])})
+
+
+def allow_for_leverage(shard: Shard, inverse_gram: np.ndarray) -> None:
+    """A feature that largely decides a code has a small residual, until it is rejected and the code moves
+    away. So its noise level is that of the residual which it would have if it were left out."""
+    xp = shard.device.xp
+    weighted = shard.atoms * xp.sqrt(shard.metric)
+    leverage = xp.sum((shard.device.floats(inverse_gram) @ weighted) * weighted, axis=0)
+    shard.noise = shard.noise / xp.clip(1 - leverage, 0.2, 1.0)
+    shard.floor = xp.where(leverage > 0.15, shard.noise, shard.floor)
 
 
 def replace_atoms(shard: Shard, pilot: PilotFit, nonneg: bool, slots: list[int], sources: list[int]) -> None:
@@ -154,8 +183,9 @@ def adopt_samples(
     for block in column_blocks(*shard.batch.shape) if rules else ():
         assert rules is not None
         columns = _columns(shard, block)
-        floor[block] = np.maximum(rules.floors(columns)[1], 1e-4 * unit)
-        noise[block] = np.maximum(row_noise(columns - row_medians(columns)[:, None]) / 2, floor[block])
+        floors = Floors(columns, rules)
+        floor[block] = np.maximum(floors.given() / 2, 1e-4 * unit)
+        noise[block] = np.maximum(row_noise(columns - floors.centre[:, None]) / 2, floor[block])
     shard.restore(
         {"atoms": atoms, "slack": 0 * atoms, "noise": noise, "floor": floor}
         | {"metric": ones, "presence": ones, "count": np.inf * ones}

@@ -12,8 +12,9 @@ import numpy as np
 
 from ormf.coding import CLIP, Coding
 from ormf.kernels.small import damped
+from ormf.noise import NoiseRules
 from ormf.pilot import Weighting
-from ormf.regression import NoiseRules, column_blocks
+from ormf.regression import column_blocks
 from ormf.shard import Shard, Shards, total
 from ormf.start import fit_features
 

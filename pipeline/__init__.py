@@ -1,0 +1,27 @@
+"""Jobs from files to stores, in this process. `ormf.flows` runs the same jobs under Prefect."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ormf.pipeline.api import apply, factorize, separate
+    from ormf.pipeline.images import denoise
+    from ormf.pipeline.result import open_result
+    from ormf.pipeline.verification import verify
+
+# Imported on demand, so that `ormf --help` is quick. A module of one of these names would hide the function.
+_HOMES = {
+    "apply": "api",
+    "denoise": "images",
+    "factorize": "api",
+    "open_result": "result",
+    "separate": "api",
+    "verify": "verification",
+}
+__all__ = ["apply", "denoise", "factorize", "open_result", "separate", "verify"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -9,6 +9,7 @@ from ormf.kernels.tiles import kernel
 
 # Relative damping. It keeps a direction that the data says nothing about where it started.
 _DAMPING = 1e-6
+_NEGLIGIBLE = 1e-8
 _MAX_PASSES = 200
 _TOLERANCE = 1e-3
 
@@ -41,6 +42,7 @@ def _descend(
 def damped(gram: np.ndarray, scale: np.ndarray | None = None) -> np.ndarray:
     """Make Gram matrices invertible by a small share of `scale`, which is their own diagonal by default."""
     diagonal = np.diagonal(gram, axis1=-2, axis2=-1) if scale is None else scale
+    diagonal = diagonal + _NEGLIGIBLE * diagonal.max(axis=-1, keepdims=True)
     return gram + np.eye(gram.shape[-1]) * np.where(diagonal > 0, _DAMPING * diagonal, 1.0)[..., None]
 
 

@@ -1,0 +1,73 @@
+"""How a job speaks to whoever runs it: progress on the way, an outcome at the end, and a request to stop."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+stop_requested = threading.Event()
+"""Set it to make a running job commit what it has and raise `Stopped`."""
+
+
+class Stopped(KeyboardInterrupt):
+    """The job stopped on request, at a point from which it will resume."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    phase: str
+    done: int
+    total: int
+    unit: str = "samples"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    output: str
+    facts: dict[str, str]
+    """What happened, for people: a label and a value on each line."""
+    figures: dict[str, Any] = field(default_factory=dict)
+    """The same for programs, as JSON values."""
+    notes: tuple[str, ...] = ()
+    alerts: tuple[str, ...] = ()
+    """What is out of the ordinary, compared with earlier runs."""
+    is_store: bool = False
+
+
+class Listener:
+    """Bars, artifacts and retries are listeners. This one does nothing."""
+
+    def progress(self, progress: Progress) -> None:
+        pass
+
+    def stretch(self, work: Callable[[], T]) -> T:
+        """Run a bounded stretch of work. It ends in a commit, and may be called again if it raises OSError."""
+        return work()
+
+
+_listeners: ContextVar[tuple[Listener, ...]] = ContextVar("ormf_listeners", default=())
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    token = _listeners.set((*_listeners.get(), listener))
+    try:
+        yield
+    finally:
+        _listeners.reset(token)
+
+
+def progress(phase: str, done: int, total: int, unit: str = "samples") -> None:
+    for listener in _listeners.get():
+        listener.progress(Progress(phase, done, total, unit))
+
+
+def stretch(work: Callable[[], T]) -> T:
+    """Run `work` through the innermost listener."""
+    return (_listeners.get() or (Listener(),))[-1].stretch(work)

@@ -1,0 +1,87 @@
+"""The memory budget, and the sizes that a job chooses to stay inside it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+from dask.utils import parse_bytes
+
+from ormf.errors import OrmfError
+
+# Measured resident size of the interpreter and its libraries, with room for numba to compile the kernels.
+_LIBRARY_BYTES = 420_000_000
+_PREFECT_BYTES = 110_000_000
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A store keeps the plan that began it, so that every run on it computes the same."""
+
+    batch: int
+    """Samples encoded at a time: a multiple of `chunk_samples`."""
+    chunk_samples: int
+    """Samples in a stored chunk of outliers: a multiple of the layout's line."""
+    chunk_features: int
+    """About how many features are in such a chunk."""
+    prefetch: int = 1
+    """Minibatches that are read ahead."""
+    pilot: int = 0
+    """Samples that are held at once to learn from."""
+    max_rank: int = 0
+
+
+@dataclass(frozen=True)
+class Cost:
+    memory: int
+    """The peak, besides the libraries and the source's own overhead."""
+    disk_per_sample: float
+    seconds_per_sample: float
+    """On one core."""
+
+
+def size_text(n_bytes: float) -> str:
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
+        if n_bytes >= size * 0.9995:
+            return f"{n_bytes / size:.3g}{unit}"
+    return f"{n_bytes / 1e3:.3g}kB"
+
+
+def library_bytes() -> int:
+    return _LIBRARY_BYTES + _PREFECT_BYTES * ("prefect" in sys.modules)
+
+
+def memory_budget(memory: str | int | None) -> int:
+    """`memory` in bytes; by default, half of what the machine or its container has."""
+    if memory is None:
+        limits = [Path(name).read_text().strip() for name in _CONTAINER_LIMITS if Path(name).exists()]
+        most = min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+        return int(max(most // 2, min(most * 0.85, 1e9)))
+    try:
+        budget = int(parse_bytes(memory))
+    except (ValueError, OverflowError):
+        budget = 0
+    if budget < 1000 or not any(character.isdigit() for character in str(memory)):
+        raise OrmfError(f"{memory!r} is not an amount of memory; write it like 800MB or 2GB.")
+    return budget
+
+
+def too_large(needed: int, budget: int) -> OrmfError:
+    enough = size_text(needed * 1.01)
+    return OrmfError(
+        f"This job needs {enough} of memory and {size_text(budget)} is allowed; give --memory {enough}."
+    )
+
+
+def first_that_fits(candidates: Iterable[tuple[Plan, int]], budget: int) -> tuple[Plan | None, int]:
+    """The first plan whose peak is within the budget, and that peak; or None, and the least peak."""
+    least = sys.maxsize
+    for plan, peak in candidates:
+        if peak <= budget:
+            return plan, peak
+        least = min(least, peak)
+    return None, least
