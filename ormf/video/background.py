@@ -33,11 +33,11 @@ def _label(
 ) -> None:
     evidence, bonds = scratch[0], scratch[1:]
     for i in range(len(pictures)):
-        scores[i] = labelling.weigh(pictures[i], backgrounds[i], white, rules, bonds[0], evidence)
+        scores[i] = labelling.weigh(pictures[i], backgrounds[i], white, rules, bonds, evidence)
         labelling.bind(pictures[i], backgrounds[i], rules, bonds)
         labelling.settle(evidence, bonds, rules, kinds[i])
         regions.fill_holes(kinds[i], limits.hole)
-        regions.classify(pictures[i], backgrounds[i], limits, kinds[i])
+        regions.classify(pictures[i], backgrounds[i], white, limits, kinds[i])
 
 
 @dataclass(frozen=True)
@@ -59,10 +59,10 @@ class Background:
     spread: np.ndarray
     """The root mean square of each atom's code: A is the diagonal matrix of their squares."""
     covariance: np.ndarray
-    """(6, y, x): the noise of each cell, as `noise.PAIRS` of the working planes."""
+    """(7, y, x): the noise of each cell, as `noise.PAIRS` of the working planes, and that of its patch."""
 
     def arrays(self) -> dict[str, np.ndarray]:
-        scale = np.array([self.grid.black, self.grid.level])
+        scale = np.array([self.grid.black, self.grid.level, self.grid.ceiling])
         names = ("dictionary", "usual", "spread", "covariance")
         return {"scale": scale} | {name: getattr(self, name) for name in names}
 
@@ -112,7 +112,7 @@ class Background:
     def render(self, codes: np.ndarray, pictures: np.ndarray) -> np.ndarray:
         """The working pictures of the backgrounds, which also fill the gaps of `pictures`."""
         out = np.empty_like(pictures)
-        fitting.render(codes, self.atoms, self.grid.bias, pictures, out)
+        fitting.render(codes, self.atoms, self.grid.bias, self.grid.ceiling, pictures, out)
         return out
 
     def compare(self, frames: np.ndarray) -> Comparison:
@@ -134,7 +134,7 @@ class Background:
                 else:
                     shrink_frames(frames[here], grid.cell, grid.gain, grid.bias, pictures)
                 fitting.fit_codes(pictures, grid.bias, *regression, codes[here])
-                fitting.render(codes[here], atoms, grid.bias, pictures, backgrounds)
+                fitting.render(codes[here], atoms, grid.bias, grid.ceiling, pictures, backgrounds)
                 _label(pictures, backgrounds, white, *rules, scratch, kinds[here], scores[here])
 
         run_ranges(work, n_frames, frames.size)

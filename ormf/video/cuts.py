@@ -9,8 +9,9 @@ import numpy as np
 from ormf.video.grid import GAP, STEPS
 
 _ACROSS = 40  # thumbnails this coarse hardly notice jitter
-_FLAT = (1.0 * STEPS) ** 2  # the energy of a gradient that is mere noise
-_UNLIKE, _ALIKE = 0.35, 0.7
+_FLAT = 0.5 * STEPS  # the size of a gradient that is mere noise
+_UNLIKE = 0.3
+_ABRUPT = 4.0  # times the change between the frames around
 _CHANGE = 8 * STEPS
 _WITNESSES = 3
 
@@ -27,13 +28,15 @@ def thumbnails(pictures: np.ndarray) -> np.ndarray:
 def likeness(thumbs: np.ndarray) -> np.ndarray:
     """The correlation between the gradients of each pair of thumbnails, which light leaves alone."""
     slopes = np.hstack([np.diff(thumbs, axis=axis).reshape(len(thumbs), -1) for axis in (1, 2)])
+    slopes = np.copysign(np.sqrt(np.abs(slopes)), slopes)  # or one bright car would outvote the scene
     products = slopes @ slopes.T / max(slopes.shape[1], 1) + _FLAT
     sizes = np.sqrt(np.diag(products))
     return products / np.outer(sizes, sizes)
 
 
-def _replaced(before: np.ndarray, after: np.ndarray) -> bool:
-    return bool(np.mean(np.abs(after - before) > _CHANGE) > 0.5)
+def _jumps(thumbs: np.ndarray) -> np.ndarray:
+    """How much most of the picture changes from each thumbnail to the next."""
+    return np.median(np.abs(np.diff(thumbs, axis=0)), axis=(1, 2))
 
 
 def first_cut(
@@ -44,15 +47,12 @@ def first_cut(
     Frames between two of them are read only where none of the next few is like any of the last few.
     """
     alike = likeness(thumbs)
-    for i in range(1, len(indices)):
-        across = alike[max(i - _WITNESSES, 0) : i, i : i + _WITNESSES]
-        if across.max() < _UNLIKE and _replaced(thumbs[i - 1], thumbs[i]):
-            first = int(indices[i - 1]) + 1
-            between = np.concatenate(
-                [thumbs[i - 1 : i], read_thumbs(first, min(int(indices[i]) + 2, n_frames))]
-            )
-            steps = np.diag(likeness(between), 1)
-            for k in range(len(steps) - 1):
-                if steps[k] < _UNLIKE and steps[k + 1] > _ALIKE and _replaced(between[k], between[k + 1]):
-                    return first + k
+    for i in np.flatnonzero(_jumps(thumbs) > _CHANGE) + 1:
+        if alike[max(i - _WITNESSES, 0) : i, i : i + _WITNESSES].max() < _UNLIKE:
+            first, last = int(indices[i - 1]) + 1, int(indices[i])
+            between = read_thumbs(first, min(last + 2, n_frames))
+            jumps = _jumps(np.concatenate([thumbs[i - 1 : i], between]))
+            k = int(np.argmax(jumps[: last - first + 1]))
+            if len(jumps) > 1 and jumps[k] > max(_CHANGE, _ABRUPT * np.median(np.delete(jumps, k))):
+                return first + k
     return None

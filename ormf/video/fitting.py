@@ -1,8 +1,8 @@
 """Codes of frames from a few of their cells, and the backgrounds that the codes give.
 
 The shared coder assumes that most of a sample is clean. A bus or a branch can hide most of a frame, so this
-one starts from the usual background and trusts only the cells that agree with it. It tries a wide threshold
-as well, for sudden changes of light, and keeps the fit that explains more cells.
+one starts from the usual background and trusts only the cells that agree with it. If few do, it tries
+another exposure and a wide threshold, and keeps the fit that explains the most cells.
 """
 
 from __future__ import annotations
@@ -17,6 +17,10 @@ NARROW = np.array([8, 5, 4], np.float32)
 WIDE = np.array([300, 60, 30, 16, 10, 6, 4, 4], np.float32)
 GOOD_FIT = 0.7
 """The mean weight above which no second start is tried. A clean frame has about 0.9."""
+
+GAINS = np.geomspace(1 / 2, 2, 33).astype(np.float32)
+# A free fit can find agreement in the very object that hides the scene, so it has to win clearly.
+GAIN_HANDICAP, WIDE_HANDICAP = 0.05, 0.2
 
 _ZERO, _ONE = np.float32(0), np.float32(1)
 
@@ -85,6 +89,27 @@ def _reweight(
 
 
 @kernel
+def _best_gain(values: np.ndarray, atoms: np.ndarray, usual: np.ndarray) -> float:
+    """The one of `GAINS` at which the usual background agrees with the most cells."""
+    plate = np.zeros_like(values)
+    for plane in range(3):
+        for k in range(len(usual)):
+            for j in range(values.shape[1]):
+                plate[plane, j] += np.float32(usual[k]) * atoms[plane, k, j]
+    best, most, limit = _ONE, _ZERO, np.float32(3) * NARROW[-1] * NARROW[-1]
+    for gain in GAINS:
+        count = _ZERO
+        for j in range(values.shape[1]):
+            red, green = values[0, j] - gain * plate[0, j], values[1, j] - gain * plate[1, j]
+            blue = values[2, j] - gain * plate[2, j]
+            left = limit - (red * red + green * green + blue * blue)
+            count += left if left > _ZERO else _ZERO
+        if count > most:
+            best, most = gain, count
+    return best
+
+
+@kernel
 def fit_codes(
     pictures: np.ndarray,
     bias: float,
@@ -95,7 +120,7 @@ def fit_codes(
     stiffness: np.ndarray,
     codes: np.ndarray,
 ) -> None:
-    """See `reference.fit_codes`. `atoms` is (3, rank padded to a multiple of 4, probe), in noise levels."""
+    """See `reference.fit_code`. `atoms` is (3, rank padded to a multiple of 4, probe), in noise levels."""
     values = np.empty((3, len(probes)), np.float32)
     for i in range(len(pictures)):
         planes = pictures[i].reshape(3, -1)
@@ -106,9 +131,11 @@ def fit_codes(
         best = usual.copy()
         agreement = _reweight(values, atoms, usual, stiffness, NARROW, best)
         if agreement < GOOD_FIT:
-            other = usual.copy()
-            if _reweight(values, atoms, usual, stiffness, WIDE, other) > agreement:
-                best = other
+            for wide in (False, True):
+                other = usual * (1.0 if wide else _best_gain(values, atoms, usual))
+                other_agreement = _reweight(values, atoms, usual, stiffness, WIDE if wide else NARROW, other)
+                if other_agreement > agreement + (WIDE_HANDICAP if wide else GAIN_HANDICAP):
+                    best, agreement = other, other_agreement
         for k in range(len(best)):
             codes[i, k] = best[k]
 
@@ -123,7 +150,9 @@ def pad_codes(codes: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def render(codes: np.ndarray, atoms: np.ndarray, bias: float, pictures: np.ndarray, out: np.ndarray) -> None:
+def render(
+    codes: np.ndarray, atoms: np.ndarray, bias: float, ceiling: float, pictures: np.ndarray, out: np.ndarray
+) -> None:
     """See `reference.render`. The gaps of `pictures` are filled with the background."""
     n_frames, rank = codes.shape
     atoms, seen, drawn = atoms.reshape(rank, -1), pictures.reshape(n_frames, -1), out.reshape(n_frames, -1)
@@ -142,7 +171,7 @@ def render(codes: np.ndarray, atoms: np.ndarray, bias: float, pictures: np.ndarr
             for i in range(height):
                 picture, background = seen[top + i, start:], drawn[top + i, start:]
                 for j in range(width):
-                    background[j] = np.int32(min(max(np.rint(-tile[i, j]), -LARGEST), LARGEST))
+                    background[j] = np.int32(min(max(np.rint(-tile[i, j]), -LARGEST), np.float32(ceiling)))
                 for j in range(width):
                     if picture[j] == GAP:
                         picture[j] = background[j]

@@ -110,12 +110,14 @@ class Grid:
     black: float = 0.0
     level: float = 1.0
     """One grey level in the input's units: 1/255 of the way from `black` to white."""
+    ceiling: float = float(LARGEST)
+    """The working value at which the camera saturates, where that is known."""
 
     @classmethod
     def fit(cls, shape: tuple[int, int, int], frames: np.ndarray) -> Grid:
         """8-bit video has known limits. Those of any other are read from some of its frames."""
         if frames.dtype == np.uint8:
-            return cls(*shape)
+            return cls(*shape, ceiling=255.0 * STEPS)
         pixels = frames.reshape(-1, shape[2])
         values = pixels[:: 1 + 2 * (len(pixels) // 400_000), :3].astype(np.float64)
         values = values[np.isfinite(values)]

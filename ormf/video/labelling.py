@@ -14,6 +14,7 @@ import numpy as np
 
 from ormf.kernels.tiles import kernel
 from ormf.video.grid import STEPS
+from ormf.video.noise import patch_means
 
 _ZERO, _ONE, _THREE = np.float32(0), np.float32(1), np.float32(3)
 DARK = np.float32(24 * STEPS)
@@ -23,14 +24,20 @@ DARK = np.float32(24 * STEPS)
 class Rules(NamedTuple):
     """Evidence is positive for foreground. Each value lies on a broad plateau of the F-measure."""
 
-    threshold: np.float32 = np.float32(4.5)
+    threshold: np.float32 = np.float32(4.8)
     """The distance from the background, in noise levels, at which the evidence is zero."""
+    patch_threshold: np.float32 = np.float32(4.0)
+    backed_threshold: np.float32 = np.float32(2.0)
+    grainy: np.float32 = np.float32(7 * STEPS)
+    """Above this noise level, a patch past its threshold lowers `threshold` towards `backed_threshold`."""
     slope: np.float32 = np.float32(0.5)
     most_against: np.float32 = np.float32(0.25)
     """Less than `most_for`, since part of an object often matches what is behind it."""
     most_for: np.float32 = np.float32(0.7)
     shade: np.float32 = np.float32(0.45)
     """The share of its light that a cell can lose and still be taken for shadow."""
+    calm: np.float32 = np.float32(16 * STEPS)
+    """Above this noise level a shadow cannot be told by its texture, and `shade` shrinks."""
     glare: np.float32 = np.float32(2.5)
     """How much more a gain of light counts than a loss."""
     shade_slope: np.float32 = np.float32(1.5)
@@ -39,7 +46,7 @@ class Rules(NamedTuple):
     """Shadows are lit by the sky or the walls, so their hue may stray the more, the deeper they are."""
     texture_threshold: np.float32 = np.float32(3.5)
     texture_slope: np.float32 = np.float32(0.3)
-    bond: np.float32 = np.float32(1.4)
+    bond: np.float32 = np.float32(1.8)
     """The cost of a boundary between diagonal neighbours that look alike."""
     upright: np.float32 = np.float32(0.7)
     """The same between vertical neighbours, relative to `bond`."""
@@ -63,7 +70,12 @@ def _gains(picture: np.ndarray, background: np.ndarray, gains: np.ndarray) -> No
 
 @kernel
 def _evidence(
-    picture: np.ndarray, background: np.ndarray, white: np.ndarray, rules: Rules, out: np.ndarray
+    picture: np.ndarray,
+    background: np.ndarray,
+    white: np.ndarray,
+    patches: np.ndarray,
+    rules: Rules,
+    out: np.ndarray,
 ) -> float:
     """`out` holds the gains' roughness on entry. Returns the sum of the squared distances."""
     total = _ZERO
@@ -86,13 +98,17 @@ def _evidence(
         texture = out[j] * (abs(b0 + b1 + b2) + DARK) * white[6, j] / _THREE
         # A change of light keeps the hue and the texture, and is not too deep.
         not_light = max(
-            (max(-light, rules.glare * light) - rules.shade) * rules.shade_slope,
+            (max(-light, rules.glare * light) - rules.shade * min(rules.calm * white[6, j], _ONE))
+            * rules.shade_slope,
             max(
                 (hue - rules.hue_threshold) * rules.slope,
                 (texture - rules.texture_threshold) * rules.texture_slope,
             ),
         )
-        changed = (np.sqrt(zz) - rules.threshold) * rules.slope
+        distance = np.sqrt(zz)
+        backed = max(rules.threshold * rules.grainy * white[6, j], rules.backed_threshold)
+        with_patch = min(abs(patches[j]) * white[7, j] - rules.patch_threshold, distance - backed)
+        changed = max(distance - rules.threshold, with_patch) * rules.slope
         out[j] = min(max(min(changed, not_light), -rules.most_against), rules.most_for)
         total += zz
     return total
@@ -104,11 +120,13 @@ def weigh(
     background: np.ndarray,
     white: np.ndarray,
     rules: Rules,
-    gains: np.ndarray,
+    scratch: np.ndarray,
     out: np.ndarray,
 ) -> float:
-    """See `reference.weigh`. `gains` is scratch space."""
+    """See `reference.weigh`. `scratch` holds two planes or more."""
     _, height, width = picture.shape
+    gains, patches = scratch[0], scratch[1]
+    patch_means(picture, background, gains, patches)
     picture, background = picture.reshape(3, -1), background.reshape(3, -1)
     _gains(picture, background, gains.reshape(-1))
     for y in range(height):
@@ -118,7 +136,7 @@ def weigh(
         left, right, inner = gains[y], gains[y, 2:], out[y, 1:]
         for x in range(width - 2):
             inner[x] += abs(right[x] - left[x])
-    total = _evidence(picture, background, white.reshape(7, -1), rules, out.reshape(-1))
+    total = _evidence(picture, background, white.reshape(8, -1), patches.reshape(-1), rules, out.reshape(-1))
     return np.sqrt(total / (3 * height * width))
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ormf.video import cuts, plate, update
+from ormf.video import cuts, lighting, plate, update
 from ormf.video.background import Background, Comparison
 from ormf.video.grid import Grid
 from ormf.video.regions import DOUBTFUL, GHOST, LIGHT, OBJECT
@@ -17,8 +17,10 @@ ReadRows = Callable[[np.ndarray], np.ndarray]
 State = dict[str, np.ndarray]
 
 _MARGIN = 0.011  # around an object, for its blur and its contact shadow
+_MOMENT = 2  # frames: more than one, as some cameras send each frame twice
 _FIRST_ROUNDS = 4
 _FIRST_MEMORY = 2.0
+_FIRST_VOTES = 2  # frames that must show a ghost; later it takes half of a segment
 _MEMORY = 16.0  # in sampled frames: half as many as a segment brings
 _STAYS = 0.9  # the share of a segment for which a cell is covered by something that has stopped
 _LOST = 0.6  # the share of the picture that is covered in every frame, once the view itself has changed
@@ -30,6 +32,12 @@ class Segment:
     background: Background
     state: State
     """What the next segment starts from. It includes `background.arrays()`."""
+    misfit: float
+    """The mean square residual of the sampled frames before the last step, in noise levels."""
+    covered: float
+    """The share of their cells that was left out."""
+    change: float
+    """How far the usual background moved in the last step, relative to its size."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,7 @@ class _Sample:
     """Frames spread evenly over a stretch that holds no cut."""
 
     grid: Grid
+    indices: np.ndarray
     frames: np.ndarray
     pictures: np.ndarray
     stop: int
@@ -58,10 +67,14 @@ class SegmentLearner:
     ) -> None:
         self.settings, self.shape, self.read_rows, self.n_frames = settings, shape, read_rows, n_frames
 
+    def planned_stop(self, start: int) -> int:
+        """Where the segment that begins at `start` ends, unless the scene ends near there or before."""
+        is_last = self.n_frames - start <= self.settings.longest_segment
+        return self.n_frames if is_last else start + self.settings.segment_frames
+
     def learn(self, start: int, state: State | None) -> Segment:
         """Learn the segment that begins at frame `start`, from the state that the one before it left."""
-        length = self.settings.segment_frames
-        stop = start + length if self.n_frames - start >= 1.5 * length else self.n_frames
+        stop = self.planned_stop(start)
         segment = self._follow(start, stop, state) if state and not state["ends_scene"] else None
         return segment or self._begin(start, stop)
 
@@ -74,12 +87,12 @@ class SegmentLearner:
             frames = self.read_rows(indices)
             fitted = grid or Grid.fit(self.shape, frames)
             pictures = fitted.pictures(frames)
-            thumbs = cuts.thumbnails(pictures)
+            known, thumbs = indices, cuts.thumbnails(pictures)
             if before is not None:
-                indices, thumbs = np.append(start - 1, indices), np.concatenate([before[None], thumbs])
-            cut = cuts.first_cut(indices, thumbs, self._thumbnail_reader(fitted), self.n_frames)
+                known, thumbs = np.append(start - 1, indices), np.concatenate([before[None], thumbs])
+            cut = cuts.first_cut(known, thumbs, self._thumbnail_reader(fitted), self.n_frames)
             if cut is None:
-                return _Sample(fitted, frames, pictures, stop)
+                return _Sample(fitted, indices, frames, pictures, stop)
             stop = cut
             del frames, pictures
         return None
@@ -97,16 +110,23 @@ class SegmentLearner:
         sample = self._sample(start, horizon, self.settings.first_samples, None, None)
         assert sample is not None
         grid, scene_stop = sample.grid, sample.stop
-        background = plate.first_background(grid, sample.frames, sample.pictures)
+        background = plate.first_background(grid, sample.frames, sample.pictures, self._moments_later(sample))
         for _ in range(_FIRST_ROUNDS):
-            background, seen = self._look(background, sample, least_votes=min(2, len(sample.frames)))
+            background, seen = self._look(background, sample, _FIRST_VOTES)
             background = self._step(background, sample, seen, _FIRST_MEMORY)
-        if scene_stop > stop:
+        if scene_stop - start > self.settings.longest_segment:
             del sample
             sample = self._sample(start, stop, self.settings.samples, grid, None)
             assert sample is not None
-            background = self._step(background, sample, background.compare(sample.pictures), _MEMORY)
-        return self._finish(background, sample, np.zeros(grid.shape, np.int32), sample.stop < stop)
+        ends_scene = sample.stop == scene_stop < horizon or sample.stop < stop
+        background, seen = self._look(background, sample, len(sample.frames) // 2 + 1)
+        return self._finish(background, sample, seen, _MEMORY, np.zeros(grid.shape, np.int32), ends_scene)
+
+    def _moments_later(self, sample: _Sample) -> np.ndarray:
+        later = sample.indices + _MOMENT
+        later = np.maximum(np.where(later < sample.stop, later, later - 2 * _MOMENT), sample.indices[0])
+        pieces = np.array_split(later, -(-len(later) // 4))
+        return np.concatenate([sample.grid.pictures(self.read_rows(piece)) for piece in pieces])
 
     def _follow(self, start: int, stop: int, state: State) -> Segment | None:
         background = Background.from_arrays(self.shape, state)
@@ -136,13 +156,15 @@ class SegmentLearner:
         if _relit(seen).any():
             background = self._step(background, sample, seen, memory)
             seen = background.compare(sample.pictures)
-        return self._finish(self._step(background, sample, seen, memory), sample, age, sample.stop < stop)
+        return self._finish(background, sample, seen, memory, age, sample.stop < stop)
 
     def _look(
         self, background: Background, sample: _Sample, least_votes: int
     ) -> tuple[Background, Comparison]:
-        """Compare the frames with the background, once it is rid of what they show to be ghosts."""
+        """Compare the frames with the background, once it has their light and is rid of ghosts."""
         seen, grid = background.compare(sample.pictures), background.grid
+        if relit := lighting.add_light(background, sample.pictures, seen.codes):
+            return relit, relit.compare(sample.pictures)
         ghosts = seen.kinds == GHOST
         haunted = ghosts.sum(axis=0, dtype=np.int16) >= least_votes
         if not haunted.any():
@@ -153,7 +175,7 @@ class SegmentLearner:
         return background, background.compare(sample.pictures)
 
     def _step(self, background: Background, sample: _Sample, seen: Comparison, memory: float) -> Background:
-        hidden = widen((seen.kinds == OBJECT) | (seen.kinds == GHOST), background.grid.length(_MARGIN))
+        hidden = widen(seen.kinds >= GHOST, background.grid.length(_MARGIN))
         return update.step(
             background,
             sample.frames,
@@ -165,11 +187,21 @@ class SegmentLearner:
             self.settings.rank,
         )
 
-    @staticmethod
-    def _finish(background: Background, sample: _Sample, age: np.ndarray, ends_scene: bool) -> Segment:
+    def _finish(
+        self,
+        old: Background,
+        sample: _Sample,
+        seen: Comparison,
+        memory: float,
+        age: np.ndarray,
+        ends_scene: bool,
+    ) -> Segment:
+        new = self._step(old, sample, seen, memory)
         thumbnail = cuts.thumbnails(sample.pictures[-1:])[0]
-        carried = {"age": age, "thumbnail": thumbnail, "ends_scene": np.array(ends_scene)}
-        return Segment(sample.stop, background, background.arrays() | carried)
+        state = new.arrays() | {"age": age, "thumbnail": thumbnail, "ends_scene": np.array(ends_scene)}
+        covered = np.count_nonzero(seen.kinds >= GHOST) / seen.kinds.size
+        change = np.linalg.norm(new.plate - old.plate) / (np.linalg.norm(old.plate) or 1)
+        return Segment(sample.stop, new, state, float(np.mean(seen.scores**2)), float(covered), float(change))
 
 
 def _relit(seen: Comparison) -> np.ndarray:

@@ -1,7 +1,8 @@
 """The noise of each cell, as a covariance between its three planes.
 
 Leaves against the sky and edges under jitter vary along one line in colour space. A covariance tolerates that
-line and stays sensitive to every other colour.
+line and stays sensitive to every other colour. Ripples and grain average out over a patch and an object does
+not, so a seventh number is the variance of the mean brightness of the patch around the cell.
 """
 
 from __future__ import annotations
@@ -20,25 +21,29 @@ COLOUR_FLOOR = 2.0 * STEPS
 GAIN_FLOOR = 0.0125
 CAP = np.float32(5.0)
 """A residual counts as this many noise levels at most, so a missed object inflates the noise only so far."""
-POOL = 1.0
+POOL = 1.0  # cells
+PATCH_FLOOR = 5.0 * STEPS
+PATCH_REACH = 3
 
 _ZERO, _ONE = np.float32(0), np.float32(1)
 
 
-def isotropic(levels: np.ndarray) -> np.ndarray:
+def isotropic(levels: np.ndarray, patch_levels: np.ndarray) -> np.ndarray:
     """The covariance of noise that is mostly in the brightness."""
-    return np.stack([levels**2 * (1.0 if a == b else 0.8) for a, b in PAIRS]).astype(np.float32)
+    return np.stack([levels**2 * (1.0 if a == b else 0.8) for a, b in PAIRS] + [patch_levels**2]).astype(
+        np.float32
+    )
 
 
 def whitening(covariance: np.ndarray, plate: np.ndarray) -> np.ndarray:
-    """(7, y, x): each cell's Cholesky factor with its diagonal inverted, then one over its noise level."""
+    """(8, y, x): the Cholesky factor, its diagonal inverted, then one over the cell and patch noise."""
     gain = np.float32(GAIN_FLOOR) * plate
     c00, c01, c02, c11, c12, c22 = (
         # The share of the diagonal keeps the factor real in float32 when the planes are copies.
         pair * np.float32(1.0001 if a == b else 1)
         + gain[a] * gain[b]
         + (BRIGHTNESS_FLOOR**2 + (a == b) * COLOUR_FLOOR**2)
-        for pair, (a, b) in zip(covariance, PAIRS, strict=True)
+        for pair, (a, b) in zip(covariance[:6], PAIRS, strict=True)
     )
     per_0 = 1 / np.sqrt(c00)
     l10, l20 = c01 * per_0, c02 * per_0
@@ -46,7 +51,38 @@ def whitening(covariance: np.ndarray, plate: np.ndarray) -> np.ndarray:
     l21 = (c12 - l20 * l10) * per_1
     per_2 = 1 / np.sqrt(c22 - l20**2 - l21**2)
     level = np.sqrt((covariance[0] + covariance[3] + covariance[5]) / 3) + BRIGHTNESS_FLOOR
-    return np.stack([per_0, l10, per_1, l20, l21, per_2, 1 / level])
+    per_patch = 1 / np.sqrt(covariance[6] + PATCH_FLOOR**2 + gain[1] ** 2)
+    return np.stack([per_0, l10, per_1, l20, l21, per_2, 1 / level, per_patch])
+
+
+@kernel
+def patch_means(picture: np.ndarray, background: np.ndarray, scratch: np.ndarray, out: np.ndarray) -> None:
+    """See `reference.patch_means`."""
+    _, height, width = picture.shape
+    side = 2 * PATCH_REACH + 1
+    row = np.zeros(width + side - 1, np.float32)
+    inner, column_sums = row[PATCH_REACH:], np.zeros(width, np.float32)
+    for y in range(height + PATCH_REACH):
+        # Sums of whole numbers below 2²⁴ are exact, so the running sum does not drift.
+        if y < height:
+            for x in range(width):
+                red = np.float32(picture[0, y, x]) - np.float32(background[0, y, x])
+                green = np.float32(picture[1, y, x]) - np.float32(background[1, y, x])
+                inner[x] = red + green + np.float32(picture[2, y, x]) - np.float32(background[2, y, x])
+            for x in range(width):
+                total = _ZERO
+                for right in range(side):
+                    total += row[x + right]
+                scratch[y, x] = total
+                column_sums[x] += total
+        if y >= side:
+            leaving = scratch[y - side]
+            for x in range(width):
+                column_sums[x] -= leaving[x]
+        if y >= PATCH_REACH:
+            means = out[y - PATCH_REACH]
+            for x in range(width):
+                means[x] = column_sums[x] * np.float32(1 / (3 * side * side))
 
 
 @kernel
@@ -60,9 +96,11 @@ def add_products(
     sums: np.ndarray,
 ) -> None:
     """See `reference.products`."""
-    width = pictures.shape[3]
-    r = np.empty((3, width), np.float32)
-    for y in range(pictures.shape[2]):
+    height, width = hidden.shape[1:]
+    r, patches = np.empty((3, width), np.float32), np.empty((len(pictures) + 1, height, width), np.float32)
+    for i in range(len(pictures)):
+        patch_means(pictures[i], backgrounds[i], patches[-1], patches[i])
+    for y in range(height):
         for i in range(len(pictures)):
             for plane in range(3):
                 seen, usual = pictures[i, plane, y], backgrounds[i, plane, y]
@@ -79,12 +117,14 @@ def add_products(
                 first, second, total = r[a], r[b], sums[k, y]
                 for x in range(width):
                     total[x] += first[x] * second[x]
-            total, counted = sums[6, y], freedom[i]
+            total, count, counted = sums[6, y], sums[7, y], freedom[i]
             for x in range(width):
-                total[x] += _ZERO if hidden[i, y, x] else counted
+                size = min(abs(patches[i, y, x]), cap / white[7, y, x])
+                total[x] += _ZERO if hidden[i, y, x] else size * size
+                count[x] += _ZERO if hidden[i, y, x] else counted
 
 
 def blend(covariance: np.ndarray, weight: float, sums: np.ndarray) -> np.ndarray:
     """The old covariance, counted as `weight` frames, joined by the products of a cell and its neighbours."""
     pooled = ndimage.gaussian_filter(sums, POOL, axes=(1, 2), truncate=2)
-    return (np.float32(weight) * covariance + pooled[:6]) / (np.float32(weight) + pooled[6])
+    return (np.float32(weight) * covariance + pooled[:7]) / (np.float32(weight) + pooled[7])

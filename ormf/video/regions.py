@@ -9,28 +9,46 @@ import numpy as np
 from ormf.kernels.tiles import kernel
 from ormf.video.grid import STEPS
 
-SPECK, LIGHT, GHOST, DOUBTFUL, OBJECT = 1, 2, 3, 4, 5
-"""Too small; the same texture under other light; uncovered scene; perhaps leaves or spray; an object."""
+SPECK, SWAY, LIGHT, GHOST, DOUBTFUL, OBJECT = 1, 2, 3, 4, 5, 6
+"""Too small; scenery out of place, in other light, or uncovered; an object with a weak or clear outline."""
 
 N_OBJECTS = 16
 OBJECT_FIELDS = ("top", "left", "bottom", "right", "area")
 
-_FAINT_EDGE = 12.0 * STEPS  # summed over the planes: contrast below this says little either way
+_TURNS = np.arange(24)
+AROUND = np.stack([f(2.4 * _TURNS) * (0.2 + 0.8 * _TURNS / 23) for f in (np.sin, np.cos)], axis=1)
+"""Offsets that spiral out to a radius of one, by the golden angle."""
+
+FAINT_EDGE = 12.0 * STEPS  # summed over the planes: contrast below this says little either way
 
 
 class Limits(NamedTuple):
-    """Areas are in cells. An outline scores from −1, all its edges in the background, to 1, all in the frame."""
+    """Areas are in cells. An outline scores −1 if its edges are the background's, and 1 if the frame's."""
 
     speck: int
     small: int
     hole: int
+    sway: float
+    """How far leaves and a shaking camera move the scenery."""
     ghost_outline: float = -0.2
     object_outline: float = 0.15
     same_texture: float = 0.8
+    match: float = 2.0
+    """Noise levels within which a cell matches another nearby."""
+    small_match: float = 3.0
+    """The same in a region below twice `small`, which has less to show for itself."""
+    most_unmatched: float = 0.45
+    gust: int = 6
+    """In a frame with this many swaying regions, all small ones are taken to sway."""
 
     @classmethod
     def for_cells(cls, n_cells: int) -> Limits:
-        return cls(speck=min(n_cells // 4000, 16), small=n_cells // 800, hole=n_cells // 250)
+        return cls(
+            speck=min(n_cells // 4000, 16),
+            small=n_cells // 800,
+            hole=n_cells // 250,
+            sway=0.025 * n_cells**0.5,
+        )
 
 
 @kernel
@@ -126,7 +144,7 @@ def _vote(seen: np.ndarray, usual: np.ndarray, outer: int, rim: int, inner: int)
         usual_rim += abs(usual[plane, rim] - usual[plane, outer])
         usual_inner += abs(usual[plane, inner] - usual[plane, outer])
     new, old = max(seen_rim, seen_inner), max(usual_rim, usual_inner)
-    return (new - old) / (new + old + _FAINT_EDGE)
+    return (new - old) / (new + old + FAINT_EDGE)
 
 
 @kernel
@@ -173,22 +191,59 @@ def measure(
     scores = np.empty((n_regions, 2))
     for region in range(n_regions):
         scores[region, 0] = sums[region, 0] / max(sums[region, 1], 1.0)
-        scores[region, 1] = sums[region, 2] / (np.sqrt(sums[region, 3] * sums[region, 4]) + _FAINT_EDGE)
+        scores[region, 1] = sums[region, 2] / (np.sqrt(sums[region, 3] * sums[region, 4]) + FAINT_EDGE)
     return scores
 
 
 @kernel
-def classify(picture: np.ndarray, background: np.ndarray, limits: Limits, labels: np.ndarray) -> None:
-    """Replace the set cells of `labels` by the kind of their region."""
+def _is_nearby(
+    picture: np.ndarray, background: np.ndarray, white: np.ndarray, sway: float, match: float, y: int, x: int
+) -> bool:
+    """Whether the colour of a cell is usual for one of the cells around it."""
+    _, height, width = picture.shape
+    for k in range(len(AROUND)):
+        v = np.uint64(min(max(y + round(AROUND[k, 0] * sway), 0), height - 1))
+        u = np.uint64(min(max(x + round(AROUND[k, 1] * sway), 0), width - 1))
+        z0 = (picture[0, y, x] - background[0, v, u]) * white[0, v, u]
+        if abs(z0) < match:
+            z1 = (picture[1, y, x] - background[1, v, u] - white[1, v, u] * z0) * white[2, v, u]
+            z2 = picture[2, y, x] - background[2, v, u] - white[3, v, u] * z0 - white[4, v, u] * z1
+            if z0 * z0 + z1 * z1 + (z2 * white[5, v, u]) ** 2 < match**2:
+                return True
+    return False
+
+
+@kernel
+def classify(
+    picture: np.ndarray, background: np.ndarray, white: np.ndarray, limits: Limits, labels: np.ndarray
+) -> None:
+    """See `reference.classify`."""
     runs = find_runs(labels, np.bool_(True))
     boxes = boxes_of(runs)
     scores = measure(picture, background, labels, runs, len(boxes))
+    # The middle of each run speaks for the run. An object is soon told, and then no more is asked.
+    spare = np.empty(len(boxes))
+    for region in range(len(boxes)):
+        spare[region] = boxes[region, 4] * limits.most_unmatched if boxes[region, 4] >= limits.speck else -1
     for i in range(len(runs)):
-        area, outline, texture = boxes[runs[i, 3], 4], scores[runs[i, 3], 0], scores[runs[i, 3], 1]
+        y, start, stop, region = runs[i, 0], runs[i, 1], runs[i, 2], runs[i, 3]
+        match = limits.small_match if boxes[region, 4] < 2 * limits.small else limits.match
+        if spare[region] >= 0 and not _is_nearby(
+            picture, background, white, limits.sway, match, y, (start + stop) // 2
+        ):
+            spare[region] -= stop - start
+    n_swaying = 0
+    for left in spare:
+        n_swaying += left >= 0
+    for i in range(len(runs)):
+        region = runs[i, 3]
+        area, outline, texture = boxes[region, 4], scores[region, 0], scores[region, 1]
         if area < limits.speck:
             kind = SPECK
         elif outline < limits.ghost_outline:
             kind = GHOST
+        elif spare[region] >= 0 or (n_swaying >= limits.gust and area < 2 * limits.small):
+            kind = SWAY
         elif texture > limits.same_texture and area >= limits.small:
             kind = LIGHT
         else:
@@ -221,9 +276,7 @@ def keep_objects(
                     support[region, side] = kinds[then, y, x] >= DOUBTFUL
         for region in range(len(boxes)):
             before, outlined, after = support[region, 0], support[region, 1], support[region, 2]
-            # Two of the three signs, of which size is worth one if the outline is weak and two if not.
-            large = boxes[region, 4] >= limits.small
-            if not ((large or (before and after)) if outlined else (large and before and after)):
+            if not ((before and after) or (outlined and boxes[region, 4] >= limits.small)):
                 boxes[region, 4] = 0
         for r in range(len(runs)):
             if not boxes[runs[r, 3], 4]:

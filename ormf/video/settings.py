@@ -9,6 +9,7 @@ from ormf.settings import LearnerSettings
 
 DEFAULT_RANK = 8
 DEFAULT_ABSORB_AFTER = 3000
+SAMPLES = 32
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class VideoSettings:
     segment_frames: int = 256
     look_ahead: int = 1024
     """Frames from which the first background of a scene is made."""
-    samples: int = 32
+    samples: int = SAMPLES
     """Frames of each segment that are learned from."""
 
     def __post_init__(self) -> None:
@@ -28,6 +29,11 @@ class VideoSettings:
             raise OrmfError(
                 f"absorb_after is a number of frames from 1, not {self.absorb_after}; or leave it out."
             )
+
+    @property
+    def longest_segment(self) -> int:
+        """A short remainder joins the segment before it."""
+        return self.segment_frames * 3 // 2
 
     @property
     def first_samples(self) -> int:

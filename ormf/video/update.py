@@ -1,8 +1,8 @@
 """One step of the factorization for video: summarise some frames, with objects left out, and move the atoms.
 
 With their objects replaced by the background, the frames are X − S = H W + ψ, as in the shared learner, and
-its kernel sums ψ. The difference is that the codes which enter A and B are chosen together with the new atoms,
-as the leading eigenvectors of the frames and the past. So a new kind of light gets an atom in one step.
+its kernel sums ψ. The difference is that the codes in A and B are chosen together with the new atoms, as the
+leading eigenvectors of the frames and the past. So a new kind of light gets an atom in one step.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ def _joint_codes(
     past: np.ndarray,
     rank: int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The leading eigenvectors, over the old atoms and then the frames, and the rough length of each new atom."""
+    """The leading eigenvectors, over the old atoms and then the frames, and each new atom's rough length."""
     grid, probes, n_frames = old.grid, old.probes, len(pictures)
     atoms = old.atoms.reshape(len(past), 3, -1)[..., probes].astype(np.float64)
     values = pictures.reshape(n_frames, 3, -1)[..., probes]
@@ -100,7 +100,7 @@ def _learn_noise(
     white: np.ndarray,
     freedom: np.ndarray,
 ) -> np.ndarray:
-    sums = np.zeros((7, *new.grid.shape), np.float32)
+    sums = np.zeros((8, *new.grid.shape), np.float32)
     for start in range(0, len(pictures), GROUP):
         here = slice(start, start + GROUP)
         filled = pictures[here].copy()

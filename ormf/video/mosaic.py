@@ -1,0 +1,84 @@
+"""Which frames show the bare scene in each tile of the picture, when it may be hidden most of the time.
+
+Three things mark the scene. It looks the same whenever it is seen; little moves around it; and when it is
+seen in one tile, it is likely to be seen in the next. So the choice starts at the clearest tile and grows
+outwards, each tile going by the frames in which its settled neighbours were bare.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy import ndimage
+from scipy.spatial.distance import pdist, squareform
+
+from ormf.video.grid import GAP, STEPS, Grid
+
+_TILE, _SURROUNDINGS = 0.036, 3  # a share of the picture's size, and a number of tiles
+_DARK = 30.0 * STEPS  # added before the logarithm, which would otherwise magnify the noise of dark cells
+_ALIKE = 0.025  # the mean difference of logarithms at which two tiles count as half the same
+_LIGHT_TOLERANCE = 0.7  # the share of a difference in brightness that is overlooked
+_MOTION_NOISE, _FULL_MOTION, _LEAST_MOTION = 12.0 * STEPS, 48.0 * STEPS, 1.0 * STEPS
+_UNSEEN = 0.02  # the say of a frame in which no neighbour is bare
+
+
+def _tiles(image: np.ndarray, side: int) -> np.ndarray:
+    """(..., y, x) as (..., row, y, column, x), with the last row and column repeated to fill the tiles."""
+    *others, height, width = image.shape
+    padded = np.pad(image, [(0, 0)] * len(others) + [(0, -height % side), (0, -width % side)], "edge")
+    return padded.reshape(*others, -1, side, padded.shape[-1] // side, side)
+
+
+def _stillness(pictures: np.ndarray, moments_later: np.ndarray, side: int) -> np.ndarray:
+    """(row, column, frame), from 0 to 1: how little moves around a tile, beside its stillest frames."""
+    tiles = []
+    for now, later in zip(pictures, moments_later, strict=True):
+        change = np.abs(now.astype(np.float32) - later).sum(axis=0)
+        tiles.append(
+            _tiles(np.clip(change - _MOTION_NOISE, 0, _FULL_MOTION), side).sum(axis=1).mean(axis=2) / side
+        )
+    motion = ndimage.uniform_filter(np.stack(tiles, axis=-1), _SURROUNDINGS, axes=(0, 1)) + _LEAST_MOTION
+    return np.minimum(np.sort(motion)[..., len(pictures) // 8, None] / motion, 1)
+
+
+def _likeness(pictures: np.ndarray, side: int) -> np.ndarray:
+    """(row, column, frame, frame), from 0 to 1."""
+    step = max(1, side // 4)
+    looks = np.stack([_tiles(picture, side)[:, :, ::step, :, ::step] for picture in pictures])
+    looks = looks.transpose(2, 4, 0, 1, 3, 5).reshape(looks.shape[2], looks.shape[4], len(pictures), -1)
+    alike = np.empty((*looks.shape[:3], len(pictures)), np.float32)
+    for tile in np.ndindex(looks.shape[:2]):
+        logs = np.log(np.maximum(looks[tile], 0) + _DARK)
+        logs -= _LIGHT_TOLERANCE * logs.mean(axis=1, keepdims=True)
+        distances = squareform(pdist(logs, "cityblock")) / logs.shape[1]
+        alike[tile] = 1 / (1 + (distances / _ALIKE) ** 2)
+    return alike
+
+
+def _grow(alike: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """(row, column, frame): how like the chosen look each frame is, as a share of the runner-up."""
+    n_rows, n_columns, n_frames = weights.shape
+    alike[..., range(n_frames), range(n_frames)] = 0  # no frame is its own witness
+    bare, nearby, n_nearby = np.zeros_like(weights), np.zeros_like(weights), np.zeros((n_rows, n_columns, 1))
+    support = weights * np.einsum("rcij,rcj->rci", alike, weights) * _UNSEEN
+    clearness, settled = support.max(axis=2), np.zeros((n_rows, n_columns), bool)
+    for _ in range(settled.size):
+        row, column = tile = np.unravel_index(np.argmax(np.where(settled, -1, clearness)), settled.shape)
+        best = np.argmax(support[tile])
+        bare[tile] = alike[tile][best] / max(alike[tile][best].max(), 1e-9)
+        bare[tile][best], settled[tile] = 1, True
+        around = np.s_[max(row - 1, 0) : row + 2, max(column - 1, 0) : column + 2]
+        nearby[around] += bare[tile]
+        n_nearby[around] += 1
+        say = weights[around] * (nearby[around] / n_nearby[around] + _UNSEEN)
+        support[around] = say * np.einsum("rcij,rcj->rci", alike[around], say)
+        clearness[around] = support[around].max(axis=2)
+    return bare
+
+
+def bare_cells(grid: Grid, pictures: np.ndarray, moments_later: np.ndarray) -> np.ndarray:
+    """(frame, y, x): where each picture is likely to show the scene."""
+    side, (height, width) = max(grid.length(_TILE), 2), grid.shape
+    bare = _grow(_likeness(pictures, side), _stillness(pictures, moments_later, side)) >= 0.5
+    cells = bare.transpose(2, 0, 1).repeat(side, 2).repeat(side, 1)[:, :height, :width]
+    seen = (pictures != GAP).all(axis=1)
+    return seen & (cells | ~(seen & cells).any(axis=0))

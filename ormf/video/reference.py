@@ -1,0 +1,251 @@
+"""The video kernels in plain array code: the definitions that the compiled ones are held to.
+
+A picture is (3, y, x) in working values, and `white` is what `noise.whitening` returns.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy import ndimage
+
+from ormf.video import fitting, noise, regions
+from ormf.video.encoding import RIM_SHARE
+from ormf.video.grid import GAP
+from ormf.video.labelling import DARK, Rules
+from ormf.video.regions import Limits
+
+_CORNERS = np.ones((3, 3), bool)
+
+
+def shrink(images: np.ndarray, cell: int, gain: float, bias: float = 0.0) -> np.ndarray:
+    """(frame, y, x, channel) as (frame, 3, y, x): the mean of each cell, times `gain`, less `bias`."""
+    n_frames, height, width, channels = images.shape
+    planes = images[..., [plane if plane < channels else 0 for plane in range(3)]].astype(np.float64)
+    planes = np.pad(planes, [(0, 0), (0, -height % cell), (0, -width % cell), (0, 0)], "edge")
+    means = planes.reshape(n_frames, -1, cell, planes.shape[2] // cell, cell, 3).mean(axis=(2, 4))
+    return means.transpose(0, 3, 1, 2) * gain - bias
+
+
+def fit_code(values: np.ndarray, atoms: np.ndarray, usual: np.ndarray, stiffness: np.ndarray) -> np.ndarray:
+    """The code of `values` (3, probe) on `atoms` (atom, 3, probe), both in noise levels."""
+
+    def squares(code: np.ndarray) -> np.ndarray:
+        return np.nan_to_num(np.mean((values - np.tensordot(code, atoms, 1)) ** 2, axis=0), nan=np.inf)
+
+    def reweight(code: np.ndarray, thresholds: np.ndarray) -> tuple[np.ndarray, float]:
+        for threshold in thresholds:
+            weights = np.maximum(1 - squares(code) / threshold**2, 0) ** 2
+            gram = np.einsum("apj,bpj,j->ab", atoms, atoms, weights)
+            pull = np.einsum(
+                "apj,pj,j->a", atoms, np.nan_to_num(values - np.tensordot(code, atoms, 1)), weights
+            )
+            damping = np.diag(stiffness + 1e-5 * np.diag(gram))
+            code = code + np.linalg.solve(gram + damping, pull + stiffness * (usual - code))
+        return code, weights.mean()
+
+    best, agreement = reweight(usual, fitting.NARROW)
+    if agreement >= fitting.GOOD_FIT:
+        return best
+    gain = max(
+        fitting.GAINS, key=lambda gain: np.maximum(fitting.NARROW[-1] ** 2 - squares(gain * usual), 0).sum()
+    )
+    other, other_agreement = reweight(gain * usual, fitting.NARROW)
+    if other_agreement > agreement + fitting.GAIN_HANDICAP:
+        best, agreement = other, other_agreement
+    other, other_agreement = reweight(usual, fitting.WIDE)
+    return other if other_agreement > agreement + fitting.WIDE_HANDICAP else best
+
+
+def render(codes: np.ndarray, atoms: np.ndarray, bias: float, ceiling: float) -> np.ndarray:
+    return np.clip(np.tensordot(codes, atoms, 1) - bias, GAP + 1, ceiling)
+
+
+def whiten(colours: np.ndarray, white: np.ndarray) -> np.ndarray:
+    first = colours[0] * white[0]
+    second = (colours[1] - white[1] * first) * white[2]
+    return np.stack([first, second, (colours[2] - white[3] * first - white[4] * second) * white[5]])
+
+
+def patch_means(picture: np.ndarray, background: np.ndarray) -> np.ndarray:
+    residual = (picture.astype(np.float64) - background).mean(axis=0)
+    return ndimage.uniform_filter(residual, 2 * noise.PATCH_REACH + 1, mode="constant")
+
+
+def products(
+    pictures: np.ndarray, backgrounds: np.ndarray, hidden: np.ndarray, white: np.ndarray, freedom: np.ndarray
+) -> np.ndarray:
+    """(8, y, x): sums, where a cell is shown, of the capped `noise.PAIRS`, of patch², and of freedom."""
+    sums = np.zeros((8, *hidden.shape[1:]))
+    for picture, background, left_out, counted in zip(pictures, backgrounds, hidden, freedom, strict=True):
+        residual = picture.astype(np.float64) - background
+        residual *= noise.CAP / np.maximum(np.linalg.norm(whiten(residual, white), axis=0), noise.CAP)
+        patch = np.minimum(np.abs(patch_means(picture, background)), noise.CAP / white[7])
+        terms = [residual[a] * residual[b] for a, b in noise.PAIRS] + [
+            patch**2,
+            np.full(patch.shape, counted),
+        ]
+        sums += np.stack(terms) * ~left_out
+    return sums
+
+
+def weigh(
+    picture: np.ndarray, background: np.ndarray, white: np.ndarray, rules: Rules
+) -> tuple[np.ndarray, float]:
+    """The evidence that each cell is foreground, and the root mean square of the whitened residual."""
+    picture, background = picture.astype(np.float64), background.astype(np.float64)
+    z, y = whiten(picture - background, white), whiten(background, white)
+    distance = np.linalg.norm(z, axis=0)
+    backed = np.maximum(rules.threshold * rules.grainy * white[6], rules.backed_threshold)
+    patch = np.abs(patch_means(picture, background)) * white[7]
+    changed = np.maximum(
+        distance - rules.threshold, np.minimum(patch - rules.patch_threshold, distance - backed)
+    )
+
+    light = (z * y).sum(axis=0) / ((y * y).sum(axis=0) + 1e-3)
+    hue = np.linalg.norm(z - light * y, axis=0) / np.hypot(
+        1, rules.tint * light * np.linalg.norm(background, axis=0)
+    )
+    brightness = np.abs(background.sum(axis=0)) + DARK
+    gains = np.pad((picture.sum(axis=0) + DARK) / brightness, [(1, 1), (0, 0)], "edge")
+    roughness = np.abs(gains[2:] - gains[:-2])
+    roughness[:, 1:-1] += np.abs(gains[1:-1, 2:] - gains[1:-1, :-2])
+    shade = rules.shade * np.minimum(rules.calm * white[6], 1)
+    not_light = np.maximum.reduce(
+        [
+            (np.maximum(-light, rules.glare * light) - shade) * rules.shade_slope,
+            (hue - rules.hue_threshold) * rules.slope,
+            (roughness * brightness / 3 * white[6] - rules.texture_threshold) * rules.texture_slope,
+        ]
+    )
+    evidence = np.clip(np.minimum(changed * rules.slope, not_light), -rules.most_against, rules.most_for)
+    return evidence, float(np.sqrt(np.mean(z**2)))
+
+
+def bind(picture: np.ndarray, background: np.ndarray, rules: Rules) -> np.ndarray:
+    """(3, y, x): the cost of a boundary between a cell and those below it: left, middle and right."""
+    bonds = np.zeros(picture.shape)
+    for way in range(3):
+        seen, usual = (
+            np.roll(p, (-1, 1 - way), (1, 2)) - p.astype(np.float64) for p in (picture, background)
+        )
+        edge = np.minimum(np.abs(seen).sum(axis=0), np.abs(seen - usual).sum(axis=0))
+        share = rules.least_bond + (1 - rules.least_bond) / (1 + (edge / rules.edge) ** 2)
+        bonds[way] = rules.bond * (rules.upright if way == 1 else 1) * share
+    bonds[:, -1] = bonds[0, :, 0] = bonds[2, :, -1] = 0
+    return bonds
+
+
+def settle(evidence: np.ndarray, bonds: np.ndarray, rules: Rules) -> np.ndarray:
+    """Each cell's belief, positive for foreground, after messages have gone down the picture and back up."""
+    belief, sent = evidence.astype(np.float64), np.zeros(bonds.shape)
+    for y in range(len(belief) - 1):
+        sent[:, y] = np.clip(rules.damping * belief[y], -bonds[:, y], bonds[:, y])
+        belief[y + 1] += sum(np.roll(sent[way, y], way - 1) for way in range(3))
+    for y in reversed(range(len(belief) - 1)):
+        below = np.stack([np.roll(belief[y + 1], 1 - way) for way in range(3)])
+        belief[y] += np.clip(rules.damping * below - sent[:, y], -bonds[:, y], bonds[:, y]).sum(axis=0)
+    return belief
+
+
+def fill_holes(mask: np.ndarray, largest: int) -> np.ndarray:
+    holes, _ = ndimage.label(ndimage.binary_fill_holes(mask) & ~mask)
+    return mask | ((holes > 0) & (np.bincount(holes.ravel())[holes] <= largest))
+
+
+def measure(picture: np.ndarray, background: np.ndarray, region: np.ndarray) -> tuple[float, float]:
+    """A region's outline score, and the correlation of its texture with the background's."""
+    both, votes = np.stack([picture, background]).astype(np.float64), []
+    for axis, way in ((0, -1), (0, 1), (1, -1), (1, 1)):
+        place, size = np.indices(region.shape)[axis], region.shape[axis]
+        fits = (np.minimum(place + 2 * way, place - way) >= 0) & (
+            np.maximum(place + 2 * way, place - way) < size
+        )
+        outer, inner = np.roll(both, -2 * way, axis + 2), np.roll(both, way, axis + 2)
+        new, old = np.maximum(np.abs(both - outer).sum(axis=1), np.abs(inner - outer).sum(axis=1))
+        votes += list(
+            ((new - old) / (new + old + regions.FAINT_EDGE))[region & fits & ~np.roll(region, -way, axis)]
+        )
+    g, h = (both[:, 1, :, 2:] - both[:, 1, :, :-2])[:, region[:, 2:] & region[:, 1:-1] & region[:, :-2]]
+    shared = np.sum(np.sqrt(np.abs(g * h)) * np.sign(g * h))
+    return sum(votes) / max(len(votes), 1), shared / (
+        np.sqrt(np.abs(g).sum() * np.abs(h).sum()) + regions.FAINT_EDGE
+    )
+
+
+def _sways(
+    picture: np.ndarray, background: np.ndarray, white: np.ndarray, limits: Limits, region: np.ndarray
+) -> bool:
+    """Whether most of a region has colours that are usual nearby. The middle of a run speaks for the run."""
+    match, unmatched = limits.small_match if region.sum() < 2 * limits.small else limits.match, 0
+    offsets = np.rint(regions.AROUND * limits.sway).astype(int)
+    for rows, columns in ndimage.find_objects(ndimage.label(region, [[0, 0, 0], [1, 1, 1], [0, 0, 0]])[0]):
+        y, x = rows.start, (columns.start + columns.stop) // 2
+        v, u = np.clip(offsets + np.array([y, x]), 0, np.array(region.shape) - 1).T
+        distances = np.linalg.norm(
+            whiten(picture[:, y, x, None] - 1.0 * background[:, v, u], white[:, v, u]), axis=0
+        )
+        unmatched += (columns.stop - columns.start) * (distances.min() >= match)
+    return unmatched <= limits.most_unmatched * region.sum()
+
+
+def classify(
+    picture: np.ndarray, background: np.ndarray, white: np.ndarray, limits: Limits, mask: np.ndarray
+) -> np.ndarray:
+    """The kind of region that each cell of the mask lies in."""
+    labels, n_regions = ndimage.label(mask, _CORNERS)
+    found = [labels == label for label in range(1, n_regions + 1)]
+    found = [region for region in found if region.sum() >= limits.speck]
+    swaying = [_sways(picture, background, white, limits, region) for region in found]
+    kinds = mask * np.uint8(regions.SPECK)
+    for region, sways in zip(found, swaying, strict=True):
+        (outline, texture), area = measure(picture, background, region), region.sum()
+        tests = {
+            regions.GHOST: outline < limits.ghost_outline,
+            regions.SWAY: sways or (sum(swaying) >= limits.gust and area < 2 * limits.small),
+            regions.LIGHT: texture > limits.same_texture and area >= limits.small,
+            regions.DOUBTFUL: outline < limits.object_outline,
+        }
+        kinds[region] = next((kind for kind, holds in tests.items() if holds), regions.OBJECT)
+    return kinds
+
+
+def keep_objects(
+    kinds: np.ndarray, now: int, watched: np.ndarray, limits: Limits
+) -> tuple[np.ndarray, np.ndarray]:
+    """The mask and objects of one frame: regions that are large and outlined, or in both frames beside it."""
+    before, here, after = (
+        kinds[min(max(now + step, 0), len(kinds) - 1)] >= regions.DOUBTFUL for step in (-1, 0, 1)
+    )
+    labels, _ = ndimage.label(here & watched, _CORNERS)
+    mask, objects = np.zeros_like(here), []
+    for label, (rows, columns) in enumerate(ndimage.find_objects(labels), start=1):
+        region = labels == label
+        clear = region.sum() >= limits.small and (kinds[now][region] == regions.OBJECT).all()
+        if clear or (before[region].any() and after[region].any()):
+            mask |= region
+            objects.append([rows.start, columns.start, rows.stop, columns.stop, region.sum()])
+    objects = sorted(objects, key=lambda box: -box[4]) + [[0] * 5] * regions.N_OBJECTS
+    return mask, np.array(objects[: regions.N_OBJECTS])
+
+
+def split(residuals: np.ndarray, limits: np.ndarray, most: float, masks: np.ndarray) -> np.ndarray:
+    """The outliers among (frame, y, x, channel) residuals: those in the mask, and those past their limit.
+
+    A row's limits are halved until the mean of what they leave out is `most` or less.
+    """
+    residuals = np.where(np.isfinite(residuals), residuals, 0)
+    sizes, limits = np.abs(residuals), np.broadcast_to(limits[..., None], residuals.shape).copy()
+    while (too_much := np.mean(sizes * (sizes <= limits), axis=(2, 3)) > most).any():
+        limits[too_much] /= 2
+    return np.where(masks[..., None] | (sizes > limits), residuals, 0)
+
+
+def trim_rims(outliers: np.ndarray, cells: np.ndarray, cell: int) -> np.ndarray:
+    """One frame's mask. A cell on a rim keeps the pixels with a good share of its largest outlier."""
+    height, width, _ = outliers.shape
+    sizes = np.pad(np.abs(outliers).sum(axis=2), [(0, -height % cell), (0, -width % cell)])
+    sizes = sizes.reshape(len(cells), cell, -1, cell)
+    strong = sizes >= RIM_SHARE * sizes.max(axis=(1, 3), keepdims=True)
+    inner = ndimage.binary_erosion(cells, border_value=1)
+    kept = cells[:, None, :, None] & (inner[:, None, :, None] | strong)
+    return kept.reshape(len(cells) * cell, -1)[:height, :width]
