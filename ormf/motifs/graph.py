@@ -74,7 +74,7 @@ def _fill_patterns(
             length = starts[chain[a] + 1] - starts[chain[a]]
             if length == 0:
                 continue
-            # The binary searches for all earlier nodes advance together, free of branches that would mispredict.
+            # The binary searches for all earlier nodes advance together, with no branch to mispredict.
             at[:a] = starts[chain[a]]
             while length > 1:
                 half = length // 2

@@ -1,15 +1,19 @@
 """Rebuild a graph: approximate the patterns of many chains, and average over each pair of nodes.
 
-Chains visit far more pairs than there are edges, too many to keep a sum for each. So the chains and their codes
-are kept instead, and the sums are formed for one node at a time.
+Chains visit far more pairs than there are edges, too many to keep a sum for each. So the chains and their
+codes are kept instead, and the sums are formed for one node at a time.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import cached_property
+
 import numpy as np
 from numba import njit
 
-from ormf.kernels.threads import limit_threads, run_ranges, serial_blas
+from ormf.kernels.rounds import on_threads
+from ormf.kernels.threads import run_ranges
 from ormf.motifs.coding import BATCH, Motifs
 from ormf.motifs.graph import Graph
 from ormf.motifs.sampling import walks_along
@@ -40,34 +44,46 @@ def sample_chains(graph: Graph, size: int, seed: int) -> np.ndarray:
 class Reconstruction:
     """The mean approximation of every pair of nodes that share a chain."""
 
-    def __init__(self, graph: Graph, motifs: Motifs, seed: int = 0) -> None:
+    def __init__(
+        self, graph: Graph, motifs: Motifs, seed: int = 0, report: Callable[[int, int], None] | None = None
+    ) -> None:
+        """`report` is told how many chains have been coded, and of how many."""
         self._graph = graph
         self.chains = sample_chains(graph, motifs.size, seed)
         self._codes = np.empty((len(self.chains), motifs.rank), np.float32)
 
-        def code_batches(first: int, last: int) -> None:
-            with limit_threads(1):
-                for start in range(first * BATCH, last * BATCH, BATCH):
-                    patterns = graph.patterns(self.chains[start : start + BATCH])
-                    self._codes[start : start + BATCH] = motifs.code(patterns)
+        def code(start: int) -> None:
+            self._codes[start : start + BATCH] = motifs.code(
+                graph.patterns(self.chains[start : start + BATCH])
+            )
 
-        with serial_blas():
-            run_ranges(code_batches, -(-len(self.chains) // BATCH))
+        for done, _ in enumerate(on_threads(code, range(0, len(self.chains), BATCH)), 1):
+            if report:
+                report(min(done * BATCH, len(self.chains)), len(self.chains))
         self._visits = _visits_by_node(self.chains, graph.n_nodes)
         self._atoms = np.ascontiguousarray(motifs.atoms.transpose(1, 0, 2))
+
+    @cached_property
+    def _counts(self) -> np.ndarray:
+        """How many pairs reach each multiple of 1 / `_BINS`."""
+        histogram = np.sum([part[3] for part in self._sweep(np.inf)], axis=0)
+        return np.cumsum(histogram[::-1])[::-1]
+
+    def count(self, threshold: float) -> int:
+        """How many pairs reach `threshold`, at most."""
+        return int(self._counts[int(threshold * _BINS)])
 
     def matching_threshold(self) -> float:
         """The threshold that keeps about as many pairs as the graph has edges, but no less than `LOWEST`.
 
         No fixed one serves: the best is 0.4 for a campus, and above 0.5 for a network of tight circles.
         """
-        histogram = np.sum([part[3] for part in self._sweep(np.inf)], axis=0)
         first = round(LOWEST * _BINS)
-        distance = np.abs(np.cumsum(histogram[::-1])[::-1][first:] - self._graph.n_edges)
+        distance = np.abs(self._counts[first:] - self._graph.n_edges)
         return float(first + np.median(np.flatnonzero(distance == distance.min())) // 1) / _BINS
 
     def above(self, threshold: float) -> tuple[np.ndarray, np.ndarray]:
-        """The pairs whose mean reaches `threshold`, in order and with the lower node first, and their means."""
+        """The pairs whose mean reaches `threshold`, sorted, with the lower node first; and their means."""
         parts = self._sweep(threshold)
         sources, targets, means = (np.concatenate([part[i] for part in parts]) for i in range(3))
         order = np.lexsort((targets, sources))
@@ -116,7 +132,7 @@ def _average(
     first: int,
     last: int,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Of the pairs whose lower node is in `first:last`: those kept, their means, and a histogram of all means.
+    """Of the pairs whose lower node is in `first:last`: those kept, their means, and a histogram of all.
 
     `atoms` is (node_a, atom, node_b).
     """

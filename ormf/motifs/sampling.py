@@ -54,7 +54,8 @@ class Pivot(Sampler):
 class Glauber(Sampler):
     """Redraw one node, chosen at random, from those that are linked to its neighbours in the chain.
 
-    All chains are equally probable, so most lie in the densest part of a graph. A sample is taken every k updates.
+    All chains are equally probable, so most lie in the densest part of a graph.
+    A sample is taken after every k updates.
     """
 
     def __init__(self, graph: Graph, size: int, seed: int = 0) -> None:

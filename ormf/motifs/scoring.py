@@ -1,9 +1,9 @@
 """Score pairs of nodes by the weight that the dictionary puts between them, in chains that hold both.
 
 The pair's own edge is taken out of the graph first. So it is never an edge of the chain, and one score serves
-for edges that may be missing and for edges that may be false. A random walk's chains hold a given pair too seldom
-to wait for, so they are drawn on the condition that they do, two or three steps apart, and weighted by how often
-that happens: the sum, over all such bridges, of 1 / (the product of the degrees of the nodes in between).
+for edges that may be missing and for edges that may be false. A random walk's chains hold a given pair too
+seldom to wait for, so they are drawn on the condition that they do, two or three steps apart, and weighted by
+how often that happens: the sum, over all such bridges, of 1 / (the product of the degrees in between).
 """
 
 from __future__ import annotations
@@ -13,14 +13,14 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
-from ormf.kernels.threads import limit_threads, run_ranges, serial_blas
+from ormf.kernels.rounds import on_threads
 from ormf.motifs.coding import BATCH, Motifs
 from ormf.motifs.graph import Graph
 
 SPANS = (2, 3)
 """Steps between the two nodes. A bipartite graph has only the odd span."""
 SPAN_WEIGHTS = (1.0, 0.2)
-"""Longer bridges say less, as in Katz's index. From 0.01 to 1, the AUC on three networks moved by under 0.008."""
+"""Longer bridges say less, as in Katz's index. From 0.01 to 1, three networks' AUC moved by under 0.01."""
 DRAWS = 8
 """Chains for each pair and span."""
 
@@ -71,13 +71,7 @@ def score_pairs(graph: Graph, motifs: Motifs, pairs: np.ndarray, seed: int = 0) 
         result.frequency[rows] = frequency
         result.approximation[rows][which, span] = np.vecdot(codes, entries[span]).mean(axis=1)
 
-    def score_batches(first: int, last: int) -> None:
-        with limit_threads(1):
-            for batch in range(first, last):
-                score_batch(slice(batch * step, (batch + 1) * step))
-
-    with serial_blas():
-        run_ranges(score_batches, -(-len(pairs) // step))
+    list(on_threads(score_batch, [slice(start, start + step) for start in range(0, len(pairs), step)]))
     return result
 
 

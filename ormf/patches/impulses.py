@@ -32,7 +32,7 @@ class Evidence:
         self._genuine = (
             is_low * noise.genuine[0][pattern(is_low)] - is_high * noise.genuine[1][pattern(is_high)]
         )
-        # Strokes of print are too sharp to be predicted, so a pattern that is nearly always genuine counts alone.
+        # Print is too sharp to be predicted, so a pattern that is nearly always genuine counts by itself.
         share = np.abs(self._genuine)
         self._print = 0.3 * np.square(share * share) * self._spikes / (1.01 - share)
 

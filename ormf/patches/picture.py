@@ -6,18 +6,16 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import TypeVar
 
 import numpy as np
 
-from ormf.kernels.threads import run_ranges, serial_blas
+from ormf.kernels.rounds import on_threads
 from ormf.patches import noise as measures
 from ormf.patches.holes import fill_smoothly
 from ormf.patches.prediction import FAINT, Predictor, stride
 from ormf.patches.restoration import cosine_dictionary, margin, restore
 
 Box = tuple[slice, slice]
-_Result = TypeVar("_Result")
 
 CROP = 64
 """The side of the crops that stand for the whole image while it is measured and learned from."""
@@ -32,18 +30,6 @@ def tiles(shape: Sequence[int], side: int) -> list[Box]:
         count = math.ceil(length / side)
         spans.append([slice(length * i // count, length * (i + 1) // count) for i in range(count)])
     return list(itertools.product(*spans))
-
-
-def _on_threads(work: Callable[[Box], _Result], boxes: list[Box]) -> list[_Result]:
-    results: dict[int, _Result] = {}
-
-    def run(start: int, stop: int) -> None:
-        for i in range(start, stop):
-            results[i] = work(boxes[i])
-
-    with serial_blas():
-        run_ranges(run, len(boxes))
-    return [results[i] for i in range(len(boxes))]
 
 
 class Picture:
@@ -72,19 +58,18 @@ class Picture:
             return measures.count_isolated(values, ~holes, scale)
 
         # Every pixel is counted, because the crops would miss rare impulses such as hot pixels.
-        counts = np.sum(_on_threads(count, tiles(self.image.shape, _COUNTING_TILE)), axis=0)
+        counts = np.sum(list(on_threads(count, tiles(self.image.shape, _COUNTING_TILE))), axis=0)
         return measures.with_genuine_extremes(measures.with_rates(scale, counts, self.image.shape[2]), crops)
 
     @cached_property
     def _screened(self) -> list[np.ndarray]:
         """The crops, in levels, less the impulses that show without a learned dictionary."""
         noise, cosines = self.noise, Predictor(cosine_dictionary(self.patch_size, self.image.shape[2]))
-        return _on_threads(
-            lambda box: restore(*self._cut(box), noise, cosines, passes=1).values / noise.level, self._crops
-        )
+        pieces = on_threads(lambda box: restore(*self._cut(box), noise, cosines, passes=1), self._crops)
+        return [piece.values / noise.level for piece in pieces]
 
     def patches(self, start: int, stop: int) -> np.ndarray:
-        """Samples `start:stop` of an endless series of screened patches, centred and scaled, one in each row."""
+        """Samples `start:stop` of an endless series of screened patches, centred and scaled, as rows."""
         crops, size = self._screened, self.patch_size
         bits = np.random.PCG64(self.seed)
         draws = np.random.Generator(bits.advance(3 * start)).random((stop - start, 3))
@@ -96,10 +81,17 @@ class Picture:
         rows = (patches - patches.mean(axis=(1, 2), keepdims=True)).reshape(-1, math.prod(patches.shape[1:]))
         return rows / (np.linalg.norm(rows, axis=1, keepdims=True) + FAINT * math.sqrt(rows.shape[1]))
 
-    def restored(self, dictionary: np.ndarray, tile_side: int, rebuild: bool = False) -> np.ndarray:
+    def restored(
+        self,
+        dictionary: np.ndarray,
+        tile_side: int,
+        rebuild: bool = False,
+        report: Callable[[int, int], None] | None = None,
+    ) -> np.ndarray:
         """The image without its impulses and holes, or with `rebuild`, every pixel as the dictionary has it.
 
         Tiles overlap by all that has a bearing on a pixel, so `tile_side` does not change the result.
+        `report` is told how many tiles are done, and of how many.
         """
         noise, predictor, result = self.noise, Predictor(dictionary), np.empty_like(self.image)
         reach, step = margin(predictor.size), stride(predictor.size, self.image.shape[2])
@@ -116,5 +108,8 @@ class Picture:
             inner = values[box[0].start - top : box[0].stop - top, box[1].start - left : box[1].stop - left]
             result[box] = np.clip(np.rint(inner), noise.low, noise.high)
 
-        _on_threads(restore_tile, tiles(self.image.shape, tile_side))
+        boxes = tiles(self.image.shape, tile_side)
+        for done, _ in enumerate(on_threads(restore_tile, boxes), 1):
+            if report:
+                report(done, len(boxes))
         return result

@@ -113,8 +113,9 @@ def _accumulate(
                 diagonal[lane] += ignored[batch[lane] + offsets[i]]
         _factorize(covariance, n)
         _apply_inverse(covariance, x, qx, q)
-        for i in range(n):
-            for lane in range(len(batch)):
+        # Patch by patch, so that the order of the sums does not depend on where a batch starts.
+        for lane in range(len(batch)):
+            for i in range(n):
                 at, scale = batch[lane] + offsets[i], length[lane]
                 variance = max(one / q[i, lane] - ignored[at], misfit) * scale * scale
                 weight = one / variance

@@ -194,7 +194,7 @@ def _read(
     alone = len(ends) > 2 and not layout.header and found.pairs[1:].min() > 1
     if alone and not _are_numbers(found.labels[:2]):
         found.notes.append(
-            f"The first row of {name} is taken as a pair of nodes; if it is a header, write it as source,target"
+            f"The first row of {name} is taken as two nodes; if it is a header, write it as source,target"
         )
     return found
 
