@@ -1,0 +1,1 @@
+"""A result in words and pictures: the HTML page, and the plots that it shares with notebooks."""

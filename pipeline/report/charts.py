@@ -1,0 +1,194 @@
+"""Charts over samples, minibatches and versions."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+
+from ormf.pipeline.report import style
+from ormf.pipeline.report.pictures import colour_bar, draw_plane, scale_of
+from ormf.pipeline.report.series import Codes, Envelope, Scores, spread
+from ormf.pipeline.report.stored import Stored, as_labels
+from ormf.pipeline.report.style import BLUE, RED, Chart, head, percent, plain
+from ormf.pipeline.report.views import is_ordered
+
+_MOST_CODES = 6
+_MOST_MAPPED = 2**22
+_FEW_POINTS = 60
+
+
+def _sample_axis(panel: Any, stored: Stored, samples: np.ndarray) -> np.ndarray:
+    """Label the horizontal axis, and return where `samples` lie on it."""
+    dim = next(iter(stored.samples))
+    names = stored.coordinates(dim) if stored.line == 1 else []
+    if not names:
+        panel.set_xlabel(plain(dim if stored.line == 1 else "sample"))
+        panel.xaxis.set_major_locator(MaxNLocator(integer=True))
+        return samples
+    panel.set_xlabel(plain(stored.titled(names[0])))
+    values = stored.coordinate(names[0], samples)
+    if not is_ordered(values[np.unique(samples, return_index=True)[1]]):
+        steps = np.array(spread(stored.n_samples, 5))
+        panel.set_xticks(steps, [plain(each, 22) for each in as_labels(stored.coordinate(names[0], steps))])
+        return samples
+    if values.dtype.kind == "M":
+        panel.xaxis_date()
+        panel.xaxis.set_major_locator(AutoDateLocator())
+        panel.xaxis.set_major_formatter(ConciseDateFormatter(panel.xaxis.get_major_locator()))
+    return values
+
+
+def _series(panel: Any, x: np.ndarray, envelope: Envelope, column: int = 0, colour: str = BLUE) -> None:
+    if envelope.is_thinned:
+        low, high = envelope.low[:, column], envelope.high[:, column]
+        panel.fill_between(x, low, high, color=colour, alpha=0.4, linewidth=0.7)
+    marker = "o" if len(x) <= _FEW_POINTS else ""
+    panel.plot(x, envelope.mean[:, column], color=colour, linewidth=1, marker=marker, markersize=3)
+
+
+def _thinning(envelope: Envelope) -> str:
+    each = round(envelope.length / max(envelope.n_bins, 1))
+    return f" The band spans the least and greatest of every {max(each, 2):,} or so." * envelope.is_thinned
+
+
+def _is_mapped(stored: Stored) -> bool:
+    """Whether the samples lie on a plane, as the pixels of a scene do."""
+    return len(stored.samples) == 2 and min(stored.samples.values()) > 1 and stored.n_samples <= _MOST_MAPPED
+
+
+def _sample_maps(stored: Stored, maps: dict[str, np.ndarray]) -> Chart:
+    columns = min(len(maps), 3 if len(maps) != 4 else 2)
+    rows, (down, across) = math.ceil(len(maps) / columns), stored.samples.values()
+    chart = Chart(rows * (3.2 * np.clip(down / across, 0.25, 1.5) + 1))
+    panels = chart.grid(rows, columns)
+    ticks = [stored.coordinate(dim) for dim in stored.samples if dim in stored.coordinates(dim)]
+    ticks = ticks if len(ticks) == 2 and all(map(is_ordered, ticks)) else []
+    for panel in panels.flat[len(maps) :]:
+        panel.remove()
+    for panel, (title, values) in zip(panels.flat, maps.items(), strict=False):
+        head(panel, title)
+        colour_bar(chart, draw_plane(panel, values, ticks, *scale_of(values)), panel)
+        panel.set(**dict(zip(("ylabel", "xlabel"), map(plain, stored.samples), strict=True)))
+    return chart
+
+
+def draw_scores(stored: Stored, scores: Scores) -> Chart:
+    chart, envelope = Chart(2.5), scores.envelope
+    panel = chart.grid(1)[0, 0]
+    x = _sample_axis(panel, stored, np.array([*envelope.positions, *(each for each, _ in scores.unusual)]))
+    _series(panel, x[: envelope.n_bins], envelope)
+    for number, (at, (_, score)) in enumerate(zip(x[envelope.n_bins :], scores.unusual, strict=True), 1):
+        panel.plot([at], [score], "o", color=RED, markersize=4)
+        panel.annotate(number, (at, score), (4, 2), textcoords="offset points", color=RED, fontsize=9)
+    panel.set_ylabel("outlier score")
+    panel.margins(x=0.015, y=0.12)
+    panel.set_ylim(bottom=0)
+    chart.caption = (
+        "How far each sample is from its low-rank part, in noise levels. The numbers mark the most unusual."
+        + _thinning(envelope)
+    )
+    return chart
+
+
+def draw_codes(stored: Stored, codes: Codes) -> Chart:
+    order = np.argsort(-codes.usage, kind="stable")[:_MOST_CODES].tolist()
+    if _is_mapped(stored):
+        chart = _sample_maps(stored, {f"Atom {atom}": stored["codes"][..., atom] for atom in order})
+    else:
+        chart = Chart(0.85 * len(order) + 0.6)
+        panels = chart.grid(len(order), sharex=True)[:, 0]
+        x = _sample_axis(panels[-1], stored, codes.envelope.positions)
+        for panel, atom in zip(panels, order, strict=True):
+            _series(panel, x, codes.envelope, atom)
+            panel.set_ylabel(f"Atom {atom}")
+            panel.locator_params(axis="y", nbins=3)
+            panel.margins(x=0.015)
+        chart.align_ylabels()
+        chart.caption = _thinning(codes.envelope)
+        chart.caption += " Evenly spaced stretches were read, and the gaps were not." * codes.is_partial
+    chart.caption = (
+        "How much of each atom is in each sample"
+        + (f", for the {len(order)} most used atoms." if len(order) < stored.rank else ".")
+        + chart.caption
+        + " A code belongs to its version of the dictionary, so it may jump where a new one begins."
+        * (stored.record.position.versions > 1)
+    )
+    return chart
+
+
+def draw_usage(usage: np.ndarray) -> Chart:
+    chart = Chart(1.8)
+    panel = chart.grid(1)[0, 0]
+    panel.stairs(np.sort(usage)[::-1], fill=True, color=BLUE)
+    panel.set(xlabel="atoms, the most used first", ylabel="use", xlim=(0, len(usage)))
+    panel.yaxis.set_major_formatter(PercentFormatter(1))
+    chart.caption = (
+        f"Each atom's share of the sum of squared codes. The most used has {percent(usage.max())}."
+    )
+    return chart
+
+
+def draw_learning(stored: Stored, curves: dict[str, Envelope]) -> Chart:
+    is_video, chart = stored.record.kind == "video", Chart(2.2)
+    titles = {
+        "loss": "Loss",
+        "dictionary_change": "Change of the background" if is_video else "Movement of the atoms",
+        "outlier_share": "Covered by objects" if is_video else "Entries rejected",
+    }
+    if stored.is_drawn:
+        del titles["outlier_share"]
+    for panel, (name, title) in zip(chart.grid(1, len(titles))[0], titles.items(), strict=True):
+        head(panel, title)
+        _series(panel, curves["learned_samples"].mean[:, 0], curves[name])
+        panel.set_xlabel("frames learned" if is_video else "samples learned")
+        panel.update_datalim([(0, 0)])
+        panel.autoscale_view()
+        panel.set(xlim=(0, None), ylim=(0, None))
+        panel.xaxis.set_major_formatter(EngFormatter(sep=""))
+        if name != "loss":
+            panel.yaxis.set_major_formatter(PercentFormatter(1))
+    chart.caption = (
+        "One point for each segment of the video."
+        if is_video
+        else "One point for each minibatch. Once learning has settled, the loss is level and the atoms barely move."
+    ) + _thinning(curves["loss"])
+    return chart
+
+
+def draw_rank(stored: Stored) -> Chart:
+    evidence, chart = np.array(stored.record.details["rank_evidence"], float), Chart(2.2)
+    panel, numbers = chart.grid(1)[0, 0], np.arange(1, len(evidence) + 1)
+    panel.axhline(1, color=style.MUTED, linewidth=0.8, linestyle="--", label="noise alone")
+    for part, colour, label in (
+        (numbers <= stored.rank, BLUE, "kept"),
+        (numbers > stored.rank, RED, "left out"),
+    ):
+        panel.plot(numbers[part], evidence[part], "o", color=colour, markersize=4, label=label)
+    panel.set(yscale="log", xlabel="pattern", ylabel="strength")
+    panel.tick_params(which="minor", left=False, labelleft=False)
+    panel.xaxis.set_major_locator(MaxNLocator(integer=True))
+    panel.legend(frameon=False, fontsize=8, ncols=3)
+    chart.caption = (
+        "The strength of each pattern in the samples from which learning began, where noise reaches 1."
+    )
+    return chart
+
+
+def draw_drift(stored: Stored, drift: dict[int, float]) -> Chart:
+    chart = Chart(2.0)
+    panel = chart.grid(1)[0, 0]
+    panel.vlines(list(drift), 0, list(drift.values()), color=BLUE, linewidth=1)
+    panel.plot(list(drift), list(drift.values()), "o", color=BLUE, markersize=4)
+    panel.set(xlabel="version", ylabel="drift", xlim=(0, stored.record.position.versions), ylim=(0, None))
+    panel.xaxis.set_major_locator(MaxNLocator(integer=True))
+    panel.yaxis.set_major_formatter(PercentFormatter(1))
+    chart.caption = (
+        "The part of the earlier low-rank data that each new version of the dictionary cannot express."
+    )
+    if len(drift) < stored.record.position.versions - 1:
+        chart.caption += f" It was measured for {len(drift)} of {stored.record.position.versions:,} versions."
+    return chart

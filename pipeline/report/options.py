@@ -1,0 +1,10 @@
+"""The options of `ormf report`."""
+
+from dataclasses import dataclass
+
+from ormf.pipeline.options import Options, option
+
+
+@dataclass(frozen=True)
+class ReportOptions(Options):
+    unusual: int = option(5, "how many of the most unusual samples to show (default: 5)", "N")

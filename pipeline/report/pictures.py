@@ -1,0 +1,252 @@
+"""Atoms and samples, drawn as what they are: pictures, maps, motifs, curves or named weights."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from matplotlib.collections import LineCollection
+
+from ormf.errors import OrmfError
+from ormf.pipeline.output_files import Location, checked_output, replacing
+from ormf.pipeline.report import style
+from ormf.pipeline.report.series import Envelope, read_scores
+from ormf.pipeline.report.stored import Stored, as_labels
+from ormf.pipeline.report.style import BLUE, RED, Chart, head, limits, percent, plain
+from ormf.pipeline.report.views import Split, View
+
+_MOST_ATOMS = {"picture": 24, "map": 12, "motif": 30, "line": 12, "bars": 9}
+_MOST_PATCHES = 256
+_ATOM_BARS, _SAMPLE_BARS = 12, 8
+_PANELS_MARK = "ormf panels"
+_ATOM_CAPTIONS = {
+    "picture": "Each atom is a picture, on a scale of its own.",
+    "map": "Each atom is a map, on a scale of its own. Grey marks where there is no data.",
+    "motif": "Each motif is a chain of nodes, set on a circle from the top clockwise. The darker a line, the "
+    "more the motif joins those two nodes.",
+    "line": "Each atom is a curve over the features.",
+    "bars": "Each atom is a weight for each feature; the largest are shown.",
+}
+
+
+def _aspect(view: View, values: np.ndarray) -> float:
+    """Height over width of a panel."""
+    if view.form in ("picture", "map"):
+        return float(np.clip(values.shape[0] / values.shape[1], 0.25, 1.5))
+    return {"motif": 1.0, "line": 0.45, "bars": 0.06 * min(len(values), _ATOM_BARS) + 0.1}[view.form]
+
+
+def draw_plane(
+    panel: Any, values: np.ndarray, ticks: list[Any], colours: Any, low: float, high: float
+) -> Any:
+    """A map if `ticks` holds the coordinates down and across, and otherwise a picture."""
+    shape = "equal" if 0.2 < values.shape[0] / values.shape[1] < 5 else "auto"
+    if ticks:
+        panel.set_box_aspect(np.clip(values.shape[0] / values.shape[1], 0.25, 1.5))
+        return panel.pcolormesh(*ticks[::-1], values, cmap=colours, vmin=low, vmax=high, rasterized=True)
+    panel.set(xticks=[], yticks=[])
+    panel.spines[:].set_visible(True)
+    if values.ndim == 3:
+        return panel.imshow(np.nan_to_num((values - low) / (high - low)).clip(0, 1), aspect=shape)
+    return panel.imshow(values, cmap=colours, vmin=low, vmax=high, aspect=shape)
+
+
+def _plane(panel: Any, view: View, values: np.ndarray, colours: Any, low: float, high: float) -> Any:
+    return draw_plane(panel, values, view.ticks if view.form == "map" else [], colours, low, high)
+
+
+def scale_of(values: Any, positive: Any = style.POSITIVE) -> tuple[Any, float, float]:
+    """Colours and their range: about 0 for what has both signs."""
+    low, high = limits(values)
+    if min(-low, high) > 0.1 * max(-low, high):
+        return style.SIGNED, -max(-low, high), max(-low, high)
+    return positive, low, high
+
+
+def _scale(view: View, values: Any) -> tuple[Any, float, float]:
+    return scale_of(values, style.POSITIVE if view.form == "map" else style.GREY)
+
+
+def colour_bar(chart: Chart, image: Any, panels: Any, units: str = "") -> None:
+    bar = chart.colorbar(image, ax=panels, location="bottom", aspect=30 * np.size(panels), shrink=0.8)
+    bar.ax.tick_params(labelsize=8, labelcolor=style.MUTED, color=style.RULE)
+    bar.ax.spines[:].set_visible(False)
+    bar.set_label(plain(units), size=8, color=style.MUTED)
+
+
+def _line(panel: Any, view: View, values: np.ndarray, colour: str) -> None:
+    envelope = Envelope(len(values))
+    envelope.add(0, values)
+    x = envelope.positions if view.ticks[0] is None else view.ticks[0][envelope.positions]
+    if envelope.is_thinned:
+        panel.fill_between(x, envelope.low[:, 0], envelope.high[:, 0], color=colour, linewidth=0.6)
+    else:
+        panel.plot(x, values, color=colour, linewidth=1.1)
+
+
+def _bars(panel: Any, view: View, values: np.ndarray, chosen: np.ndarray, colour: Any) -> None:
+    ticks, dim = [*view.ticks, None][0], [*view.dims, "value"][0]
+    names = [f"{dim} {each}" for each in chosen] if ticks is None else as_labels(ticks[chosen])
+    panel.barh(range(len(chosen)), np.nan_to_num(values[chosen]), color=colour, height=0.7)
+    panel.set_yticks(range(len(chosen)), [plain(name, 24) for name in names])
+    panel.set_ylim(len(chosen) - 0.5, -0.5)
+    panel.tick_params(axis="y", length=0, labelcolor=style.INK)
+    panel.axvline(0, color=style.RULE, linewidth=0.8)
+
+
+def _motif(panel: Any, weights: np.ndarray) -> None:
+    turns = 2 * np.pi * np.arange(len(weights)) / (len(weights) + 1)
+    nodes, weights = np.c_[np.sin(turns), np.cos(turns)], np.nan_to_num(weights)
+    pairs = np.argwhere(np.triu(weights, 1) > 0.1 * weights.max())
+    strengths = weights[tuple(pairs.T)] / (weights.max() or 1)
+    colours = [(BLUE, each) for each in strengths.clip(0, 1).tolist()]
+    panel.add_collection(LineCollection(list(nodes[pairs]), colors=colours, linewidths=0.4 + strengths))
+    panel.plot(*nodes.T, "o", color=style.INK, markersize=2.2)
+    panel.set(xlim=(-1.1, 1.1), ylim=(-1.1, 1.1), aspect="equal", xticks=[], yticks=[])
+    panel.set_axis_off()
+
+
+def _largest(sizes: np.ndarray, count: int) -> np.ndarray:
+    """All in their own order, if they are few."""
+    return (
+        np.argsort(-np.nan_to_num(sizes), kind="stable")[:count]
+        if len(sizes) > count
+        else np.arange(len(sizes))
+    )
+
+
+def _name_axes(panels: np.ndarray, view: View) -> None:
+    if view.form in ("map", "line"):
+        for panel in panels[-1]:
+            panel.set_xlabel(plain(view.axis_title(-1)))
+    for panel in panels[:, 0] if view.form == "map" else ():
+        panel.set_ylabel(plain(view.axis_title(0), 24))
+
+
+def _patch_sheet(view: View, order: list[int]) -> Chart:
+    atoms = np.stack(view.atoms(order))
+    columns = min(len(atoms), 16)
+    rows, side = math.ceil(len(atoms) / columns), atoms.shape[1] + 1
+    sheet = np.ones((rows * side - 1, columns * side - 1, 3))
+    for place, atom in enumerate(np.nan_to_num(atoms)):
+        top, left = place // columns * side, place % columns * side
+        shade = 0.5 + 0.5 * np.atleast_3d(atom) / (np.abs(atom).max() or 1)
+        sheet[top : top + side - 1, left : left + side - 1] = shade
+    chart = Chart(style.WIDTH * rows / 16 + 0.1)
+    panel = chart.grid(1)[0, 0]
+    panel.imshow(sheet, interpolation="none")
+    panel.set_axis_off()
+    chart.caption = "Each atom is a small patch, with mid-grey for 0. The most used come first, row by row."
+    return chart
+
+
+def draw_atoms(view: View, usage: np.ndarray) -> Chart:
+    stored, order = view.stored, np.argsort(-usage, kind="stable").tolist()
+    if stored.record.kind == "image":
+        return _patch_sheet(view, order[:_MOST_PATCHES])
+    order = order[: _MOST_ATOMS[view.form]]
+    atoms = view.atoms(order)
+    columns = {"picture": 4, "motif": 6}.get(view.form, 3)
+    columns = 2 if len(order) in (1, 2, 4) and view.form != "motif" else columns
+    rows = math.ceil(len(order) / columns)
+    chart = Chart(rows * (min(style.WIDTH / columns, 4) * _aspect(view, atoms[0]) + 0.25) + 0.4)
+    chart.is_photographic = view.form == "picture"
+    panels = chart.grid(rows, columns, sharex=view.form == "map", sharey=view.form == "map")
+    _name_axes(panels, view)
+    for panel in panels.flat[len(order) :]:
+        panel.remove()
+    for place, (panel, number, atom) in enumerate(zip(panels.flat, order, atoms, strict=False)):
+        head(panel, f"{'Motif' if view.form == 'motif' else 'Atom'} {number} · {percent(usage[number])}")
+        if view.form == "motif":
+            _motif(panel, atom)
+        elif view.form == "line":
+            _line(panel, view, atom, BLUE)
+        elif view.form == "bars":
+            chosen = _largest(np.abs(atom), _ATOM_BARS)
+            _bars(panel, view, atom, chosen, [BLUE if weight < 0 else RED for weight in atom[chosen]])
+        else:
+            _plane(panel, view, atom, *_scale(view, atom))
+            panel.tick_params(labelbottom=place + columns >= len(order))
+    sentences = [
+        _ATOM_CAPTIONS[view.form],
+        "Red is above 0 and blue below."
+        * (atoms[0].ndim == 2 and any(_scale(view, a)[1] == -_scale(view, a)[2] for a in atoms)),
+        "Beside each is its use: its share of the sum of squared codes.",
+        f"These are the {len(order)} most used of {stored.rank}." * (len(order) < stored.rank),
+        view.left_out,
+    ]
+    chart.caption = " ".join(filter(None, sentences))
+    return chart
+
+
+def _split_planes(chart: Chart, panels: np.ndarray, view: View, split: Split) -> None:
+    stored = view.stored
+    is_photograph = view.form == "picture" and stored.record.input["dtype"] == "uint8"
+    if is_photograph and (stored.record.kind == "video" or split.input.ndim == 3):
+        colours, low, high = style.GREY, 0.0, 255.0
+    else:
+        colours, low, high = _scale(view, [split.input, split.low_rank])
+    for panel, values in zip(panels, (split.input, split.low_rank), strict=False):
+        image = _plane(panel, view, values, colours, low, high)
+    outliers = np.atleast_3d(split.outliers)
+    outliers = np.take_along_axis(outliers, np.abs(outliers).argmax(axis=2, keepdims=True), 2)[..., 0]
+    most = limits(np.r_[0, np.abs(outliers[outliers != 0])], 5 * chart.is_photographic)[1]
+    marks = _plane(panels[2], view, outliers, style.SIGNED, -most, most)
+    if not chart.is_photographic:
+        if split.input.ndim == 2:
+            colour_bar(chart, image, panels[:2], stored.units)
+        colour_bar(chart, marks, panels[2], stored.units)
+
+
+def draw_split(view: View, split: Split) -> Chart:
+    """Input, low-rank part and outliers, side by side."""
+    is_video, parts = view.stored.record.kind == "video", (split.input, split.low_rank, split.outliers)
+    aspect = _aspect(view, split.input[:_SAMPLE_BARS] if view.form == "bars" else split.input)
+    chart = Chart(3.25 * aspect + (0.35 if is_video else 1.1 if view.form in ("map", "picture") else 0.5))
+    chart.is_photographic = is_video
+    panels = chart.grid(1, 3, sharey=view.form != "line")
+    _name_axes(panels, view)
+    regular = "Background" if is_video else "Low-rank part"
+    first = "Input" if split.is_true_input else f"{regular} + outliers"
+    for panel, title in zip(panels[0], (first, regular, "Outliers"), strict=True):
+        head(panel, title)
+    if view.form in ("picture", "map", "motif"):
+        _split_planes(chart, panels[0], view, split)
+        return chart
+    panels[0, 1].sharex(panels[0, 0]) if view.form == "bars" else panels[0, 1].sharey(panels[0, 0])
+    misfit = np.where(split.outliers != 0, np.abs(split.outliers), 0) + np.abs(split.input - split.low_rank)
+    for panel, values, colour in zip(panels[0], parts, (style.MUTED, BLUE, RED), strict=True):
+        if view.form == "line":
+            _line(panel, view, values, colour)
+        else:
+            _bars(panel, view, values, _largest(misfit, _SAMPLE_BARS), colour)
+    if view.stored.units:
+        (panels[0, 0].set_ylabel if view.form == "line" else panels[0, 0].set_xlabel)(
+            plain(view.stored.units)
+        )
+    return chart
+
+
+def draw_sample(stored: Stored, sample: int | None = None, side: int = 480) -> Chart:
+    """One sample, by default the most unusual."""
+    if sample is None:
+        sample = [*read_scores(stored, 1).unusual, (0, 0.0)][0][0]
+    if not 0 <= sample < stored.n_samples:
+        raise OrmfError(
+            f"There is no sample {sample}: {stored.name} holds {stored.n_samples:,}, counted from 0."
+        )
+    view = View(stored, side)
+    with stored.input() as source:
+        return draw_split(view, view.split(sample, source))
+
+
+def save_panels(result_path: Location, png_path: Location, frame: int | None = None) -> None:
+    """One picture of a frame's input, background and outliers. By default the frame is the most unusual."""
+    stored = Stored.at(result_path)
+    path = checked_output(png_path, [stored.place.url], lambda head: _PANELS_MARK.encode() in head)
+    chart = draw_sample(stored, frame, side=640)
+    for panel in chart.axes[:3]:
+        panel.set_title(panel.get_title("left"), loc="left", fontsize=12, color=style.INK, y=1)
+    with replacing(path) as file:
+        file.write(chart.encoded("png", metadata={"Software": _PANELS_MARK}))

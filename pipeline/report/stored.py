@@ -1,0 +1,190 @@
+"""A result as of one commit, read a piece at a time: its arrays, its labels, and the input behind it."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from ormf.errors import OrmfError
+from ormf.pipeline import continuity
+from ormf.pipeline.output_files import Location
+from ormf.pipeline.overlap import batches
+from ormf.pipeline.sources import Source, open_source
+from ormf.pipeline.store.places import Place, place_of
+from ormf.pipeline.store.record import Record, require_record
+from ormf.pipeline.verification import input_of, mismatched_samples
+from ormf.video.events import link_events
+
+_BLOCK_VALUES = 2**20
+_TOUCHED_CHECKED = 4
+_MOST_CHANNELS = 4
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Samples are numbered in C order. A line is one step along the first sample dimension."""
+
+    place: Place
+    record: Record
+
+    @classmethod
+    def at(cls, location: Location) -> Stored:
+        place = place_of(location)
+        return cls(place, require_record(place))
+
+    def __getitem__(self, name: str) -> Any:
+        return self.record.array(self.place, name).open()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.record.arrays
+
+    def sizes(self, name: str) -> dict[str, int]:
+        metadata = self.record.arrays[name]
+        return dict(zip(metadata["dimension_names"], metadata["shape"], strict=True))
+
+    @property
+    def name(self) -> str:
+        return self.place.label.rstrip("/").replace("\\", "/").rsplit("/", 1)[-1]
+
+    @property
+    def samples(self) -> dict[str, int]:
+        return self.sizes("outlier_score")
+
+    @property
+    def features(self) -> dict[str, int]:
+        return dict(list(self.sizes("dictionary_history").items())[2:])
+
+    @property
+    def n_samples(self) -> int:
+        return math.prod(self.samples.values())
+
+    @property
+    def n_lines(self) -> int:
+        return next(iter(self.samples.values()))
+
+    @property
+    def line(self) -> int:
+        return math.prod(list(self.samples.values())[1:])
+
+    @property
+    def rank(self) -> int:
+        return self.sizes("codes")["atom"]
+
+    @property
+    def units(self) -> str:
+        return str(self.record.arrays["outliers"]["attributes"].get("units", ""))
+
+    @property
+    def is_drawn(self) -> bool:
+        """Whether the samples were drawn at random, so that their order means nothing."""
+        return self.record.kind in ("image", "network")
+
+    @property
+    def holds_pictures(self) -> bool:
+        shape = tuple(self.features.values())
+        return len(shape) == 2 or (len(shape) == 3 and shape[2] <= _MOST_CHANNELS)
+
+    def index(self, sample: int) -> tuple[int, ...]:
+        return tuple(map(int, np.unravel_index(sample, tuple(self.samples.values()))))
+
+    def blocks(self, name: str, first_line: int = 0) -> list[slice]:
+        """Ranges of lines that end on the chunks of a variable, and are small enough to read at once."""
+        array = self.record.array(self.place, name)
+        chunk = array.chunks[0]
+        step = chunk * max(_BLOCK_VALUES // (chunk * math.prod(array.shape[1:])), 1)
+        return [slice(*each) for each in batches(first_line, self.n_lines, step)]
+
+    def first_line_of(self, version: int) -> int:
+        """Versions never fall from one sample to the next."""
+        versions, rest = self["dictionary_version"], (0,) * (len(self.samples) - 1)
+        return bisect_left(range(self.n_lines), version, key=lambda line: versions[(line, *rest)])
+
+    def coordinates(self, dim: str) -> list[str]:
+        """The names of what labels the steps along `dim`, its own coordinate first."""
+        names = [dim, *self.record.coordinates.split()]
+        return [name for name in names if name in self and list(self.sizes(name)) == [dim]]
+
+    def coordinate(self, name: str, steps: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """Numbers, dates, or objects that stand for text."""
+        values, attrs = np.asarray(self[name].oindex[steps]), self.record.arrays[name]["attributes"]
+        if values.dtype.kind not in "biuf":
+            return values.astype(object)
+        if not len(values) or not attrs.keys() & {"calendar", "dtype"}:
+            return values
+        encoded = xr.Dataset({"values": ("step", values, attrs)})
+        return np.asarray(xr.decode_cf(encoded, mask_and_scale=False)["values"].values)
+
+    def titled(self, name: str) -> str:
+        units = self.record.arrays[name]["attributes"].get("units", "") if name in self else ""
+        is_plain = units and not self.record.arrays[name]["attributes"].keys() & {"calendar", "dtype"}
+        return f"{name} ({str(units).replace('_', ' ')})" if is_plain else name
+
+    def label(self, sample: int) -> str:
+        """Such as "time 1998-01-15" or "frame 40, time 1.6 s"."""
+        words = []
+        for dim, step in zip(self.samples, self.index(sample), strict=True):
+            names = self.coordinates(dim)[:1]
+            words += [f"{dim} {step}"] * (names != [dim])
+            for name in names:
+                (text,) = as_labels(self.coordinate(name, slice(step, step + 1)))
+                words.append(f"{name} {text}" + " s" * self.titled(name).endswith(" (s)"))
+        return ", ".join(words)
+
+    def events(self, first_frame: int = 0) -> dict[str, np.ndarray]:
+        """The columns of a video's table of events, in the order in which they began."""
+        if "objects" not in self:
+            raise OrmfError(
+                f"{self.place.label} has no events, which come from `ormf separate`; use its scores instead."
+            )
+        objects = self["objects"]
+        linked = link_events(objects[lines] for lines in self.blocks("objects", first_frame))
+        rows = ((e.start, e.end, e.left, e.top, e.right - e.left, e.bottom - e.top, e.size) for e in linked)
+        table = np.fromiter(rows, np.dtype((np.int64, 7)))
+        table = table[np.argsort(table[:, 0], kind="stable")]
+        ends = {"first": table[:, 0] + first_frame, "last": table[:, 1] + first_frame}
+        columns = {f"{end}_frame": frames for end, frames in ends.items()}
+        for name in self.coordinates(next(iter(self.samples))):
+            title = "frame_label" if name == "frame" else name
+            columns |= {f"{end}_{title}": self.coordinate(name, frames) for end, frames in ends.items()}
+        return columns | dict(zip(("x", "y", "width", "height", "pixels"), table[:, 2:].T, strict=True))
+
+    @contextmanager
+    def input(self) -> Iterator[Source | None]:
+        """The input, unless it is gone, has changed, or cannot be read a sample at a time."""
+        with ExitStack() as stack:
+            try:
+                source = self._open_input(stack)
+            except (OrmfError, OSError):
+                source = None
+            yield source
+
+    def _open_input(self, stack: ExitStack) -> Source | None:
+        record, location = self.record, input_of(self.record)
+        if location is None:
+            return None
+        parts, known = continuity.load_parts(self.place, record), record.input
+        source = stack.enter_context(
+            open_source(location, var=known["variable"], sample_dims=known["sample_dim"], known_parts=parts)
+        )
+        if source.needs_restaging:
+            return None
+        touched = np.array(continuity.check_input(record, parts, source, self.place.label), int)
+        touched = touched[touched < self.n_samples][:_TOUCHED_CHECKED]
+        return None if mismatched_samples(self.place, record, source, touched) else source
+
+
+def as_labels(values: np.ndarray) -> list[str]:
+    if values.dtype.kind == "M":
+        return [text.replace("T", " ") for text in np.datetime_as_string(values, unit="auto").tolist()]
+    if values.dtype.kind == "m":
+        return [f"{seconds:g} s" for seconds in (values / np.timedelta64(1, "s")).tolist()]
+    if values.dtype.kind == "f":
+        return [np.format_float_positional(value, 3 if abs(value) > 1 else 9, trim="-") for value in values]
+    return [str(value) for value in values.tolist()]

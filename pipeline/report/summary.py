@@ -1,0 +1,121 @@
+"""Whether a run worked, in a few plain sentences."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ormf.pipeline.figures import explained, outlier_share
+from ormf.pipeline.report.stored import Stored
+from ormf.pipeline.report.style import percent
+from ormf.video.settings import DEFAULT_RANK
+
+_SETTLED = 0.02  # the drift from which a run raises an alert
+_LAST_MINIBATCHES = 64
+_WORSE = 1.5
+_MANY_OUTLIERS = 0.25
+
+
+@dataclass(frozen=True)
+class Finding:
+    topic: str
+    value: str
+    words: str
+    is_warning: bool = False
+
+
+def _explained(stored: Stored) -> Finding:
+    if (share := explained(stored.record.totals)) is not None:
+        words = "of the sum of squares is in the low-rank part, with outliers set aside."
+        return Finding("Explained", percent(share), words, share < 0.5)
+    return Finding("Explained", "–", "Not measured: no sample but zeros has been encoded.")
+
+
+def _foreground(stored: Stored) -> Finding:
+    share = 1 - outlier_share(stored.record.totals)
+    return Finding("Explained", percent(share), "of the pixel values are left to the background.")
+
+
+def _outliers(stored: Stored) -> Finding:
+    if stored.is_drawn:
+        why = "Every edge counts." if stored.record.kind == "network" else "Impulses were taken out first."
+        return Finding("Outliers", "–", f"Not sought while learning. {why}")
+    share = outlier_share(stored.record.totals)
+    words = "of the entries are too far from the low-rank part to be noise."
+    if stored.record.kind == "video":
+        words = "of the pixel values are foreground, or otherwise far from the background."
+    if share > _MANY_OUTLIERS:
+        words += " With so many, the split is in doubt."
+    return Finding("Outliers", percent(share), words, share > _MANY_OUTLIERS)
+
+
+def _learning(stored: Stored) -> Finding:
+    record, count = stored.record, stored.record.position.minibatches
+    if "model" in record.settings or not count:
+        return Finding("Learning", "Frozen", "The dictionary of another result was applied as it stood.")
+    last = slice(max(count - _LAST_MINIBATCHES, 0), count)
+    changes, losses = (np.nan_to_num(stored[name][last]) for name in ("dictionary_change", "loss"))
+    if record.kind == "video":
+        if count == 1:
+            return Finding("Learning", "1 segment", "One background was learned for the whole video.")
+        words = f"The background is learned for each, and changed by {percent(changes[-1])} in the last."
+        return Finding("Learning", f"{count:,} segments", words)
+    tail = max(len(changes) // 8, 1)
+    change, loss = float(np.median(changes[-tail:])), float(np.median(losses[-tail:]))
+    if change > _SETTLED:
+        words = (
+            f"The last steps still moved the atoms by {percent(change)} each; more samples would change them."
+        )
+        return Finding("Learning", "Not settled", words, True)
+    if loss > _WORSE * np.median(losses) > 0:
+        words = f"The last samples had {loss / np.median(losses):.1f} times the usual loss; the data may be changing."
+        return Finding("Learning", "Not settled", words, True)
+    return Finding("Learning", "Settled", f"The last steps moved the atoms by only {percent(change)} each.")
+
+
+def _rank(stored: Stored) -> Finding:
+    record, rank, is_warning = stored.record, stored.rank, False
+    if "model" in record.settings:
+        words = "That is the rank of the dictionary that was applied."
+    elif record.kind == "video" and rank == DEFAULT_RANK:
+        words = "The usual rank for video; it was not chosen from the data."
+    elif stored.is_drawn:
+        words = "Set by the job or by --rank; it was not chosen from the data."
+    elif record.settings.get("rank"):
+        words = "Given with --rank; it was not chosen from the data."
+    elif rank >= record.plan["max_rank"]:
+        words, is_warning = "The most that was tried, so the data may hold more; try a higher --rank.", True
+    elif max(record.details["rank_evidence"], default=0) <= 1:
+        words, is_warning = "The least there can be: no pattern stood out from the noise.", True
+    else:
+        words = "Chosen from the data: so many patterns stood clearly above the noise."
+    return Finding("Rank", f"{rank:,}", words, is_warning)
+
+
+def findings(stored: Stored) -> list[Finding]:
+    first = _foreground if stored.record.kind == "video" else _explained
+    return [each(stored) for each in (first, _outliers, _learning, _rank)]
+
+
+def warnings_of(stored: Stored) -> list[str]:
+    record, position = stored.record, stored.record.position
+    alerts = [f"In the last run, {alert}." for run in record.runs[-1:] for alert in run["alerts"]]
+    if position.encoded < position.target or position.reencoded is not None:
+        done = position.encoded if position.reencoded is None else position.reencoded
+        alerts.append(
+            f"The job is unfinished, at {done:,} of {position.target:,} samples. Run it again to go on."
+        )
+    return alerts
+
+
+def subject(stored: Stored) -> str:
+    """What was split. Only the last part of the input's path is told, since a report gets passed around."""
+    record, (dim, *_) = stored.record, stored.samples
+    name = record.input["identity"].removesuffix(f"#{record.input['variable']}").replace("\\", "/")
+    name = name.rstrip("/").rsplit("/", 1)[-1] or "an array in memory"
+    what = record.input["attrs"].get("long_name") or record.input["variable"]
+    noun = {"video": "frames", "image": "patches", "network": "chains"}.get(record.kind, "samples")
+    features = " × ".join(f"{size:,} {name}" for name, size in stored.features.items()) or "one value"
+    along = f" along {dim}" * (record.kind == "matrix" and stored.line == 1 and dim != "sample")
+    return f"{stored.n_samples:,} {noun}{along} of {f'{what} in ' if what else ''}{name}, each {features}"
