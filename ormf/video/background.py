@@ -97,17 +97,19 @@ class Background:
 
     @cached_property
     def _regression(self) -> tuple[np.ndarray, ...]:
-        rank = len(self.usual)
-        per_noise = self.per_noise.ravel()[self.probes]
+        """For codes in grey levels, so that float32 holds the sums at any scale of the input."""
+        rank, level, per_noise = len(self.usual), self.grid.level, self.per_noise.ravel()[self.probes]
         atoms = np.zeros((3, -(-rank // 4) * 4, len(self.probes)), np.float32)
-        atoms[:, :rank] = (self.atoms.reshape(rank, 3, -1)[..., self.probes] * per_noise).transpose(1, 0, 2)
-        stiffness = _PRIOR_WEIGHT / np.maximum(self.spread, 1e-3 * self.grid.level) ** 2
-        return self.probes, per_noise, atoms, np.array(self.usual, np.float64), stiffness
+        atoms[:, :rank] = (self.atoms.reshape(rank, 3, -1)[..., self.probes] * level * per_noise).swapaxes(
+            0, 1
+        )
+        stiffness = _PRIOR_WEIGHT / np.maximum(self.spread / level, 1e-3) ** 2
+        return self.probes, per_noise, atoms, self.usual / level, stiffness
 
     def code(self, pictures: np.ndarray) -> np.ndarray:
         codes = np.empty((len(pictures), len(self.usual)), np.float32)
         fitting.fit_codes(pictures, self.grid.bias, *self._regression, codes)
-        return codes
+        return codes * np.float32(self.grid.level)
 
     def render(self, codes: np.ndarray, pictures: np.ndarray) -> np.ndarray:
         """The working pictures of the backgrounds, which also fill the gaps of `pictures`."""
@@ -120,7 +122,7 @@ class Background:
         grid, n_frames = self.grid, len(frames)
         codes, scores = np.empty((n_frames, len(self.usual)), np.float32), np.empty(n_frames, np.float32)
         kinds = np.empty((n_frames, *grid.shape), np.uint8)
-        atoms, white, regression = self.atoms, self.white, self._regression
+        atoms, white, _ = self.atoms, self.white, self._regression  # worked out once, not on each thread
         rules = labelling.RULES, regions.Limits.for_cells(grid.n_cells)
 
         def work(first: int, last: int) -> None:
@@ -133,7 +135,7 @@ class Background:
                     pictures[:] = frames[here]
                 else:
                     shrink_frames(frames[here], grid.cell, grid.gain, grid.bias, pictures)
-                fitting.fit_codes(pictures, grid.bias, *regression, codes[here])
+                codes[here] = self.code(pictures)
                 fitting.render(codes[here], atoms, grid.bias, grid.ceiling, pictures, backgrounds)
                 _label(pictures, backgrounds, white, *rules, scratch, kinds[here], scores[here])
 

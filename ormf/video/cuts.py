@@ -36,7 +36,7 @@ def likeness(thumbs: np.ndarray) -> np.ndarray:
 
 def _jumps(thumbs: np.ndarray) -> np.ndarray:
     """How much most of the picture changes from each thumbnail to the next."""
-    return np.median(np.abs(np.diff(thumbs, axis=0)), axis=(1, 2))
+    return np.median(np.abs(np.diff(thumbs.reshape(len(thumbs), -1), axis=0)), axis=1)
 
 
 def first_cut(

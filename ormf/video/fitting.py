@@ -19,8 +19,10 @@ GOOD_FIT = 0.7
 """The mean weight above which no second start is tried. A clean frame has about 0.9."""
 
 GAINS = np.geomspace(1 / 2, 2, 33).astype(np.float32)
-# A free fit can find agreement in the very object that hides the scene, so it has to win clearly.
+# A free fit can find agreement in the very object that hides the scene, so it has to win clearly,
+# and keep the codes after the first, which is the gain, within about 15 of their usual spreads.
 GAIN_HANDICAP, WIDE_HANDICAP = 0.05, 0.2
+MOST_STRAIN = 900.0
 
 _ZERO, _ONE = np.float32(0), np.float32(1)
 
@@ -134,7 +136,11 @@ def fit_codes(
             for wide in (False, True):
                 other = usual * (1.0 if wide else _best_gain(values, atoms, usual))
                 other_agreement = _reweight(values, atoms, usual, stiffness, WIDE if wide else NARROW, other)
-                if other_agreement > agreement + (WIDE_HANDICAP if wide else GAIN_HANDICAP):
+                strain = 0.0
+                for k in range(1, len(usual)):
+                    strain += stiffness[k] * (other[k] - usual[k]) ** 2
+                handicap = WIDE_HANDICAP if wide else GAIN_HANDICAP
+                if other_agreement > agreement + handicap and strain < MOST_STRAIN:
                     best, agreement = other, other_agreement
         for k in range(len(best)):
             codes[i, k] = best[k]

@@ -107,7 +107,9 @@ class SegmentLearner:
     def _begin(self, start: int, stop: int) -> Segment:
         """A new scene. Its plate comes from well ahead, so that whoever is there at first leaves no ghost."""
         horizon = min(max(start + self.settings.look_ahead, stop), self.n_frames)
-        sample = self._sample(start, horizon, self.settings.first_samples, None, None)
+        sample = self._sample(
+            start, horizon, self.settings.first_samples(Grid(*self.shape).n_cells), None, None
+        )
         assert sample is not None
         grid, scene_stop = sample.grid, sample.stop
         background = plate.first_background(grid, sample.frames, sample.pictures, self._moments_later(sample))
@@ -169,7 +171,7 @@ class SegmentLearner:
         haunted = ghosts.sum(axis=0, dtype=np.int16) >= least_votes
         if not haunted.any():
             return background, seen
-        reach = grid.length(_MARGIN)
+        reach = grid.length(_MARGIN) + 1
         shown = widen(ghosts & haunted, reach) & ~widen(seen.kinds == OBJECT, reach)
         background = plate.repaint(background, sample.frames, sample.pictures, seen.codes, shown)
         return background, background.compare(sample.pictures)

@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.polynomial.legendre import legvander
 
+from ormf.video import cuts
 from ormf.video.background import Background
 from ormf.video.grid import GAP, STEPS
 
@@ -20,7 +21,8 @@ _THRESHOLDS = (1.0, 0.5, 0.3, 0.2, 0.12, 0.08)  # of Tukey's biweight, on the lo
 _LIT = 20.0 * STEPS
 _FITS = 4.0  # noise levels
 _POOR_FIT, _GOOD_FIT, _CLEARLY_BETTER = 0.8, 0.6, 0.12  # shares of the probes that fit
-_CANDIDATES = 2
+_CANDIDATES = 3
+_SAME_SCENE = 0.5  # or smooth light would do for a plain object that fills the frame
 
 
 def _basis(size: int) -> np.ndarray:
@@ -56,6 +58,8 @@ def add_light(background: Background, pictures: np.ndarray, codes: np.ndarray) -
     for i in np.argsort(shares, kind="stable")[:_CANDIDATES]:
         if shares[i] > _POOR_FIT:
             break
+        if cuts.likeness(cuts.thumbnails(np.stack([pictures[i], background.plate])))[0, 1] < _SAME_SCENE:
+            continue
         usual = background.plate.reshape(3, -1)[:, probes]
         y, x = np.divmod(probes, grid.shape[1])
         terms = (_basis(grid.shape[0])[y, :, None] * _basis(grid.shape[1])[x, None, :])[:, _TERMS]

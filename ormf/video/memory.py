@@ -30,10 +30,12 @@ def learning_bytes(
     shape: tuple[int, int, int], dtype: np.dtype, settings: VideoSettings, n_frames: int
 ) -> int:
     """Three backgrounds (the last version, the present one and the next), and the frames that are sampled."""
-    grid, n_features, samples = Grid(*shape), math.prod(shape), min(settings.first_samples, n_frames)
+    grid, n_features = Grid(*shape), math.prod(shape)
+    samples = min(settings.first_samples(grid.n_cells), n_frames)
     backgrounds = 3 * _background_bytes(grid, max(settings.rank + 1, _FIRST_ATOMS))
     # A sample is also a working picture of six bytes a cell, and the first plate takes five copies of that.
     sampled = samples * (n_features * dtype.itemsize + 36 * grid.n_cells)
+    sampled += 4 * samples**2 * min(grid.n_cells // 30, 1000)  # how alike each pair is, in each tile
     return backgrounds + sampled + 12 * n_features + _scratch_bytes(grid, samples) + _SMALL_ARRAYS
 
 

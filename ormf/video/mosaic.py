@@ -2,7 +2,8 @@
 
 Three things mark the scene. It looks the same whenever it is seen; little moves around it; and when it is
 seen in one tile, it is likely to be seen in the next. So the choice starts at the clearest tile and grows
-outwards, each tile going by the frames in which its settled neighbours were bare.
+outwards, each tile going by the frames in which its settled neighbours were bare. It is then made again,
+with less trust in the colours that were mostly found in front of the scene.
 """
 
 from __future__ import annotations
@@ -14,10 +15,13 @@ from scipy.spatial.distance import pdist, squareform
 from ormf.video.grid import GAP, STEPS, Grid
 
 _TILE, _SURROUNDINGS = 0.036, 3  # a share of the picture's size, and a number of tiles
+_SMALLEST_TILE = 6
 _DARK = 30.0 * STEPS  # added before the logarithm, which would otherwise magnify the noise of dark cells
 _ALIKE = 0.025  # the mean difference of logarithms at which two tiles count as half the same
 _LIGHT_TOLERANCE = 0.7  # the share of a difference in brightness that is overlooked
 _MOTION_NOISE, _FULL_MOTION, _LEAST_MOTION = 12.0 * STEPS, 48.0 * STEPS, 1.0 * STEPS
+_BRIGHTNESS_BIN, _HUE_BIN = 0.35, 0.12
+_SECOND_THOUGHTS = 2
 _UNSEEN = 0.02  # the say of a frame in which no neighbour is bare
 
 
@@ -75,10 +79,26 @@ def _grow(alike: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return bare
 
 
+def _colour_bins(pictures: np.ndarray, side: int) -> np.ndarray:
+    """(row, column, frame): a number for each tile's mean colour, by its brightness and its two ratios."""
+    means = np.stack(
+        [_tiles(picture, side).sum(axis=2, dtype=np.float32).mean(axis=3) / side for picture in pictures], -1
+    )
+    red, green, blue = np.log(np.maximum(means, 0) + _DARK)
+    bins = np.floor([green / _BRIGHTNESS_BIN, (red - green) / _HUE_BIN, (blue - green) / _HUE_BIN]).astype(
+        np.int64
+    )
+    return np.unique(np.tensordot([1, 2**10, 2**20], bins, 1), return_inverse=True)[1].reshape(green.shape)
+
+
 def bare_cells(grid: Grid, pictures: np.ndarray, moments_later: np.ndarray) -> np.ndarray:
     """(frame, y, x): where each picture is likely to show the scene."""
-    side, (height, width) = max(grid.length(_TILE), 2), grid.shape
-    bare = _grow(_likeness(pictures, side), _stillness(pictures, moments_later, side)) >= 0.5
+    side, (height, width) = max(grid.length(_TILE), _SMALLEST_TILE), grid.shape
+    alike, still = _likeness(pictures, side), _stillness(pictures, moments_later, side)
+    bare, colours = _grow(alike, still) >= 0.5, _colour_bins(pictures, side)
+    for _ in range(_SECOND_THOUGHTS):
+        trust = (np.bincount(colours.ravel(), bare.ravel()) + 1) / (np.bincount(colours.ravel()) + 2)
+        bare = _grow(alike, still * trust[colours]) >= 0.5
     cells = bare.transpose(2, 0, 1).repeat(side, 2).repeat(side, 1)[:, :height, :width]
     seen = (pictures != GAP).all(axis=1)
     return seen & (cells | ~(seen & cells).any(axis=0))

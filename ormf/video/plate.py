@@ -104,7 +104,7 @@ def first_background(
     )
     ndimage.uniform_filter(sizes, 5, sizes, axes=(1, 2))
     sizes.sort(axis=0)
-    levels = sizes[len(sizes) // 8] / _QUIET_PATCH
+    levels = sizes[len(sizes) // 12] / _QUIET_PATCH
     levels = np.minimum(levels, _MOST_FIRST_NOISE)
     return replace(background, covariance=noise.isotropic(levels, levels / 2))
 

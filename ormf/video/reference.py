@@ -49,11 +49,16 @@ def fit_code(values: np.ndarray, atoms: np.ndarray, usual: np.ndarray, stiffness
     gain = max(
         fitting.GAINS, key=lambda gain: np.maximum(fitting.NARROW[-1] ** 2 - squares(gain * usual), 0).sum()
     )
-    other, other_agreement = reweight(gain * usual, fitting.NARROW)
-    if other_agreement > agreement + fitting.GAIN_HANDICAP:
-        best, agreement = other, other_agreement
-    other, other_agreement = reweight(usual, fitting.WIDE)
-    return other if other_agreement > agreement + fitting.WIDE_HANDICAP else best
+    starts = (
+        (gain * usual, fitting.NARROW, fitting.GAIN_HANDICAP),
+        (usual, fitting.WIDE, fitting.WIDE_HANDICAP),
+    )
+    for start, thresholds, handicap in starts:
+        other, other_agreement = reweight(start, thresholds)
+        strain = np.sum((stiffness * (other - usual) ** 2)[1:])
+        if other_agreement > agreement + handicap and strain < fitting.MOST_STRAIN:
+            best, agreement = other, other_agreement
+    return best
 
 
 def render(codes: np.ndarray, atoms: np.ndarray, bias: float, ceiling: float) -> np.ndarray:

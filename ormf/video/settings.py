@@ -35,6 +35,6 @@ class VideoSettings:
         """A short remainder joins the segment before it."""
         return self.segment_frames * 3 // 2
 
-    @property
-    def first_samples(self) -> int:
-        return self.samples * 3 // 2
+    def first_samples(self, n_cells: int) -> int:
+        """Frames for a scene's first background. More find what is seldom seen, and small ones are cheap."""
+        return self.samples * 3 // (1 if n_cells <= 40_000 else 2)

@@ -1,0 +1,43 @@
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ormf.video.events import LONGEST_GAP, Event, link_events
+
+
+def table(n_frames, *paths):
+    """A path maps frames to the top left corner of a 10 × 10 object."""
+    objects = np.zeros((n_frames, 4, 5), np.int32)
+    for frame in range(n_frames):
+        corners = [path[frame] for path in paths if frame in path]
+        for place, (y, x) in enumerate(corners):
+            objects[frame, place] = y, x, y + 10, x + 10, 80
+    return objects
+
+
+def test_two_objects_apart_are_two_events():
+    upper, lower = {t: (0, 3 * t) for t in range(5, 20)}, dict.fromkeys(range(10, 40), (50, 7))
+    assert list(link_events([table(40, upper, lower)])) == [
+        Event(5, 19, 0, 15, 10, 67, 80),
+        Event(10, 39, 50, 7, 60, 17, 80),
+    ]
+
+
+def test_objects_that_meet_are_one_event():
+    rightwards, leftwards = {t: (0, 3 * t) for t in range(30)}, {t: (2, 90 - 3 * t) for t in range(4, 30)}
+    assert list(link_events([table(30, rightwards, leftwards)])) == [Event(0, 29, 0, 0, 12, 97, 160)]
+
+
+def test_a_short_gap_is_bridged_and_a_flicker_is_dropped():
+    frames = [0, 1, 2, 3 + LONGEST_GAP, 50, 51, 52, 90]
+    events = link_events([table(100, dict.fromkeys(frames, (5, 5)))])
+    assert [(event.start, event.end) for event in events] == [(0, 3 + LONGEST_GAP), (50, 52)]
+
+
+@settings(derandomize=True, max_examples=30, deadline=None)
+@given(st.integers(0, 1000), st.lists(st.integers(0, 120), max_size=6))
+def test_chunks_do_not_matter(seed, edges):
+    rng = np.random.default_rng(seed)
+    paths = [{t: rng.integers(0, 60, 2) for t in rng.integers(0, 120, 30).tolist()} for _ in range(4)]
+    objects = table(120, *paths)
+    assert list(link_events(np.split(objects, sorted(edges)))) == list(link_events([objects]))

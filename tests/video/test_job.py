@@ -1,0 +1,157 @@
+"""`separate`, from an input to a store."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+import xarray as xr
+from PIL import Image
+
+from ormf.errors import OrmfError
+from ormf.pipeline import apply, events, loop, open_result, separate, verify
+from ormf.pipeline.options import SeparateOptions
+from ormf.pipeline.sources import open_source
+from ormf.pipeline.video_job import VideoJob
+from ormf.video.events import link_events
+from ormf.video.scene import generate_scene
+
+
+@pytest.fixture(scope="module")
+def street():
+    return generate_scene(420, 60, 80)
+
+
+@pytest.fixture(scope="module")
+def store(street, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("street")
+    np.save(folder / "street.npy", street[0])
+    separate(folder / "street.npy", folder / "out.zarr")
+    return folder / "out.zarr"
+
+
+def f_measure(found, truth):
+    return 2 * (found & truth).sum() / (found.sum() + truth.sum())
+
+
+def run_plan(job, plan):
+    """What the loop does, without a store."""
+    job.plan, start, n_frames = plan, 0, job.source.layout.n_samples
+    while start < n_frames:
+        (learned,) = job.learn(start, n_frames)
+        ranges = [(at, min(at + plan.batch, learned.stop)) for at in range(start, learned.stop, plan.batch)]
+        yield from job.encode_ranges(ranges, n_frames, None)
+        start = learned.stop
+
+
+def test_the_store_rebuilds_the_input(street, store):
+    frames, truth = street
+    result = open_result(store)
+    assert xr.open_zarr(store)["mask"].dtype == bool
+    assert result.sizes["version"] == 2
+    assert f_measure(result["mask"].values, truth) > 0.9
+    assert np.abs(frames - (result["low_rank"] + result["outliers"]).values).mean() < 2
+    np.testing.assert_array_equal(
+        result["objects"][..., 4].sum(axis=1), result["mask"].values.sum(axis=(1, 2))
+    )
+    assert max(event.size for event in link_events([result["objects"].values])) > 80
+    assert "match" in verify(store).facts["Samples"]
+
+
+def test_a_run_that_is_stopped_at_every_step_gives_the_same_store(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "COMMIT_SECONDS", 0.0)
+    monkeypatch.setattr(events.stop_requested, "is_set", lambda: True)
+    n_stops = 0
+    while True:
+        try:
+            separate(store.parent / "street.npy", tmp_path / "out.zarr")
+            break
+        except events.Stopped:
+            n_stops += 1
+    assert n_stops > 10
+    xr.testing.assert_equal(xr.open_zarr(tmp_path / "out.zarr"), xr.open_zarr(store))
+
+
+def test_frames_that_are_added_later(street, tmp_path):
+    frames, truth = street
+    for count in (100, 101, 110, 200):
+        np.save(tmp_path / "street.npy", frames[:count])
+        separate(tmp_path / "street.npy", tmp_path / "out.zarr")
+    masks = xr.open_zarr(tmp_path / "out.zarr")["mask"].values
+    assert f_measure(masks[100:], truth[100:200]) > 0.9
+
+
+def test_a_model_applied_to_other_frames(street, store, tmp_path):
+    apply(store, street[0][300:340], tmp_path / "out.zarr")
+    expected = xr.open_zarr(store)["mask"][301:339]
+    np.testing.assert_array_equal(xr.open_zarr(tmp_path / "out.zarr")["mask"][1:-1], expected)
+
+
+def test_a_region_as_a_box_or_an_image(street, tmp_path):
+    frames, truth = street[0][:60], street[1][:60]
+    region = np.zeros((60, 80), bool)
+    region[38:, 10:50] = True
+    Image.fromarray(region).save(tmp_path / "road.png")
+    separate(frames, tmp_path / "box.zarr", roi="10, 38, 40, 99")
+    separate(frames, tmp_path / "image.zarr", roi=str(tmp_path / "road.png"))
+    by_box, by_image = (xr.open_zarr(tmp_path / name)["mask"].values for name in ("box.zarr", "image.zarr"))
+    np.testing.assert_array_equal(by_box, by_image)
+    assert not by_box[:, ~region].any()
+    assert f_measure(by_box, truth & region) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "message"),
+    [
+        ((5, 20), {}, "use factorize"),
+        ((5, 3, 20, 20), {}, "up to 4 channels"),
+        ((5, 8, 8), {"roi": "1,2,3"}, "X,Y,WIDTH,HEIGHT"),
+        ((5, 8, 8), {"roi": "9,0,3,3"}, "holds no pixel"),
+        ((5, 8, 8), {"roi": "missing.png"}, "missing.png"),
+        ((5, 8, 8), {"rank": 0}, "rank"),
+        ((5, 8, 8), {"absorb_after": 0}, "number of frames"),
+        ((5, 8, 8), {"device": "cuda"}, "CPU only"),
+    ],
+)
+def test_refusals(tmp_path, shape, options, message):
+    with pytest.raises(OrmfError, match=message):
+        separate(np.zeros(shape, np.uint8), tmp_path / "out.zarr", **options)
+    assert not (tmp_path / "out.zarr").exists()
+
+
+def test_each_frame_is_read_once_where_a_segment_fits(monkeypatch):
+    frames = np.tile(generate_scene(100, 18, 24)[0], (16, 1, 1, 1))
+    with open_source(frames) as source:
+        reads, read = np.zeros(len(frames), int), source.read
+
+        def counted(start, stop):
+            reads[start:stop] += 1
+            return read(start, stop)
+
+        monkeypatch.setattr(source, "read", counted)
+        job = VideoJob(source, SeparateOptions())
+        assert sum(len(each.values["mask"]) for each in run_plan(job, next(job.plans()))) == len(frames)
+    assert (reads[1024:] == 1).all()
+
+
+@pytest.mark.parametrize("which", [0, -1], ids=["fastest", "smallest"])
+def test_memory_stays_within_the_formula(store, which):
+    frames = generate_scene(50, 90, 120)[0].repeat(6, axis=1).repeat(6, axis=2)
+    with open_source(frames[:3]) as source:  # so that compiling is not counted
+        job = VideoJob(source, SeparateOptions())
+        list(run_plan(job, next(job.plans())))
+    with open_source(frames) as source:
+        job = VideoJob(source, SeparateOptions())
+        plan = list(job.plans())[which]
+        tracemalloc.start()
+        for _ in run_plan(job, plan):
+            pass
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert job.cost(plan).memory / 4 < peak < job.cost(plan).memory
+
+
+@pytest.mark.parametrize(("height", "width", "budget"), [(1080, 1920, 1.3e9), (2160, 3840, 4.5e9)])
+def test_large_frames_have_a_plan_within_a_few_gigabytes(height, width, budget):
+    with open_source(np.broadcast_to(np.uint8(0), (5000, height, width, 3))) as source:
+        job = VideoJob(source, SeparateOptions())
+        assert min(job.cost(plan).memory for plan in job.plans()) < budget

@@ -1,0 +1,205 @@
+"""Each compiled kernel against its plain reference."""
+
+import numpy as np
+import pytest
+from scipy import ndimage
+
+from ormf.video import encoding, fitting, labelling, noise, reference, regions
+from ormf.video.grid import GAP, STEPS, read_only, shrink_atoms, shrink_frames
+
+SHAPES = [(1, 1), (1, 9), (7, 1), (3, 4), (37, 53), (48, 80)]
+RULES = labelling.RULES
+
+
+def blobs(rng, shape, share=0.3, size=1.5):
+    field = ndimage.gaussian_filter(rng.normal(size=shape), size)
+    return field > np.quantile(field, 1 - share)
+
+
+def changed_scene(shape, seed=0):
+    """A picture with objects, shadows, ghosts and shifted parts; its background; and the noise."""
+    rng = np.random.default_rng(seed)
+    scenery = 1000 + 900 * ndimage.gaussian_filter(rng.normal(size=(3, *shape)), (0.5, 1, 1))
+    picture, background = scenery + rng.normal(0, 20, scenery.shape), scenery.copy()
+    picture = np.where(blobs(rng, shape, 0.2, 3), np.roll(picture, 2, axis=2), picture)
+    picture[:, blobs(rng, shape, 0.1, 4)] *= 0.4
+    picture[:, blobs(rng, shape, 0.1, 2)] = [[1800], [300], [200]]
+    background[:, blobs(rng, shape, 0.05, 2)] = 50
+    levels = rng.uniform(1, 20, shape) * STEPS
+    white = noise.whitening(noise.isotropic(levels, levels / 4), background.astype(np.float32))
+    return picture.astype(np.int16), background.astype(np.int16), white
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.float32])
+@pytest.mark.parametrize(("cell", "channels"), [(1, 3), (1, 1), (2, 3), (3, 4), (5, 2)])
+def test_shrink(dtype, cell, channels):
+    images = read_only(np.random.default_rng(0).uniform(0, 255, (2, 11, 23, channels)).astype(dtype))
+    expected = reference.shrink(images, cell, 8.0, 100.0)
+    pictures, atoms = np.empty(expected.shape, np.int16), np.empty(expected.shape, np.float32)
+    shrink_frames(images, cell, 8.0, 100.0, pictures)
+    shrink_atoms(read_only(images.astype(np.float32)), cell, 8.0, atoms)
+    np.testing.assert_allclose(pictures, expected, atol=0.501)
+    np.testing.assert_allclose(atoms, expected + 100, rtol=1e-5)
+
+
+def test_shrink_marks_gaps_and_saturates():
+    images = np.array([np.nan, np.inf, 1e9, -1e9, 2], np.float32).reshape(1, 1, 5, 1)
+    pictures = np.empty((1, 3, 1, 5), np.int16)
+    shrink_frames(read_only(images), 1, 8.0, 0.0, pictures)
+    assert pictures[0, 1, 0].tolist() == [GAP, GAP, 32767, -32767, 16]
+
+
+@pytest.mark.parametrize("rank", [1, 5, 8])
+@pytest.mark.parametrize(("gain", "hidden"), [(1.0, 0.0), (1.0, 0.7), (0.6, 0.6), (2.6, 0.1)])
+def test_codes_match_the_reference_and_the_truth(rank, gain, hidden):
+    rng, n_probes = np.random.default_rng(rank), 500
+    atoms = rng.normal(0, 10, (rank, 3, n_probes))
+    atoms[0] = rng.uniform(300, 1500, (3, n_probes))
+    usual, stiffness = np.eye(rank)[0], np.full(rank, 0.1)
+    truth = np.append(gain, rng.normal(0, 1, rank - 1))
+    picture = np.tensordot(truth, atoms, 1) + rng.normal(0, 10, (3, n_probes))
+    covered = rng.random(n_probes) < hidden
+    picture[:, covered] = rng.uniform(0, 2000, (3, covered.sum()))
+    picture = picture.astype(np.int16)
+    picture[:, :5] = GAP
+
+    per_noise, padded = np.full(n_probes, 0.05, np.float32), np.zeros((3, 8, n_probes), np.float32)
+    padded[:, :rank] = atoms.transpose(1, 0, 2) * 0.05
+    codes = np.empty((1, rank), np.float32)
+    probes = np.arange(n_probes)
+    fitting.fit_codes(picture[None, :, None], 0.0, probes, per_noise, padded, usual, stiffness, codes)
+    values = np.where(picture == GAP, np.nan, picture * 0.05)
+    np.testing.assert_allclose(
+        codes[0], reference.fit_code(values, atoms * 0.05, usual, stiffness), atol=2e-3
+    )
+    assert np.abs(np.tensordot(codes[0] - truth, atoms, 1)).mean() < 3
+
+
+@pytest.mark.parametrize(("n_frames", "rank"), [(1, 1), (3, 8), (19, 5)])
+def test_render(n_frames, rank):
+    rng = np.random.default_rng(0)
+    codes = rng.normal(size=(n_frames, rank)).astype(np.float32)
+    atoms = rng.normal(0, 500, (rank, 3, 13, 21)).astype(np.float32)
+    pictures = np.where(rng.random((n_frames, 3, 13, 21)) < 0.1, GAP, 7).astype(np.int16)
+    filled, out = pictures.copy(), np.empty_like(pictures)
+    fitting.render(codes, atoms, 30.0, 900.0, filled, out)
+    np.testing.assert_allclose(out, reference.render(codes, atoms, 30.0, 900.0), atol=0.51)
+    np.testing.assert_array_equal(filled, np.where(pictures == GAP, out, 7))
+
+
+def test_whitening_gives_the_mahalanobis_distance():
+    rng = np.random.default_rng(0)
+    root, colour, plate = rng.normal(0, 50, (3, 3)), rng.normal(0, 90, 3), rng.uniform(0, 2000, 3)
+    covariance = root @ root.T
+    planes = np.array([covariance[pair] for pair in noise.PAIRS] + [1], np.float32)
+    floor = (
+        noise.BRIGHTNESS_FLOOR**2
+        + noise.COLOUR_FLOOR**2 * np.eye(3)
+        + noise.GAIN_FLOOR**2 * np.outer(plate, plate)
+    )
+    z = reference.whiten(colour, noise.whitening(planes, plate.astype(np.float32)))
+    assert z @ z == pytest.approx(colour @ np.linalg.solve(covariance + floor, colour), rel=1e-2)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_noise_products(shape):
+    pictures, backgrounds, whites = map(
+        np.stack, zip(*(changed_scene(shape, seed) for seed in range(3)), strict=True)
+    )
+    hidden, freedom = np.random.default_rng(0).random((3, *shape)) < 0.3, np.array([1, 0.5, 0.2], np.float32)
+    sums = np.zeros((8, *shape), np.float32)
+    noise.add_products(pictures, backgrounds, hidden, whites[0], freedom, noise.CAP, sums)
+    expected = reference.products(pictures, backgrounds, hidden, whites[0], freedom)
+    np.testing.assert_allclose(sums, expected, rtol=1e-3, atol=0.1)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_evidence_bonds_and_labels(shape):
+    picture, background, white = changed_scene(shape)
+    evidence, bonds = np.empty(shape, np.float32), np.full((3, *shape), np.nan, np.float32)
+    score = labelling.weigh(picture, background, white, RULES, bonds, evidence)
+    expected, expected_score = reference.weigh(picture, background, white, RULES)
+    np.testing.assert_allclose(evidence, expected, atol=2e-3)
+    assert score == pytest.approx(expected_score, rel=1e-4)
+
+    labelling.bind(picture, background, RULES, bonds)
+    np.testing.assert_allclose(bonds, reference.bind(picture, background, RULES), atol=1e-5)
+
+    belief, labels = reference.settle(evidence, bonds, RULES), np.empty(shape, np.uint8)
+    labelling.settle(evidence, bonds, RULES, labels)
+    decided = np.abs(belief) > 1e-4
+    np.testing.assert_array_equal(labels[decided], belief[decided] > 0)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("size", [0.1, 1.0])
+def test_holes(shape, size):
+    mask = blobs(np.random.default_rng(0), shape, 0.6, size)
+    labels = mask.astype(np.uint8)
+    regions.fill_holes(labels, 6)
+    np.testing.assert_array_equal(labels, reference.fill_holes(mask, 6))
+
+
+def test_kinds_of_region():
+    found = set()
+    for seed, shape in enumerate(SHAPES + 4 * SHAPES[-1:]):
+        picture, background, white = changed_scene(shape, seed)
+        limits = regions.Limits(speck=3, small=10, hole=0, sway=3.3, gust=3 + seed % 2 * 9)
+        mask = np.abs(picture - background).max(axis=0) > 350
+        kinds = mask.astype(np.uint8)
+        regions.classify(picture, background, white, limits, kinds)
+        np.testing.assert_array_equal(kinds, reference.classify(picture, background, white, limits, mask))
+        found |= set(np.unique(kinds).tolist())
+    assert found == set(range(regions.OBJECT + 1))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_objects_that_are_kept(shape):
+    rng, limits = np.random.default_rng(0), regions.Limits(speck=0, small=12, hole=0, sway=1.0)
+    labels = [ndimage.label(blobs(rng, shape, 0.25, 1.0), np.ones((3, 3)))[0] for _ in range(4)]
+    kinds = np.stack([(each > 0) * rng.integers(3, 7, each.max() + 1)[each] for each in labels]).astype(
+        np.uint8
+    )
+    watched = np.arange(shape[1]) < np.full((shape[0], 1), 0.8 * shape[1])
+    masks, objects = np.zeros((3, *shape), np.uint8), np.zeros((3, regions.N_OBJECTS, 5), np.int32)
+    regions.keep_objects(kinds, 1, watched, limits, masks, objects)
+    for i in range(3):
+        mask, boxes = reference.keep_objects(kinds, 1 + i, watched, limits)
+        np.testing.assert_array_equal(masks[i], mask)
+        np.testing.assert_array_equal(objects[i], boxes)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+@pytest.mark.parametrize(("cell", "channels", "rank"), [(1, 3, 8), (1, 1, 1), (3, 3, 5)])
+def test_outliers_and_rims(dtype, cell, channels, rank):
+    rng, shape = np.random.default_rng(0), (5, 16, 29, channels)
+    # Quarters, so that no rounding decides on which side of a limit a residual falls.
+    codes = rng.integers(0, 3, (5, rank)).astype(np.float32)
+    dictionary = rng.integers(0, 40, (rank, np.prod(shape[1:]))).astype(np.float32) / 4
+    backgrounds = (codes @ dictionary).reshape(shape)
+    images = (
+        np.rint(backgrounds + rng.normal(size=shape) * np.linspace(1, 30, 16)[:, None, None])
+        .clip(0, 255)
+        .astype(dtype)
+    )
+    if dtype == np.float32:
+        images[:, 3, 4], images[:, 9, 20] = np.nan, np.inf
+    cells = blobs(rng, (5, -(-16 // cell), -(-29 // cell)))
+    cell_limits = rng.integers(5, 60, cells.shape[1:]).astype(np.float32)
+    outliers, masks = (
+        np.empty((5, dictionary.shape[1]), encoding.outlier_dtype(dtype)),
+        np.zeros(shape[:3], bool),
+    )
+    inputs = (read_only(images), codes, read_only(dictionary), cell, cell_limits, np.float32(5.5))
+    encoding.split_rows(*inputs, cells.astype(np.uint8), outliers, masks, 0, cells.shape[1])
+
+    covered, limits = (each.repeat(cell, -1).repeat(cell, -2)[..., :16, :29] for each in (cells, cell_limits))
+    expected = reference.split(images - backgrounds, limits, 5.5, covered)
+    np.testing.assert_array_equal(masks, covered)
+    np.testing.assert_array_equal(
+        outliers.reshape(shape), np.rint(expected) if dtype == np.uint8 else expected
+    )
+
+    encoding.trim_rims(outliers.reshape(shape), cells.astype(np.uint8), cell, masks)
+    for mask, each, covered in zip(masks, outliers.reshape(shape), cells, strict=True):
+        np.testing.assert_array_equal(mask, reference.trim_rims(each.astype(np.float32), covered, cell))

@@ -1,0 +1,235 @@
+"""Masks and backgrounds on generated scenes, each with one of the things that make separation hard."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from scipy import ndimage
+
+from ormf.kernels.threads import limit_threads
+from ormf.video.encoding import encode
+from ormf.video.learning import SegmentLearner
+from ormf.video.scene import generate_scene
+from ormf.video.settings import VideoSettings
+
+HEIGHT, WIDTH = 72, 96
+Y, X = np.mgrid[:HEIGHT, :WIDTH]
+RED, BLUE = (210, 40, 50), (30, 60, 200)
+
+
+@dataclass
+class Result:
+    masks: np.ndarray
+    backgrounds: np.ndarray
+    outliers: np.ndarray
+    stops: list
+
+    def f_measure(self, truth, frames=slice(None)):
+        found, truth = self.masks[frames], truth[frames]
+        return 2 * (found & truth).sum() / (found.sum() + truth.sum())
+
+
+def separate(frames, **settings):
+    rows, shape = frames.reshape(len(frames), -1), (*frames.shape[1:], 1)[:3]
+    settings = VideoSettings(**{"segment_frames": 64, "look_ahead": 128} | settings)
+    learner = SegmentLearner(settings, shape, rows.__getitem__, len(rows))
+    start, state, parts, stops = 0, None, [], []
+    while start < len(rows):
+        segment = learner.learn(start, state)
+        found = encode(segment.background, rows[start : segment.stop])
+        parts.append((found.masks, found.codes @ segment.background.dictionary, found.outliers))
+        start, state = segment.stop, segment.state
+        stops.append(start)
+    masks, backgrounds, outliers = map(np.concatenate, zip(*parts, strict=True))
+    return Result(masks, backgrounds.reshape(frames.shape), outliers.reshape(frames.shape), stops)
+
+
+def scenery(seed=0, size=2.0):
+    rng = np.random.default_rng(seed)
+    field = ndimage.gaussian_filter(rng.normal(size=(HEIGHT, WIDTH, 3)), (size, size, 1))
+    return 135 + 22 * field / field.std() + rng.normal(0, 3, (HEIGHT, WIDTH, 1))
+
+
+def disc(y, x, radius=10):
+    return radius**2 >= (Y - y) ** 2 + (X - x) ** 2
+
+
+def passer_by(time):
+    return disc(40, 2 * time % (WIDTH + 40) - 20)
+
+
+def film(n_frames, background, where=passer_by, colour=RED, noise=2.0):
+    rng = np.random.default_rng(1)
+    truth = np.stack([where(time) for time in range(n_frames)])
+    frames = np.stack([background(time) for time in range(n_frames)]).astype(np.float32)
+    frames[truth] = colour
+    frames += noise * rng.standard_normal(frames.shape, np.float32)
+    return np.rint(frames).clip(0, 255).astype(np.uint8), truth
+
+
+STILL = scenery()
+
+
+@pytest.fixture(scope="module")
+def street():
+    return generate_scene(130, 90, 120, seed=2)
+
+
+def test_street_from_the_first_frame(street):
+    frames, truth = street
+    result = separate(frames)
+    assert result.f_measure(truth) > 0.93
+    assert result.f_measure(truth, slice(5)) > 0.93
+    assert np.abs(frames - result.backgrounds)[~truth].mean() < 2.2
+    assert np.abs(frames - result.backgrounds - result.outliers)[result.masks].max() <= 0.51
+
+
+def test_scene_depends_on_its_seed_alone():
+    first, again, other = (generate_scene(3, 30, 40, seed)[0] for seed in (0, 0, 1))
+    assert np.array_equal(first, again)
+    assert not np.array_equal(first, other)
+
+
+def test_someone_who_stands_for_most_of_the_clip_is_foreground():
+    frames, truth = film(90, lambda _: STILL, lambda time: disc(36, 25 + 3 * max(time - 70, 0), 14))
+    result = separate(frames)
+    assert result.f_measure(truth) > 0.97
+    assert np.abs(result.backgrounds[0] - STILL).max() < 12
+
+
+def test_a_bag_stays_foreground_until_it_is_absorbed():
+    frames, truth = film(450, lambda _: STILL, lambda time: disc(36, 50) & (time >= 100))
+    result = separate(frames, absorb_after=150)
+    assert result.f_measure(truth, slice(100 + 150)) > 0.97
+    assert not result.masks[100 + 150 + 2 * 64 :].any()
+
+
+def test_what_is_taken_away_leaves_no_ghost():
+    frames, _ = film(330, lambda _: STILL, lambda time: disc(36, 50) & (time < 240))
+    result = separate(frames)
+    assert not result.masks[240:].any()
+    assert np.abs(result.backgrounds[-1] - STILL).max() < 15
+
+
+def test_a_scene_that_is_hidden_most_of_the_time():
+    rng = np.random.default_rng(0)
+    places, phases = rng.uniform(0, 1, (26, 2)) * (HEIGHT, WIDTH), rng.uniform(0, 6, (26, 2))
+    frames, truth = film(90, lambda _: STILL, lambda _: X < 0)
+    for time, (frame, mask) in enumerate(zip(frames, truth, strict=True)):
+        for leaf, (y, x) in enumerate(places + 20 * np.sin(phases + time / np.array([5, 8]))):
+            frame[disc(y, x, 12)] = (20 + leaf, 50 + 2 * leaf + 12 * np.sin(time / 3 + leaf), 25)
+            mask |= disc(y, x, 12)
+    assert truth.mean() > 0.6
+    assert separate(frames).f_measure(truth) > 0.88
+
+
+def test_a_lamp_that_is_switched_off():
+    dim = (0.3 + 0.7 * np.exp(-((X / 60) ** 2)))[..., None] * (1, 0.95, 0.8)
+    frames, truth = film(260, lambda time: STILL * (dim if time > 170 else 1), colour=BLUE)
+    assert separate(frames).f_measure(truth, slice(160, None)) > 0.95
+
+
+def test_soft_shadows_are_not_foreground():
+    def shaded(time):
+        shadow = ndimage.gaussian_filter(1.0 * np.roll(passer_by(time), 20, axis=0), 2)
+        return STILL * (1 - 0.3 * shadow[..., None])
+
+    frames, truth = film(90, shaded)
+    assert separate(frames).f_measure(truth) > 0.97
+
+
+def test_a_shaking_camera():
+    shifts = np.random.default_rng(0).normal(0, 1.2, (130, 2))
+    frames, truth = film(130, lambda time: ndimage.shift(STILL, (*shifts[time], 0), order=1, mode="nearest"))
+    assert separate(frames).f_measure(truth) > 0.95
+
+
+@pytest.mark.parametrize("planes", [slice(None), 1], ids=["colour", "grey"])
+def test_rippling_water(planes):
+    waves = ndimage.gaussian_filter(
+        np.random.default_rng(0).normal(size=(130, HEIGHT, WIDTH, 1)), (0.7, 0.5, 2, 0)
+    )
+    waves *= 22 / waves.std()
+    frames, truth = film(130, lambda time: STILL + waves[time])
+    result = separate(frames[..., planes])
+    assert result.f_measure(truth) > 0.9
+    assert np.abs(frames[..., planes] - result.backgrounds - result.outliers).mean(axis=(1, 2)).max() < 6
+
+
+@pytest.mark.parametrize("cut", [41, 128, 201])
+def test_a_cut_ends_a_segment_at_its_very_frame(cut):
+    other = scenery(seed=5)
+    frames, truth = film(260, lambda time: STILL if time < cut else other)
+    result = separate(frames)
+    assert cut in result.stops
+    assert result.f_measure(truth, slice(cut - 10, cut + 10)) > 0.97
+
+
+def test_a_slow_dissolve_is_recovered_from():
+    other = scenery(seed=5, size=6)[..., ::-1] * (1.3, 0.6, 1)
+    frames, truth = film(
+        400, lambda time: STILL + (other - STILL) * np.clip((time - 150) / 25, 0, 1), colour=BLUE
+    )
+    assert separate(frames).f_measure(truth, slice(256, None)) > 0.95
+
+
+def test_a_small_object_is_kept_in_a_large_frame():
+    """Here a cell is two pixels wide, and the mask is still right to the pixel."""
+    frames = np.random.default_rng(0).integers(100, 106, (12, 451, 601, 3), np.uint8)
+    truth = np.zeros(frames.shape[:3], bool)
+    for time in range(12):
+        truth[time, 201:214, 3 + 7 * time : 16 + 7 * time] = True
+    frames[truth] = RED
+    assert separate(frames).f_measure(truth) > 0.97
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale", "offset"),
+    [
+        (np.uint16, 257, 0),
+        (np.uint16, 1, 9000),
+        (np.float32, 1e-20, 0),
+        (np.float32, 1e20, 0),
+        (np.float32, 1, -130),
+    ],
+)
+def test_any_range_of_values(street, dtype, scale, offset):
+    frames, truth = street
+    values = (frames[:70, ..., 0] * np.float64(scale) + offset).astype(dtype)
+    result = separate(values)
+    assert result.f_measure(truth[:70]) > 0.88
+    assert np.abs(values - result.backgrounds - result.outliers).mean() < 3 * scale
+
+
+def test_gaps_are_neither_outliers_nor_foreground():
+    frames, truth = film(70, lambda _: STILL)
+    frames = frames.astype(np.float32)
+    frames[:, :8, :8], frames[20], frames[30, 60:], frames[40, 5, 50] = np.nan, np.nan, np.nan, np.inf
+    truth[20] = False
+    result = separate(frames)
+    assert result.f_measure(truth) > 0.97
+    assert np.isfinite(result.backgrounds).all()
+    assert not result.outliers[~np.isfinite(frames)].any()
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 20, 30, 3), (2, 1, 17, 4), (3, 9, 1, 2), (100, 2, 2, 3)])
+@pytest.mark.parametrize("top", [1, 256], ids=["black", "noise"])
+def test_tiny_inputs(shape, top):
+    frames = np.random.default_rng(0).integers(0, top, shape, np.uint8)
+    result = separate(frames)
+    assert np.abs(frames - result.backgrounds - result.outliers).mean() < 6
+    assert len(frames) > 1 or not result.masks.any()
+
+
+@pytest.mark.parametrize("rank", [1, 3, 20, 70])
+def test_any_rank(rank):
+    frames, truth = film(130, lambda time: STILL * (1 + time / 500))
+    assert separate(frames, rank=rank).f_measure(truth) > 0.97
+
+
+def test_threads_do_not_change_the_result(street):
+    with limit_threads(1):
+        alone = separate(street[0][:70])
+    shared = separate(street[0][:70])
+    np.testing.assert_array_equal(alone.backgrounds, shared.backgrounds)
+    np.testing.assert_array_equal(alone.masks, shared.masks)
