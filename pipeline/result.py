@@ -10,6 +10,7 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
+from ormf.pipeline.notebook import Result
 from ormf.pipeline.store.arrays import StoredArray
 from ormf.pipeline.store.places import place_of
 from ormf.pipeline.store.record import require_record
@@ -32,7 +33,7 @@ def _block(history: StoredArray, codes: np.ndarray, versions: np.ndarray, *indic
     return rebuild(codes, versions, history.open(), features)
 
 
-def open_result(path: str | os.PathLike[str]) -> xr.Dataset:
+def open_result(path: str | os.PathLike[str]) -> Result:
     """The result as it stood at its last commit, read lazily, with `low_rank` added."""
     place = place_of(path)
     record = require_record(place)
@@ -56,4 +57,4 @@ def open_result(path: str | os.PathLike[str]) -> xr.Dataset:
     attrs = outliers.attrs | {"long_name": "the regular part: codes times their dictionary"}
     result["low_rank"] = (outliers.dims, low_rank, attrs)
     result.encoding["source"] = place.url
-    return result
+    return Result.of(result, place, record)

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from ormf.pipeline.options import Options, option
+from ormf.pipeline.options import NoOptions, option
 
 PICTURES = ("foreground", "background", "mask", "side-by-side")
 TABLES = ("scores", "codes", "events", "outliers")
 
 
 @dataclass(frozen=True)
-class ExportOptions(Options):
+class ExportOptions(NoOptions):
     what: str | None = option(
         None,
         f"{', '.join(PICTURES)} for .mp4 or a folder; {', '.join(TABLES)} for .csv or .parquet "

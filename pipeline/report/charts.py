@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
-from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, PercentFormatter
 
+from ormf.errors import OrmfError
 from ormf.pipeline.report import style
 from ormf.pipeline.report.pictures import colour_bar, draw_plane, scale_of
 from ormf.pipeline.report.series import Codes, Envelope, Scores, spread
@@ -25,7 +26,7 @@ def _sample_axis(panel: Any, stored: Stored, samples: np.ndarray) -> np.ndarray:
     """Label the horizontal axis, and return where `samples` lie on it."""
     dim = next(iter(stored.samples))
     names = stored.coordinates(dim) if stored.line == 1 else []
-    if not names:
+    if not names or not len(samples):
         panel.set_xlabel(plain(dim if stored.line == 1 else "sample"))
         panel.xaxis.set_major_locator(MaxNLocator(integer=True))
         return samples
@@ -76,17 +77,29 @@ def _sample_maps(stored: Stored, maps: dict[str, np.ndarray]) -> Chart:
     return chart
 
 
+def _neighbours(samples: list[int], reach: int) -> list[list[int]]:
+    """Places in `samples`, grouped where their labels would overlap."""
+    groups: dict[int, list[int]] = {}
+    for place, sample in enumerate(samples):
+        groups.setdefault(next((each for each in groups if abs(each - sample) < reach), sample), []).append(
+            place
+        )
+    return list(groups.values())
+
+
 def draw_scores(stored: Stored, scores: Scores) -> Chart:
     chart, envelope = Chart(2.5), scores.envelope
     panel = chart.grid(1)[0, 0]
-    x = _sample_axis(panel, stored, np.array([*envelope.positions, *(each for each, _ in scores.unusual)]))
+    x = _sample_axis(panel, stored, np.array([*envelope.positions, *dict(scores.unusual)], int))
     _series(panel, x[: envelope.n_bins], envelope)
-    for number, (at, (_, score)) in enumerate(zip(x[envelope.n_bins :], scores.unusual, strict=True), 1):
-        panel.plot([at], [score], "o", color=RED, markersize=4)
-        panel.annotate(number, (at, score), (4, 2), textcoords="offset points", color=RED, fontsize=9)
+    places, heights = x[envelope.n_bins :], [score for _, score in scores.unusual]
+    panel.plot(places, heights, "o", color=RED, markersize=4)
+    for group in _neighbours([sample for sample, _ in scores.unusual], stored.n_samples // 50):
+        text, at = ", ".join(str(each + 1) for each in group), (places[group[0]], heights[group[0]])
+        panel.annotate(text, at, (0, 5), textcoords="offset points", ha="center", color=RED, fontsize=9)
     panel.set_ylabel("outlier score")
-    panel.margins(x=0.015, y=0.12)
-    panel.set_ylim(bottom=0)
+    panel.margins(x=0.015)
+    panel.set_ylim(0, 1.15 * max(heights, default=0) or None)
     chart.caption = (
         "How far each sample is from its low-rank part, in noise levels. The numbers mark the most unusual."
         + _thinning(envelope)
@@ -160,6 +173,8 @@ def draw_learning(stored: Stored, curves: dict[str, Envelope]) -> Chart:
 
 
 def draw_rank(stored: Stored) -> Chart:
+    if not stored.record.details.get("rank_evidence"):
+        raise OrmfError(f"{stored.name} holds no evidence for its rank, which only factorize gathers.")
     evidence, chart = np.array(stored.record.details["rank_evidence"], float), Chart(2.2)
     panel, numbers = chart.grid(1)[0, 0], np.arange(1, len(evidence) + 1)
     panel.axhline(1, color=style.MUTED, linewidth=0.8, linestyle="--", label="noise alone")
@@ -169,7 +184,9 @@ def draw_rank(stored: Stored) -> Chart:
     ):
         panel.plot(numbers[part], evidence[part], "o", color=colour, markersize=4, label=label)
     panel.set(yscale="log", xlabel="pattern", ylabel="strength")
-    panel.tick_params(which="minor", left=False, labelleft=False)
+    panel.minorticks_off()
+    panel.yaxis.set_major_locator(LogLocator(subs=(1,) if evidence.max() > 30 else (1, 2, 5)))
+    panel.yaxis.set_major_formatter("{x:g}")
     panel.xaxis.set_major_locator(MaxNLocator(integer=True))
     panel.legend(frameon=False, fontsize=8, ncols=3)
     chart.caption = (

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from ormf.pipeline.options import Options, option
+from ormf.pipeline.options import NoOptions, option
 
 
 @dataclass(frozen=True)
-class ReportOptions(Options):
+class ReportOptions(NoOptions):
     unusual: int = option(5, "how many of the most unusual samples to show (default: 5)", "N")

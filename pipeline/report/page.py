@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import math
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
@@ -15,7 +14,6 @@ from ormf.errors import OrmfError
 from ormf.pipeline import events
 from ormf.pipeline.events import Outcome
 from ormf.pipeline.output_files import Location, checked_output, replacing
-from ormf.pipeline.plan import library_bytes, memory_budget, size_text, too_large
 from ormf.pipeline.report import charts, pictures, series, summary
 from ormf.pipeline.report.options import ReportOptions
 from ormf.pipeline.report.stored import Stored, as_labels
@@ -49,7 +47,7 @@ class Section:
 
 
 def _plate(chart: Chart, heading: str = "") -> Plate:
-    if chart.is_photographic:
+    if chart.is_dense:
         kind, data = "jpeg", chart.encoded("jpeg", dpi=150, pil_kwargs={"quality": 88, "subsampling": 0})
     else:
         kind, data = "svg+xml", chart.encoded("svg", metadata={"Date": None})
@@ -58,18 +56,19 @@ def _plate(chart: Chart, heading: str = "") -> Plate:
 
 
 def _unusual(view: View, scores: series.Scores) -> Section:
-    stored, plates = view.stored, {}
-    with stored.input() as source:
+    stored, plates, is_true = view.stored, {}, True
+    with stored.input(is_hurried=True) as source:
         for sample, score in sorted(scores.unusual):
             split = view.split(sample, source)
+            is_true &= split.is_true_input
             number = scores.unusual.index((sample, score)) + 1
             heading = f"{number}. {stored.label(sample)} · score {score:.3g}"
             plates[number] = _plate(pictures.draw_split(view, split), heading)
     words = [
-        "The input could not be read again, so its place is taken by the low-rank part plus the outliers, "
-        "which lacks the noise." * (not split.is_true_input),
+        "The input is gone, has changed or is slow to read again, so the low-rank part plus the outliers "
+        "stands in for it. That lacks the noise." * (not is_true),
         "Frames close to a more unusual one are passed over." * (stored.record.kind == "video"),
-        "Red outliers lie above the low-rank part, and blue ones below." * (len(view.dims) == 2),
+        "Red outliers lie above the low-rank part, and blue ones below." * (split.input.ndim == 2),
         "Each shows the features that fit worst." * (view.form == "bars"),
         view.left_out,
     ]
@@ -79,13 +78,13 @@ def _unusual(view: View, scores: series.Scores) -> Section:
 
 def _events(stored: Stored) -> Section:
     first = max(stored.n_samples - _EVENT_FRAMES, 0)
-    columns = stored.events(first)
+    columns = stored.event_table(first)
     count = len(columns["pixels"])
     words = f"{count:,} in {f'the last {_EVENT_FRAMES:,} frames' if first else 'all'}. "
     words += "An event is something that moved, with whatever it touched. Its box holds its whole path, "
-    words += "and its size is the most pixels that it covered at once."
+    words += "and pixels are the most that it covered at once."
     if count > _EVENT_ROWS or first:
-        words += f" The largest are listed; `ormf export {stored.name} events.csv` lists them all."
+        words += f" The largest are listed here, and “ormf export {stored.name} events.csv” lists all."
     rows = np.sort(np.argsort(-columns["pixels"], kind="stable")[:_EVENT_ROWS])
     header = [name.replace("_", " ") for name in columns]
     cells = zip(*(as_labels(values[rows]) for values in columns.values()), strict=True)
@@ -99,7 +98,7 @@ def _learning(stored: Stored) -> Section:
     if record.position.minibatches >= _FEW_MINIBATCHES:
         section.plates.append(_plate(charts.draw_learning(stored, series.read_curves(stored))))
     else:
-        section.words = "All samples were learned in one step, so there is no curve of convergence."
+        section.words = "Learning took a single step, so there is no curve of convergence."
     if drift := series.read_drift(stored):
         section.plates.append(_plate(charts.draw_drift(stored, drift), "Drift between versions"))
     elif record.position.versions > 1:
@@ -134,11 +133,6 @@ def _sections(stored: Stored, unusual: int) -> list[Section]:
     return [each for each in sections if each.plates or each.words]
 
 
-def _peak_memory(stored: Stored) -> int:
-    """A few copies of the largest window of a sample; the drawing fits in the libraries' room for numba."""
-    return library_bytes() + 16 * min(math.prod(stored.features.values()), 2**25)
-
-
 def write_report(result: Location, output: Location, **options: Any) -> Outcome:
     """Write a page that shows what the store at `result` holds. It may replace an earlier report."""
     given, stored = ReportOptions.parse(options), Stored.at(result)
@@ -149,28 +143,13 @@ def write_report(result: Location, output: Location, **options: Any) -> Outcome:
     path = checked_output(output, [stored.place.url, input], lambda head: _MARK in head)
     if path.suffix.lower() not in (".html", ".htm"):
         raise OrmfError(f"A report is a web page; end the name of {path.name} in .html.")
-    peak, budget = _peak_memory(stored), memory_budget(given.memory)
-    if peak > budget:
-        raise too_large(peak, budget)
-    if given.dry_run:
-        return Outcome(str(path), {"Peak memory": f"{size_text(peak)} of the {size_text(budget)} allowed"})
     events.progress("drawing", 0, 4, "parts")
-    findings, warnings = summary.findings(stored), summary.warnings_of(stored)
     with matplotlib.style.context(_STYLE):  # type: ignore[arg-type]
         sections = _sections(stored, given.unusual)
-    page = render(
-        "page.html",
-        name=stored.name,
-        subject=summary.subject(stored),
-        findings=findings,
-        warnings=warnings,
-        sections=sections,
-    ).encode(errors="replace")
+    headline = summary.headline(stored)
     with replacing(path) as file:
-        file.write(page)
+        file.write(render("page.html", sections=sections, **headline).encode(errors="replace"))
+    findings = headline["findings"]
     facts = {each.topic: each.value for each in findings} | {"Report": path.as_uri()}
-    notes = [
-        *warnings,
-        *(f"{each.topic}: {each.value}. {each.words}" for each in findings if each.is_warning),
-    ]
-    return Outcome(str(path), facts, {"bytes": len(page)}, tuple(notes))
+    doubts = [f"{each.topic}: {each.value}. {each.words}" for each in findings if each.is_warning]
+    return Outcome(str(path), facts, notes=(*headline["warnings"], *doubts))

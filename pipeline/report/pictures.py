@@ -16,7 +16,7 @@ from ormf.pipeline.report.stored import Stored, as_labels
 from ormf.pipeline.report.style import BLUE, RED, Chart, head, limits, percent, plain
 from ormf.pipeline.report.views import Split, View
 
-_MOST_ATOMS = {"picture": 24, "map": 12, "motif": 30, "line": 12, "bars": 9}
+_MOST_ATOMS = {"picture": 24, "map": 12, "motif": 25, "line": 12, "bars": 9}
 _MOST_PATCHES = 256
 _ATOM_BARS, _SAMPLE_BARS = 12, 8
 _PANELS_MARK = "ormf panels"
@@ -86,7 +86,7 @@ def _line(panel: Any, view: View, values: np.ndarray, colour: str) -> None:
 
 
 def _bars(panel: Any, view: View, values: np.ndarray, chosen: np.ndarray, colour: Any) -> None:
-    ticks, dim = [*view.ticks, None][0], [*view.dims, "value"][0]
+    ticks, dim = view.ticks[0], view.dims[0]
     names = [f"{dim} {each}" for each in chosen] if ticks is None else as_labels(ticks[chosen])
     panel.barh(range(len(chosen)), np.nan_to_num(values[chosen]), color=colour, height=0.7)
     panel.set_yticks(range(len(chosen)), [plain(name, 24) for name in names])
@@ -147,11 +147,11 @@ def draw_atoms(view: View, usage: np.ndarray) -> Chart:
         return _patch_sheet(view, order[:_MOST_PATCHES])
     order = order[: _MOST_ATOMS[view.form]]
     atoms = view.atoms(order)
-    columns = {"picture": 4, "motif": 6}.get(view.form, 3)
+    columns = {"picture": 4, "motif": 5}.get(view.form, 3)
     columns = 2 if len(order) in (1, 2, 4) and view.form != "motif" else columns
     rows = math.ceil(len(order) / columns)
     chart = Chart(rows * (min(style.WIDTH / columns, 4) * _aspect(view, atoms[0]) + 0.25) + 0.4)
-    chart.is_photographic = view.form == "picture"
+    chart.is_dense = view.form in ("picture", "motif")
     panels = chart.grid(rows, columns, sharex=view.form == "map", sharey=view.form == "map")
     _name_axes(panels, view)
     for panel in panels.flat[len(order) :]:
@@ -168,11 +168,11 @@ def draw_atoms(view: View, usage: np.ndarray) -> Chart:
         else:
             _plane(panel, view, atom, *_scale(view, atom))
             panel.tick_params(labelbottom=place + columns >= len(order))
+    is_signed = atoms[0].ndim == 2 and any(-low == high for _, low, high in map(scale_of, atoms))
     sentences = [
         _ATOM_CAPTIONS[view.form],
-        "Red is above 0 and blue below."
-        * (atoms[0].ndim == 2 and any(_scale(view, a)[1] == -_scale(view, a)[2] for a in atoms)),
-        "Beside each is its use: its share of the sum of squared codes.",
+        "Red is above 0 and blue below." * (is_signed and view.form != "motif"),
+        "Above each is how much it is used: its share of the sum of squared codes.",
         f"These are the {len(order)} most used of {stored.rank}." * (len(order) < stored.rank),
         view.left_out,
     ]
@@ -181,21 +181,23 @@ def draw_atoms(view: View, usage: np.ndarray) -> Chart:
 
 
 def _split_planes(chart: Chart, panels: np.ndarray, view: View, split: Split) -> None:
-    stored = view.stored
-    is_photograph = view.form == "picture" and stored.record.input["dtype"] == "uint8"
-    if is_photograph and (stored.record.kind == "video" or split.input.ndim == 3):
+    stored, is_video = view.stored, view.stored.record.kind == "video"
+    if stored.record.input["dtype"] == "uint8" and (is_video or split.input.ndim == 3):
         colours, low, high = style.GREY, 0.0, 255.0
     else:
         colours, low, high = _scale(view, [split.input, split.low_rank])
     for panel, values in zip(panels, (split.input, split.low_rank), strict=False):
         image = _plane(panel, view, values, colours, low, high)
-    outliers = np.atleast_3d(split.outliers)
-    outliers = np.take_along_axis(outliers, np.abs(outliers).argmax(axis=2, keepdims=True), 2)[..., 0]
-    most = limits(np.r_[0, np.abs(outliers[outliers != 0])], 5 * chart.is_photographic)[1]
-    marks = _plane(panels[2], view, outliers, style.SIGNED, -most, most)
-    if not chart.is_photographic:
-        if split.input.ndim == 2:
-            colour_bar(chart, image, panels[:2], stored.units)
+    if split.input.ndim == 3:  # in their own colours, on a pale ground
+        is_outlier = np.nan_to_num(split.outliers).any(axis=2, keepdims=True)
+        _plane(
+            panels[2], view, np.where(is_outlier, split.input, high - 0.06 * (high - low)), None, low, high
+        )
+        return
+    most = limits(np.r_[0, np.abs(split.outliers[split.outliers != 0])])[1]
+    marks = _plane(panels[2], view, split.outliers, style.SIGNED, -most, most)
+    if not is_video:
+        colour_bar(chart, image, panels[:2], stored.units)
         colour_bar(chart, marks, panels[2], stored.units)
 
 
@@ -203,8 +205,8 @@ def draw_split(view: View, split: Split) -> Chart:
     """Input, low-rank part and outliers, side by side."""
     is_video, parts = view.stored.record.kind == "video", (split.input, split.low_rank, split.outliers)
     aspect = _aspect(view, split.input[:_SAMPLE_BARS] if view.form == "bars" else split.input)
-    chart = Chart(3.25 * aspect + (0.35 if is_video else 1.1 if view.form in ("map", "picture") else 0.5))
-    chart.is_photographic = is_video
+    chart = Chart(3.25 * aspect + (0.45 if is_video else 0.9 if view.form in ("map", "picture") else 0.5))
+    chart.is_dense = view.form == "picture"
     panels = chart.grid(1, 3, sharey=view.form != "line")
     _name_axes(panels, view)
     regular = "Background" if is_video else "Low-rank part"
@@ -228,7 +230,7 @@ def draw_split(view: View, split: Split) -> Chart:
     return chart
 
 
-def draw_sample(stored: Stored, sample: int | None = None, side: int = 480) -> Chart:
+def draw_sample(stored: Stored, sample: int | None = None, side: int = 480, is_titled: bool = False) -> Chart:
     """One sample, by default the most unusual."""
     if sample is None:
         sample = [*read_scores(stored, 1).unusual, (0, 0.0)][0][0]
@@ -238,7 +240,11 @@ def draw_sample(stored: Stored, sample: int | None = None, side: int = 480) -> C
         )
     view = View(stored, side)
     with stored.input() as source:
-        return draw_split(view, view.split(sample, source))
+        chart = draw_split(view, view.split(sample, source))
+    if is_titled:
+        chart.set_figheight(chart.get_figheight() + 0.3)
+        chart.suptitle(plain(stored.label(sample), 100), size=10, color=style.INK)
+    return chart
 
 
 def save_panels(result_path: Location, png_path: Location, frame: int | None = None) -> None:
@@ -246,6 +252,7 @@ def save_panels(result_path: Location, png_path: Location, frame: int | None = N
     stored = Stored.at(result_path)
     path = checked_output(png_path, [stored.place.url], lambda head: _PANELS_MARK.encode() in head)
     chart = draw_sample(stored, frame, side=640)
+    chart.set_figheight(chart.get_figheight() + 0.15)
     for panel in chart.axes[:3]:
         panel.set_title(panel.get_title("left"), loc="left", fontsize=12, color=style.INK, y=1)
     with replacing(path) as file:

@@ -13,7 +13,7 @@ import numpy as np
 import xarray as xr
 
 from ormf.errors import OrmfError
-from ormf.pipeline import continuity
+from ormf.pipeline import continuity, events
 from ormf.pipeline.output_files import Location
 from ormf.pipeline.overlap import batches
 from ormf.pipeline.sources import Source, open_source
@@ -24,6 +24,7 @@ from ormf.video.events import link_events
 
 _BLOCK_VALUES = 2**20
 _TOUCHED_CHECKED = 4
+_MOST_DECODED = 2**35  # values: three minutes of 1080p
 _MOST_CHANNELS = 4
 
 
@@ -101,6 +102,15 @@ class Stored:
         step = chunk * max(_BLOCK_VALUES // (chunk * math.prod(array.shape[1:])), 1)
         return [slice(*each) for each in batches(first_line, self.n_lines, step)]
 
+    def walk(self, name: str) -> Iterator[slice]:
+        """`blocks` for a long pass, which tells its progress and stops when asked to."""
+        for lines in self.blocks(name):
+            if events.stop_requested.is_set():
+                raise events.Stopped
+            events.progress("exporting", lines.start * self.line, self.n_samples)
+            yield lines
+        events.progress("exporting", self.n_samples, self.n_samples)
+
     def first_line_of(self, version: int) -> int:
         """Versions never fall from one sample to the next."""
         versions, rest = self["dictionary_version"], (0,) * (len(self.samples) - 1)
@@ -137,7 +147,7 @@ class Stored:
                 words.append(f"{name} {text}" + " s" * self.titled(name).endswith(" (s)"))
         return ", ".join(words)
 
-    def events(self, first_frame: int = 0) -> dict[str, np.ndarray]:
+    def event_table(self, first_frame: int = 0) -> dict[str, np.ndarray]:
         """The columns of a video's table of events, in the order in which they began."""
         if "objects" not in self:
             raise OrmfError(
@@ -156,20 +166,26 @@ class Stored:
         return columns | dict(zip(("x", "y", "width", "height", "pixels"), table[:, 2:].T, strict=True))
 
     @contextmanager
-    def input(self) -> Iterator[Source | None]:
-        """The input, unless it is gone, has changed, or cannot be read a sample at a time."""
+    def input(self, is_hurried: bool = False) -> Iterator[Source | None]:
+        """The input, unless it is gone, has changed, or cannot be read a sample at a time.
+
+        A video file is decoded to its end before any one frame is found, so a hurried reader skips long ones.
+        """
         with ExitStack() as stack:
             try:
-                source = self._open_input(stack)
+                source = self._open_input(stack, is_hurried)
             except (OrmfError, OSError):
                 source = None
             yield source
 
-    def _open_input(self, stack: ExitStack) -> Source | None:
+    def _open_input(self, stack: ExitStack, is_hurried: bool) -> Source | None:
         record, location = self.record, input_of(self.record)
         if location is None:
             return None
         parts, known = continuity.load_parts(self.place, record), record.input
+        longest = max((part.n_samples for part in parts if part.seconds), default=0)
+        if is_hurried and longest * math.prod(self.features.values()) > _MOST_DECODED:
+            return None
         source = stack.enter_context(
             open_source(location, var=known["variable"], sample_dims=known["sample_dim"], known_parts=parts)
         )

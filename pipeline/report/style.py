@@ -53,7 +53,8 @@ class Chart(Figure):
 
     def __init__(self, height: float = 3.0, width: float = WIDTH, **options: Any) -> None:
         super().__init__((width, height), **{"facecolor": "white", "layout": "constrained"} | options)
-        self.is_photographic = False
+        self.is_dense = False
+        """Whether it is smaller as a JPEG than as a drawing."""
         self.caption = ""
         """What the chart shows, in a sentence or two."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from ormf.video.settings import DEFAULT_RANK
 _SETTLED = 0.02  # the drift from which a run raises an alert
 _LAST_MINIBATCHES = 64
 _WORSE = 1.5
+_STRONG = 3.0  # times the strength that noise alone reaches
 _MANY_OUTLIERS = 0.25
 
 
@@ -27,14 +29,16 @@ class Finding:
 
 def _explained(stored: Stored) -> Finding:
     if (share := explained(stored.record.totals)) is not None:
-        words = "of the sum of squares is in the low-rank part, with outliers set aside."
+        words = "of the sum of squares is in the low-rank part" + (", outliers aside.", ".")[stored.is_drawn]
         return Finding("Explained", percent(share), words, share < 0.5)
     return Finding("Explained", "–", "Not measured: no sample but zeros has been encoded.")
 
 
 def _foreground(stored: Stored) -> Finding:
     share = 1 - outlier_share(stored.record.totals)
-    return Finding("Explained", percent(share), "of the pixel values are left to the background.")
+    return Finding(
+        "Explained", percent(share), "of the pixel values are matched by the background, to within the noise."
+    )
 
 
 def _outliers(stored: Stored) -> Finding:
@@ -84,38 +88,46 @@ def _rank(stored: Stored) -> Finding:
         words = "Set by the job or by --rank; it was not chosen from the data."
     elif record.settings.get("rank"):
         words = "Given with --rank; it was not chosen from the data."
+        if max(record.details.get("rank_evidence", [])[rank:], default=0) > _STRONG:
+            words += " Patterns well above the noise were left out."
     elif rank >= record.plan["max_rank"]:
         words, is_warning = "The most that was tried, so the data may hold more; try a higher --rank.", True
     elif max(record.details["rank_evidence"], default=0) <= 1:
         words, is_warning = "The least there can be: no pattern stood out from the noise.", True
     else:
-        words = "Chosen from the data: so many patterns stood clearly above the noise."
+        words = "Chosen from the data: the number of patterns that stood clearly above the noise."
     return Finding("Rank", f"{rank:,}", words, is_warning)
 
 
-def findings(stored: Stored) -> list[Finding]:
+def unfinished(stored: Stored) -> list[str]:
+    position = stored.record.position
+    done = position.encoded if position.reencoded is None else position.reencoded
+    words = f"The job is unfinished, at {done:,} of {position.target:,} samples. Run it again to go on."
+    return [words] * (position.encoded < position.target or position.reencoded is not None)
+
+
+def headline(stored: Stored) -> dict[str, Any]:
+    """What summary.html shows."""
     first = _foreground if stored.record.kind == "video" else _explained
-    return [each(stored) for each in (first, _outliers, _learning, _rank)]
+    alerts = [f"In the last run, {alert}." for run in stored.record.runs[-1:] for alert in run["alerts"]]
+    return {
+        "name": stored.name,
+        "subject": _subject(stored),
+        "findings": [each(stored) for each in (first, _outliers, _learning, _rank)],
+        "warnings": unfinished(stored) + alerts,
+    }
 
 
-def warnings_of(stored: Stored) -> list[str]:
-    record, position = stored.record, stored.record.position
-    alerts = [f"In the last run, {alert}." for run in record.runs[-1:] for alert in run["alerts"]]
-    if position.encoded < position.target or position.reencoded is not None:
-        done = position.encoded if position.reencoded is None else position.reencoded
-        alerts.append(
-            f"The job is unfinished, at {done:,} of {position.target:,} samples. Run it again to go on."
-        )
-    return alerts
-
-
-def subject(stored: Stored) -> str:
+def _subject(stored: Stored) -> str:
     """What was split. Only the last part of the input's path is told, since a report gets passed around."""
-    record, (dim, *_) = stored.record, stored.samples
-    name = record.input["identity"].removesuffix(f"#{record.input['variable']}").replace("\\", "/")
+    known = stored.record.input
+    name = known["identity"].removesuffix(f"#{known['variable']}").replace("\\", "/")
     name = name.rstrip("/").rsplit("/", 1)[-1] or "an array in memory"
-    what = record.input["attrs"].get("long_name") or record.input["variable"]
-    noun = {"video": "frames", "image": "patches", "network": "chains"}.get(record.kind, "samples")
-    features = " × ".join(f"{size:,} {name}" for name, size in stored.features.items()) or "one value"
-    along = f" along {dim}" * (record.kind == "matrix" and stored.line == 1 and dim != "sample")
-    return f"{stored.n_samples:,} {noun}{along} of {f'{what} in ' if what else ''}{name}, each {features}"
+    what = known["attrs"].get("long_name") or known["variable"]
+    nouns = {"video": "frame", "image": "patch", "network": "chain"}
+    noun = nouns.get(stored.record.kind, "sample")
+    plural = "" if stored.n_samples == 1 else "es" if noun == "patch" else "s"
+    shape = " × ".join(f"{size:,}" for size in stored.features.values())
+    values = f"values ({', '.join(stored.features)})" if "×" in shape else "value" + "s" * (shape != "1")
+    source = f"{what} in {name}" if what else name
+    return f"From {source}: {stored.n_samples:,} {noun}{plural}, each of {shape} {values}."

@@ -9,6 +9,7 @@ from typing import Literal
 
 import numpy as np
 
+from ormf.errors import OrmfError
 from ormf.pipeline.report.stored import Stored
 from ormf.pipeline.result import rebuild
 from ormf.pipeline.sources import Source
@@ -94,7 +95,7 @@ class View:
         """From the stored axes to (point), (down, across) or (down, across, colour)."""
         kept = [list(self.window).index(dim) for dim in (*self.dims, self._colour) if dim]
         values = np.moveaxis(values, kept, range(len(kept)))
-        return values.reshape(values.shape[: len(kept)] or 1).astype(np.float32)
+        return values.reshape(values.shape[: len(kept)]).astype(np.float32)
 
     def _observed(self, values: np.ndarray, version: int) -> np.ndarray:
         """NaN where no sample had a value, such as land in a map of the sea."""
@@ -114,20 +115,26 @@ class View:
         low_rank = rebuild(codes[None], np.array([version]), stored["dictionary_history"], self._selection)
         low_rank = self._arranged(self._observed(low_rank[0], version))
         outliers = self._arranged(np.asarray(stored["outliers"][(*index, *self.window.values())]))
+        thinned = outliers[(slice(None, None, self.step),) * len(self.dims)]
         true = self._read_input(sample, source) if source else None
-        shown = (
-            low_rank + outliers[(slice(None, None, self.step),) * len(self.dims)] if true is None else true
-        )
+        if true is not None and stored.record.kind == "matrix":
+            # An edit to a large input can miss the blocks that its digests cover.
+            is_kept = np.abs(true - low_rank - thinned) <= 1e-3 * (np.abs(low_rank) + np.abs(thinned))
+            true = true if is_kept[thinned != 0].all() else None
+        shown = low_rank + thinned if true is None else true
         for axis in range(len(self.dims) if self.step > 1 else 0):
             outliers = _largest(outliers, axis, self.step)
         return Split(shown, low_rank, np.where(np.isnan(low_rank), np.nan, outliers), true is not None)
 
     def _read_input(self, sample: int, source: Source) -> np.ndarray | None:
-        first, inner = [*self._selection, slice(0, 1)][0], list(self.stored.features.values())[1:]
+        first, inner = self._selection[0], list(self.stored.features.values())[1:]
         features = slice(first.start * math.prod(inner), first.stop * math.prod(inner))
         if features.stop - features.start > _MOST_READ:
             return None
-        rows = source.read(sample, sample + 1, features).reshape(-1, *inner)
+        try:
+            rows = source.read(sample, sample + 1, features).reshape(-1, *inner)
+        except (OrmfError, OSError):
+            return None
         values = self._arranged(rows[(slice(None, None, first.step), *self._selection[1:])])
         return np.where(np.isfinite(values), values, np.nan)
 

@@ -1,0 +1,135 @@
+"""Frames as an MP4 that ordinary players open, or as a folder of PNG files."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+from PIL import Image, PngImagePlugin
+
+from ormf.errors import OrmfError
+from ormf.pipeline.output_files import replacing
+from ormf.pipeline.report.stored import Stored
+
+USUAL_RATE = 25.0
+_MARK = "ormf export"
+_TICKS = 120_000  # in a second: a whole number for a frame at 24, 25, 30 or 60, and at 1000/1001 of these
+_LONGEST_SIDE = 4096  # the most that hardware decoders of H.264 take
+_SLOWEST_STEP = 2.0  # seconds; further apart, the times are those of a time lapse
+_SMPTE_170M, _BT_709, _LIMITED_RANGE = 6, 1, 1  # FFmpeg's numbers; it converts colours by the first
+_FRAME_NAME = re.compile(r"[a-z-]+_\d+\.png")
+_PNG_HEAD = 256
+
+
+def _seconds(stored: Stored, name: str, steps: slice) -> np.ndarray | None:
+    values = stored.coordinate(name, steps)
+    if values.dtype.kind in "Mm":
+        return np.asarray((values - stored.coordinate(name, slice(1))) / np.timedelta64(1, "s"))
+    is_seconds = re.search(r" \((s|secs?|seconds?)\)$", stored.titled(name)) and values.dtype.kind in "iuf"
+    return values.astype(float) - stored.coordinate(name, slice(1)) if is_seconds else None
+
+
+def timing(stored: Stored, fps: float | None) -> tuple[Iterator[float], float | None]:
+    """When each frame is shown, and the mean rate: None if the source has no timing to follow."""
+    rate, count = stored.record.input["attrs"].get("frame_rate"), stored.n_samples
+    for name in stored.coordinates(next(iter(stored.samples))) if fps is None and count > 1 else ():
+        last = _seconds(stored, name, slice(count - 1, count))
+        if last is not None and last[0] > 0 and (rate or last[0] / (count - 1) <= _SLOWEST_STEP):
+            blocks = (_seconds(stored, name, lines) for lines in stored.blocks(name))
+            return itertools.chain.from_iterable(blocks), (count - 1) / last[0]  # type: ignore[arg-type]
+    rate = fps or rate
+    return (frame / float(rate or USUAL_RATE) for frame in range(count)), rate and float(rate)
+
+
+def is_our_movie(path: Path) -> bool:
+    try:
+        with path.open("rb") as file, av.open(file, "r", format="mp4", metadata_errors="replace") as movie:
+            return movie.metadata.get("comment") == _MARK
+    except av.FFmpegError:
+        return False
+
+
+def write_movie(path: Path, frames: Iterable[np.ndarray], times: Iterable[float], rate: float) -> str:
+    """Returns the size of the picture."""
+    tick, pts = Fraction(1, _TICKS), -1
+    # The index goes first, so that a browser can play the file while it loads. FFmpeg needs the name for that.
+    with (
+        replacing(path) as file,
+        av.open(file.name, "w", format="mp4", options={"movflags": "+faststart"}) as movie,
+    ):
+        movie.metadata["comment"] = _MARK
+        # With no B-frames, packets come in the frames' own order and uneven times keep their true length.
+        settings = {"crf": "18", "preset": "veryfast", "bf": "0"}
+        stream = movie.add_stream("libx264", Fraction(rate).limit_denominator(1001), settings)
+        codec = stream.codec_context
+        codec.pix_fmt, codec.time_base, stream.time_base = "yuv420p", tick, tick
+        codec.colorspace, codec.color_range = _SMPTE_170M, _LIMITED_RANGE
+        codec.color_primaries = codec.color_trc = _BT_709
+
+        def put(frame: av.VideoFrame | None) -> None:
+            for packet in stream.encode(frame):
+                packet.duration = round(_TICKS / rate)  # only the last frame's is used
+                movie.mux(packet)
+
+        for pixels, time in zip(frames, times, strict=True):
+            height, width, channels = pixels.shape
+            if height % 2 or width % 2:  # yuv420p has a colour for each two pixels
+                pixels = np.pad(pixels, ((0, height % 2), (0, width % 2), (0, 0)), "edge")
+            if pts < 0:
+                shrink = min(_LONGEST_SIDE / max(pixels.shape), 1)
+                codec.height, codec.width = (
+                    2 * max(round(side * shrink / 2), 1) for side in pixels.shape[:2]
+                )
+            frame = av.VideoFrame.from_ndarray(np.repeat(pixels, 3 // channels, axis=2), "rgb24")
+            frame = frame.reformat(
+                codec.width, codec.height, "yuv420p", dst_colorspace="ITU601", dst_color_range="MPEG"
+            )
+            frame.pts = pts = max(round(np.nan_to_num(time) * _TICKS), pts + 1)
+            frame.time_base = tick
+            put(frame)
+        put(None)
+        return f"{codec.width}×{codec.height}"
+
+
+def check_folder(folder: Path) -> None:
+    """Refuse anything but an empty folder or earlier frames."""
+    if folder.exists() and not (folder.is_dir() and all(map(_is_our_frame, _visible(folder)))):
+        raise OrmfError(f"{folder} holds something other than exported frames; choose a new folder.")
+
+
+def _visible(folder: Path) -> Iterator[Path]:
+    return (path for path in folder.iterdir() if path.name not in (".DS_Store", "Thumbs.db"))
+
+
+def _is_our_frame(path: Path) -> bool:
+    if not (_FRAME_NAME.fullmatch(path.name) and path.is_file()):
+        return False
+    with path.open("rb") as file:
+        return _MARK.encode() in file.read(_PNG_HEAD)
+
+
+def write_folder(folder: Path, frames: Iterable[np.ndarray], what: str, count: int) -> None:
+    """The frames appear all at once, in the place of any earlier ones."""
+    draft, old = (folder.with_name(f".{secrets.token_hex(8)}.tmp") for _ in range(2))
+    text, digits = PngImagePlugin.PngInfo(), max(len(str(count - 1)), 6)
+    text.add_text("Software", _MARK)
+    draft.mkdir(parents=True)
+    try:
+        for number, pixels in enumerate(frames):
+            image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+            image.save(draft / f"{what}_{number:0{digits}}.png", pnginfo=text, compress_level=3)
+        check_folder(folder)
+        if folder.exists():
+            shutil.copymode(folder, draft)
+            folder.rename(old)
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    shutil.rmtree(old, ignore_errors=True)

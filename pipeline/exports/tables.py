@@ -1,0 +1,97 @@
+"""A result's tables, some rows at a time, with the user's labels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ormf.pipeline.overlap import batches
+from ormf.pipeline.report.stored import Stored
+
+Columns = dict[str, np.ndarray]
+
+_MOST_ROWS = 2**16
+_MOST_POINTS = 2**20
+
+
+def _labels(stored: Stored, steps: dict[str, np.ndarray]) -> Columns:
+    """A dimension's column holds its coordinate or else its numbers. Its other coordinates follow."""
+    columns: Columns = {}
+    for dim, numbers in steps.items():
+        columns[dim] = numbers
+        columns |= {name: stored.coordinate(name, numbers) for name in stored.coordinates(dim)}
+    return columns
+
+
+def _joined(labels: Columns, values: Columns) -> Columns:
+    return {f"input_{name}" if name in values else name: each for name, each in labels.items()} | values
+
+
+def _by_sample(stored: Stored, name: str) -> Iterator[tuple[Columns, slice]]:
+    for block in stored.walk(name):
+        for start, stop in batches(block.start, block.stop, max(_MOST_ROWS // stored.line, 1)):
+            samples = np.arange(start * stored.line, stop * stored.line)
+            steps = np.unravel_index(samples, tuple(stored.samples.values()))
+            yield _labels(stored, dict(zip(stored.samples, steps, strict=True))), slice(start, stop)
+
+
+def scores(stored: Stored) -> Iterator[Columns]:
+    for labels, lines in _by_sample(stored, "outlier_score"):
+        yield _joined(labels, {"outlier_score": stored["outlier_score"][lines].ravel()})
+
+
+def codes(stored: Stored) -> Iterator[Columns]:
+    for labels, lines in _by_sample(stored, "codes"):
+        versions = {"dictionary_version": stored["dictionary_version"][lines].ravel()}
+        values = stored["codes"][lines].reshape(-1, stored.rank)
+        yield _joined(labels, versions | {f"atom_{atom}": each for atom, each in enumerate(values.T)})
+
+
+def outliers(stored: Stored, top: int) -> Columns:
+    """The `top` outliers that are furthest from 0, the furthest first."""
+    places, values = _largest(stored, top)
+    sizes, n_sample_dims = stored.sizes("outliers"), len(stored.samples)
+    index = np.unravel_index(places, tuple(sizes.values()))
+    samples, features = index[:n_sample_dims], index[n_sample_dims:]
+    versions, low_rank = _points(stored["dictionary_version"], samples), np.zeros(len(places), np.float32)
+    atoms = np.arange(stored.rank)
+    for start, stop in batches(0, len(places), max(_MOST_POINTS // stored.rank, 1)):
+        at = (slice(start, stop), None)
+        weights = _points(stored["codes"], (*(each[at] for each in samples), atoms))
+        entries = _points(
+            stored["dictionary_history"], (versions[at], atoms, *(each[at] for each in features))
+        )
+        low_rank[start:stop] = np.vecdot(weights, entries)
+    found = {"value": low_rank + values, "low_rank": low_rank, "outlier": values}
+    if "noise_history" in stored:
+        with np.errstate(divide="ignore"):
+            found["noise_levels"] = np.abs(values) / _points(stored["noise_history"], (versions, *features))
+    return _joined(_labels(stored, dict(zip(sizes, index, strict=True))), found)
+
+
+def _points(array: Any, index: tuple[np.ndarray, ...]) -> np.ndarray:
+    index = np.broadcast_arrays(*index)
+    return np.asarray(array.vindex[tuple(index)]) if index[0].size else np.empty(index[0].shape, array.dtype)
+
+
+def _largest(stored: Stored, top: int) -> tuple[np.ndarray, np.ndarray]:
+    """Flat places in `outliers`, and the values there. One chunk is held at a time."""
+    array, n_sample_dims = stored["outliers"], len(stored.samples)
+    width, step = array.shape[n_sample_dims], array.chunks[n_sample_dims]
+    places, values = np.empty(0, np.int64), np.empty(0, np.float32)
+    boxes = ((lines, each) for lines in stored.walk("outliers") for each in batches(0, width, step))
+    for lines, (start, stop) in boxes:
+        box = (lines, *[slice(0, None)] * (n_sample_dims - 1), slice(start, stop))
+        block = np.asarray(array[box], np.float32)
+        rivals = np.flatnonzero(np.abs(block) > (abs(values[-1]) if len(values) == top else 0))
+        if len(rivals):
+            row, inner = np.divmod(rivals, math.prod(block.shape[n_sample_dims:]))
+            n_features = math.prod(array.shape[n_sample_dims:])
+            found = (lines.start * stored.line + row) * n_features + start * (n_features // width) + inner
+            places, values = np.r_[places, found], np.r_[values, block.ravel()[rivals]]
+            best = np.argsort(-np.abs(values), kind="stable")[:top]
+            places, values = places[best], values[best]
+    return places, values
