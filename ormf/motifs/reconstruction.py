@@ -20,6 +20,8 @@ from ormf.motifs.sampling import walks_along
 
 LOWEST = 0.3
 """A pair that the dictionary rates lower is no edge, however few pairs it rates higher."""
+FEWEST_VISITS = 3
+"""A pair that is seen less often gets no weight. Most pairs are, and some of them are rated high by chance."""
 
 _BINS = 1000
 _CROSSINGS = 20  # how often the chains cross an edge, on average
@@ -158,7 +160,7 @@ def _average(
                         sums[other] += row[b]
                         counts[other] += 1
         for other in met[:n_met]:
-            mean = sums[other] / counts[other]
+            mean = sums[other] / counts[other] if counts[other] >= FEWEST_VISITS else 0.0
             histogram[int(min(max(mean, 0), 1) * _BINS)] += 1
             if mean >= threshold:
                 sources.append(np.int32(node))

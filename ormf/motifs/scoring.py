@@ -110,7 +110,7 @@ def _bridge(
         closing[u] = 0
         running = np.zeros((2, len(near_u) + 1))
         for j, node in enumerate(near_u):
-            onward = 0.0
+            onward = np.float64(0)
             if node != v:
                 for other in neighbours[starts[node] : starts[node + 1]]:
                     onward += closing[other]

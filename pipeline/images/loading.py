@@ -93,7 +93,7 @@ class ImageFile:
         """The colours as (y, x, channel), and any transparency as (y, x, 1)."""
         pixels = np.atleast_3d(read_image(self.location, alpha=True))
         if pixels.shape[2] == self.channels:
-            return np.require(pixels, requirements="CW"), None
+            return np.require(pixels, requirements=["C", "W"]), None
         return pixels[..., : self.channels].copy(), pixels[..., -1:].copy()
 
     def read_as_mask(self) -> np.ndarray:

@@ -42,7 +42,7 @@ class _Layout:
     separator: str
     width: int
     hashtags: bool
-    """Whether a row that starts with #word is data."""
+    """Whether a row that starts with #word or %word is data."""
     first_line: int = 0
     """The number of lines above the data."""
     columns: tuple[int, int] = (0, 1)
@@ -53,7 +53,7 @@ def read_edge_list(file: File, check_size: Callable[[int, int], None]) -> EdgeLi
     """`check_size` is told the numbers of labels and of rows as they grow, and may refuse."""
     with file.open() as stored:
         unpacked = gzip.GzipFile(fileobj=stored) if file.suffix == ".gz" else stored
-        text = io.TextIOWrapper(unpacked, "utf-8-sig", newline="")  # type: ignore[type-var]
+        text = io.TextIOWrapper(unpacked, "utf-8-sig", newline="")
         try:
             sample = list(itertools.islice(text, _SAMPLE_LINES))
             if any("\0" in line for line in sample):
@@ -68,8 +68,8 @@ def _rows(lines: Iterable[str], separator: str, hashtags: bool) -> Iterator[tupl
 
     def blank_if_comment(line: str) -> str:
         start = line.lstrip()[:2]
-        is_comment = start[:1] == "%" or (start[:1] == "#" and not (hashtags and start[1:].isalnum()))
-        return "\n" if is_comment else line
+        is_data = not start.startswith(("#", "%")) or (hashtags and start[1:].isalnum() and separator in line)
+        return line if is_data else "\n"
 
     reader = split(map(blank_if_comment, lines), separator)
     for row in reader:

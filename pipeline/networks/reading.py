@@ -120,7 +120,7 @@ def _matlab(handle: IO[bytes], file: File, check_size: SizeCheck) -> sparse.coo_
 
 def _matlab_hdf5(handle: IO[bytes], file: File, check_size: SizeCheck) -> sparse.coo_array:
     with require("h5py", "hdf5").File(handle, "r") as root:
-        shapes = {
+        shapes: dict[str, tuple[int, ...]] = {
             name: (int(node.attrs["MATLAB_sparse"]), len(node["jc"]) - 1)
             if "MATLAB_sparse" in node.attrs
             else getattr(node, "shape", ())

@@ -6,7 +6,7 @@ from scipy.optimize import nnls
 
 from ormf.motifs.coding import Motifs
 from ormf.motifs.graph import Graph
-from ormf.motifs.reconstruction import Reconstruction
+from ormf.motifs.reconstruction import FEWEST_VISITS, Reconstruction
 from ormf.motifs.scoring import SPANS, draw_chains, score_pairs
 
 SIZE = 6
@@ -43,7 +43,9 @@ def test_means_are_those_of_a_plain_loop_with_another_solver(dense, motifs, monk
                 seen[chain[a], chain[b]].append(value)
     pairs, means = rebuilt.above(0)
     assert list(map(tuple, pairs)) == sorted(seen)
-    np.testing.assert_allclose(means, [np.mean(seen[pair]) for pair in sorted(seen)], atol=0.01)
+    np.testing.assert_allclose(
+        means, [np.mean(seen[pair]) * (len(seen[pair]) >= FEWEST_VISITS) for pair in sorted(seen)], atol=0.01
+    )
     np.testing.assert_array_equal(rebuilt.above(0.5)[0], pairs[means >= 0.5])
     assert abs(len(rebuilt.above(rebuilt.matching_threshold())[0]) - dense.sum() / 2) <= 1
 

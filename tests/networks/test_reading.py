@@ -58,6 +58,7 @@ def test_lists_as_people_save_them(tmp_path, edges, top, row):
         ('"Lee, Ann",New York\nNew York,Bo\n', [("Lee, Ann", "New York"), ("New York", "Bo")]),
         ("Lee, Ann\tDoe, Jo\nDoe, Jo\tBo, A\n", [("Lee, Ann", "Doe, Jo"), ("Doe, Jo", "Bo, A")]),
         ("# tags\n#a1,#b1\n#b1,c\n", [("#a1", "#b1"), ("#b1", "c")]),
+        ("%CD4,b\n#note\nb,c\n", [("%CD4", "b"), ("b", "c")]),
         ("n1,n2\nn3,n4\n", [("n1", "n2"), ("n3", "n4")]),
         ("who,whom\n1,2\n", [("1", "2")]),
         ("a,b\n", [("a", "b")]),
