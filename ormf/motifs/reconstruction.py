@@ -21,7 +21,7 @@ from ormf.motifs.sampling import walks_along
 LOWEST = 0.3
 """A pair that the dictionary rates lower is no edge, however few pairs it rates higher."""
 FEWEST_VISITS = 3
-"""A pair that is seen less often gets no weight. Most pairs are, and some of them are rated high by chance."""
+"""A pair that is seen less often gets no weight. Most pairs are, and a few of them rate high by chance."""
 
 _BINS = 1000
 _CROSSINGS = 20  # how often the chains cross an edge, on average

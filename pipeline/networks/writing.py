@@ -13,7 +13,7 @@ import numpy as np
 from ormf.pipeline.output_files import replacing
 from ormf.pipeline.spreadsheet import as_text
 
-_ROWS = 1 << 16
+_ROWS = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -32,16 +32,23 @@ class PairTable:
         return all(len(row) == 3 and re.fullmatch(self.number_pattern, row[2]) for row in rows[1:])
 
     def write(self, path: Path, labels: list[str], pairs: np.ndarray, numbers: np.ndarray) -> None:
-        cells = np.array([as_text(label) for label in labels], object)
+        cells = [_cell(label) for label in labels]
         with replacing(path) as file:
             file.write(f"source,target,{self.column}\n".encode())
             for start in range(0, len(pairs), _ROWS):
-                rows, text = slice(start, start + _ROWS), io.StringIO()
-                written = (format(number, self.number_format) for number in numbers[rows].tolist())
-                csv.writer(text, lineterminator="\n").writerows(
-                    zip(*cells[pairs[rows].T], written, strict=True)
+                rows = zip(
+                    pairs[start : start + _ROWS].tolist(),
+                    numbers[start : start + _ROWS].tolist(),
+                    strict=True,
                 )
-                file.write(text.getvalue().encode())
+                lines = (f"{cells[a]},{cells[b]},{number:{self.number_format}}\n" for (a, b), number in rows)
+                file.write("".join(lines).encode())
+
+
+def _cell(label: str) -> str:
+    """`csv.writer` would leave a carriage return bare, and what follows it could run as a formula."""
+    text = as_text(label)
+    return '"' + text.replace('"', '""') + '"' if re.search(r'^[#%]|[",;\t\r\n]', text) else text
 
 
 EDGES = PairTable("weight", ".7f", r"\d\.\d{7}")

@@ -14,7 +14,7 @@ from ormf.pipeline.networks import learn, reconstruct, score
 from ormf.pipeline.output_files import replacing
 
 SMALL = {"motif_size": 9, "rank": 9}
-ODD_LABELS = ["=SUM(A1)", "-3", "007", "Lee, Ann", 'say "hi"', "NA", "Zoë"]
+ODD_LABELS = ["=SUM(A1)", "-3", "007", "Lee, Ann", 'say "hi"', "NA", "Zoë\r=1"]
 
 
 def write(path, rows):
