@@ -39,17 +39,18 @@ def _sum_cells(image: np.ndarray, y: int, cell: int, column_sums: np.ndarray, su
     """One row of cells, as (plane, x). Cells that overhang the frame repeat its last row or column."""
     height, width, channels = image.shape
     rows = image.reshape(height, width * channels)
-    if cell == 1 and channels == 3:  # a constant stride, which LLVM vectorises
-        row = rows[y]
-        for x in range(width):
-            sums[0, x], sums[1, x], sums[2, x] = row[3 * x], row[3 * x + 1], row[3 * x + 2]
-        return
     for j in range(len(column_sums)):
         column_sums[j] = 0
     for below in range(cell):
         row = rows[min(y * cell + below, height - 1)]
         for j in range(len(row)):
             column_sums[j] += np.float32(row[j])
+    if cell == 1 and channels == 3:  # floats at a constant stride, which LLVM parts 16 at a time
+        red, green, blue = sums[0], sums[1], sums[2]
+        for x in range(width):
+            red[x], green[x] = column_sums[np.uint64(3 * x)], column_sums[np.uint64(3 * x + 1)]
+            blue[x] = column_sums[np.uint64(3 * x + 2)]
+        return
     for j in range(width * channels, len(column_sums)):
         column_sums[j] = column_sums[j - channels]
     stride = np.uint64(cell * channels)  # unsigned indices spare the test for a negative one

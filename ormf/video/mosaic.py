@@ -15,7 +15,7 @@ from scipy.spatial.distance import pdist, squareform
 from ormf.video.grid import GAP, STEPS, Grid
 
 _TILE, _SURROUNDINGS = 0.036, 3  # a share of the picture's size, and a number of tiles
-_SMALLEST_TILE = 6
+_SMALLEST_TILE, _DISTRICT = 6, 7
 _DARK = 30.0 * STEPS  # added before the logarithm, which would otherwise magnify the noise of dark cells
 _ALIKE = 0.025  # the mean difference of logarithms at which two tiles count as half the same
 _LIGHT_TOLERANCE = 0.7  # the share of a difference in brightness that is overlooked
@@ -32,6 +32,11 @@ def _tiles(image: np.ndarray, side: int) -> np.ndarray:
     return padded.reshape(*others, -1, side, padded.shape[-1] // side, side)
 
 
+def _district(values: np.ndarray) -> np.ndarray:
+    """What is usual around each tile. A slow boat is stiller than its lake, and must not win by that."""
+    return ndimage.percentile_filter(values, 70, _DISTRICT)
+
+
 def _stillness(pictures: np.ndarray, moments_later: np.ndarray, side: int) -> np.ndarray:
     """(row, column, frame), from 0 to 1: how little moves around a tile, beside its stillest frames."""
     tiles = []
@@ -41,7 +46,7 @@ def _stillness(pictures: np.ndarray, moments_later: np.ndarray, side: int) -> np
             _tiles(np.clip(change - _MOTION_NOISE, 0, _FULL_MOTION), side).sum(axis=1).mean(axis=2) / side
         )
     motion = ndimage.uniform_filter(np.stack(tiles, axis=-1), _SURROUNDINGS, axes=(0, 1)) + _LEAST_MOTION
-    return np.minimum(np.sort(motion)[..., len(pictures) // 8, None] / motion, 1)
+    return np.minimum(_district(np.sort(motion)[..., len(pictures) // 8])[..., None] / motion, 1)
 
 
 def _likeness(pictures: np.ndarray, side: int) -> np.ndarray:
@@ -49,13 +54,18 @@ def _likeness(pictures: np.ndarray, side: int) -> np.ndarray:
     step = max(1, side // 4)
     looks = np.stack([_tiles(picture, side)[:, :, ::step, :, ::step] for picture in pictures])
     looks = looks.transpose(2, 4, 0, 1, 3, 5).reshape(looks.shape[2], looks.shape[4], len(pictures), -1)
-    alike = np.empty((*looks.shape[:3], len(pictures)), np.float32)
-    for tile in np.ndindex(looks.shape[:2]):
+    apart, closest = np.empty((*looks.shape[:3], len(pictures)), np.float32), np.zeros(looks.shape[:2])
+    for tile in np.ndindex(closest.shape):
         logs = np.log(np.maximum(looks[tile], 0) + _DARK)
         logs -= _LIGHT_TOLERANCE * logs.mean(axis=1, keepdims=True)
-        distances = squareform(pdist(logs, "cityblock")) / logs.shape[1]
-        alike[tile] = 1 / (1 + (distances / _ALIKE) ** 2)
-    return alike
+        distances = pdist(logs, "cityblock") / logs.shape[1]
+        apart[tile] = squareform(distances)
+        if len(distances):
+            closest[tile] = np.partition(distances, len(distances) // 50)[len(distances) // 50]
+    apart /= np.maximum(_district(closest), _ALIKE)[..., None, None]
+    apart *= apart
+    apart += 1
+    return np.reciprocal(apart, out=apart)
 
 
 def _grow(alike: np.ndarray, weights: np.ndarray) -> np.ndarray:

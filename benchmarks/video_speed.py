@@ -1,0 +1,229 @@
+"""Time `ormf separate`, zarr in to zarr out, against OpenCV's MOG2 with a 5×5 median.
+
+    python benchmarks/video_speed.py rates     steady frames a second, the decode-only ceiling, disk per frame
+    python benchmarks/video_speed.py stages    milliseconds a frame in each stage, on one thread
+    python benchmarks/video_speed.py long      memory and speed along 100,000 frames
+
+The input is the generated street, or with --video the start of a clip at each size, played forwards and
+backwards for as long as needed. MOG2 gets the same reader, and reads and writes on threads of their own.
+A steady rate is the extra frames of a longer run over its extra time, which leaves out every start-up cost.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from pathlib import Path
+
+import cv2
+import numpy as np
+import psutil
+import zarr
+from zarr.codecs import BloscCodec
+
+from ormf.kernels.threads import limit_threads, serial_blas
+from ormf.pipeline import events, separate
+from ormf.pipeline.overlap import WriteBehind, batches, read_ahead
+from ormf.pipeline.sources import open_source
+from ormf.video.encoding import encode
+from ormf.video.grid import read_only
+from ormf.video.learning import SegmentLearner
+from ormf.video.scene import stream_scene
+from ormf.video.settings import VideoSettings
+
+CHUNK = 16
+LZ4 = BloscCodec(cname="lz4", clevel=5, shuffle="noshuffle")  # as in a result store
+SETTINGS = VideoSettings()
+
+
+def footage(video: Path | None, n_frames: int, width: int, height: int) -> Iterator[np.ndarray]:
+    if video is None:
+        yield from (frame for frame, _ in stream_scene(n_frames, height, width))
+        return
+    with open_source(video) as source:
+        for index in range(n_frames):
+            frame = source.read(index, index + 1).reshape(*source.layout.features.values())
+            yield cv2.resize(frame, (width, height), interpolation=cv2.INTER_CUBIC)
+
+
+class Clip:
+    """Inputs of any length whose chunks are links to those of one loop."""
+
+    def __init__(self, folder: Path, video: Path | None, size: str, n_frames: int) -> None:
+        width, height = map(int, size.split("x"))
+        self.folder, self.shape, self.n_chunks = folder, (height, width, 3), 2 * (n_frames // CHUNK)
+        frames, loop = footage(video, n_frames, width, height), self._create("loop", self.n_chunks * CHUNK)
+        for index in range(self.n_chunks // 2):
+            chunk = np.stack([next(frames) for _ in range(CHUNK)])
+            loop.blocks[index], loop.blocks[self.n_chunks - 1 - index] = chunk, chunk[::-1]
+
+    def _create(self, name: str, n_frames: int) -> zarr.Array:
+        return zarr.create_array(
+            self.folder / f"{name}.zarr",
+            shape=(n_frames, *self.shape),
+            chunks=(CHUNK, *self.shape),
+            dtype="uint8",
+            compressors=LZ4,
+            chunk_key_encoding={"name": "default", "separator": "."},
+            dimension_names=("frame", "y", "x", "channel"),
+        )
+
+    def of_length(self, n_frames: int) -> Path:
+        path = self.folder / f"{n_frames}.zarr"
+        if not path.exists():
+            self._create(str(n_frames), n_frames)
+            for index in range(-(-n_frames // CHUNK)):
+                os.link(self.folder / f"loop.zarr/c.{index % self.n_chunks}.0.0.0", path / f"c.{index}.0.0.0")
+        return path
+
+
+def minibatches(path: Path) -> Iterator[tuple[int, np.ndarray]]:
+    with open_source(path) as source:
+        ranges = batches(0, source.layout.n_samples, CHUNK)
+        for (start, _), rows in read_ahead(source.read, ranges, 2):
+            yield start, rows.reshape(len(rows), *source.layout.features.values())
+
+
+def decode_only(path: Path, output: Path) -> None:
+    for _ in minibatches(path):
+        pass
+
+
+def mog2(path: Path, output: Path) -> None:
+    shape = zarr.open_array(path, mode="r").shape[:3]
+    config = {"write_empty_chunks": True}
+    masks = zarr.create_array(
+        output, shape=shape, chunks=(CHUNK, *shape[1:]), dtype="uint8", compressors=LZ4, config=config
+    )
+    subtractor, writer = cv2.createBackgroundSubtractorMOG2(), WriteBehind()
+    for start, frames in minibatches(path):
+        found = np.stack([cv2.medianBlur(subtractor.apply(frame), 5) for frame in frames])
+        writer.submit(masks.__setitem__, slice(start, start + len(found)), found)
+    writer.wait()
+    writer.close()
+
+
+def seconds(work: Callable[..., object], *arguments: object) -> float:
+    began = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - began
+
+
+def disk_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def rates(clip: Clip, arguments: argparse.Namespace) -> dict[str, str]:
+    short, extra, output = arguments.warm_up, arguments.frames or 1536, clip.folder / "out.zarr"
+    runners: dict[str, Callable[[Path, Path], object]] = {
+        "decode only": decode_only,
+        "MOG2": mog2,
+        "ormf": separate,
+    }
+    times = np.empty((arguments.repeats, len(runners), 2))
+    separate(clip.of_length(2 * CHUNK), output)  # loads the kernels
+    for repeat, which, longer in np.ndindex(times.shape):
+        shutil.rmtree(output, ignore_errors=True)
+        path = clip.of_length(short + longer * extra)
+        times[repeat, which, longer] = seconds(list(runners.values())[which], path, output)
+    typical = np.median(times, axis=0)
+    steady = dict(zip(runners, extra / (typical[:, 1] - typical[:, 0]), strict=True))
+    stored = (
+        disk_bytes(output / name) / (short + extra) / 1e3
+        for name in ("outliers", "mask", "dictionary_history")
+    )
+    return {f"{name}, frames/s": f"{rate:.0f}" for name, rate in steady.items()} | {
+        "steady ratio": f"{steady['ormf'] / steady['MOG2']:.2f}",
+        f"ratio over {short + extra:,} frames": f"{typical[1, 1] / typical[2, 1]:.2f}",
+        "kB a frame: outliers, mask, dictionary": ", ".join(f"{size:.1f}" for size in stored),
+    }
+
+
+def stages(clip: Clip, arguments: argparse.Namespace) -> dict[str, str]:
+    n_frames, loop = SETTINGS.segment_frames, zarr.open_array(clip.folder / "loop.zarr", mode="r")
+    reading = seconds(decode_only, clip.folder / "loop.zarr", clip.folder) / loop.shape[0]
+    rows = np.asarray(loop[:]).reshape(loop.shape[0], -1)
+    learner = SegmentLearner(SETTINGS, clip.shape, lambda indices: rows[indices % len(rows)], 4 * n_frames)
+    frames = rows[: 2 * CHUNK]
+    with limit_threads(1), serial_blas():
+        first = learner.learn(0, None)
+        background, found = first.background, encode(first.background, frames)
+        pictures, images = background.grid.pictures(frames), read_only(background.grid.images(frames))
+        target = zarr.create_array(
+            clip.folder / "out.zarr",
+            shape=found.outliers.shape,
+            chunks=(CHUNK, 2**18),
+            dtype="int16",
+            compressors=LZ4,
+        )
+
+        def typical(work: Callable[..., object], *given: object) -> float:
+            return float(np.median([seconds(work, *given) for _ in range(arguments.repeats)]))
+
+        starting, learning = typical(learner.learn, 0, None), typical(learner.learn, first.stop, first.state)
+        coding = typical(background.grid.pictures, frames) + typical(background.code, pictures)
+        comparing, encoding = typical(background.compare, images), typical(encode, background, frames)
+        writing = typical(target.__setitem__, slice(None), found.outliers)
+    per_frame = {
+        "read": reading,
+        "learn": learning / n_frames,
+        "codes": coding / len(frames),
+        "labels": (comparing - coding) / len(frames),
+        "masks and outliers": (encoding - comparing) / len(frames),
+        "write outliers": writing / len(frames),
+    }
+    return {name: f"{1e3 * each:.2f}" for name, each in per_frame.items()} | {
+        "first background, s": f"{starting:.1f}"
+    }
+
+
+class Tracker(events.Listener):
+    def __init__(self) -> None:
+        self.points: list[tuple[int, float, int]] = []
+
+    def progress(self, progress: events.Progress) -> None:
+        self.points.append((progress.done, time.perf_counter(), psutil.Process().memory_info().rss))
+
+
+def long(clip: Clip, arguments: argparse.Namespace) -> dict[str, str]:
+    n_frames, tracker = arguments.frames or 100_000, Tracker()
+    with events.listening(tracker):
+        separate(clip.of_length(n_frames), clip.folder / "out.zarr")
+    done, clock, resident = np.array(tracker.points).T
+    edges = np.unique(np.searchsorted(done, np.linspace(0, done[-1], 6)))
+    return {
+        f"to frame {done[b]:,.0f}": f"{(done[b] - done[a]) / (clock[b] - clock[a]):.0f} frames/s, "
+        f"{resident[a : b + 1].max() / 1e6:.0f} MB"
+        for a, b in pairwise(edges)
+    }
+
+
+def main() -> None:
+    measures = {"rates": rates, "stages": stages, "long": long}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("measure", choices=list(measures))
+    parser.add_argument("--video", type=Path, help="a colour clip, in place of the generated street")
+    parser.add_argument("--sizes", nargs="+", help="default: 320x240 720x480 1920x1080; for long, the first")
+    parser.add_argument("--frames", type=int, help="the frames that are timed")
+    parser.add_argument("--warm-up", type=int, default=SETTINGS.look_ahead, help="frames of the shorter run")
+    parser.add_argument("--loop", type=int, default=128, help="different frames in the input")
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    sizes = arguments.sizes or ["320x240", "720x480", "1920x1080"][: 1 if arguments.measure == "long" else 3]
+    for size in sizes:
+        with tempfile.TemporaryDirectory() as folder:
+            row = measures[arguments.measure](
+                Clip(Path(folder), arguments.video, size, arguments.loop), arguments
+            )
+        if size == sizes[0]:
+            print(f"| Size | {' | '.join(row)} |\n|{' --- |' * (len(row) + 1)}")
+        print(f"| {size} | {' | '.join(row.values())} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
