@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -49,6 +50,7 @@ class Frames:
         stored = self._stored
         for code, version in zip(stored["codes"][lines], stored["dictionary_version"][lines], strict=True):
             if version != self._version:
+                self._atoms = np.empty(0)  # so that two versions are never held
                 self._version, self._atoms = version, stored["dictionary_history"][int(version)]
             yield np.tensordot(code, self._atoms, 1)
 
@@ -58,7 +60,9 @@ class Frames:
             yield from map(self._pixels, self._backgrounds(lines))
             return
         outliers = stored["outliers"][lines] if what != "mask" or "mask" not in stored else np.empty(0)
-        masks = stored["mask"][lines] if "mask" in stored else outliers.reshape(-1, *self._shape).any(axis=3)
+        masks: Any = (
+            stored["mask"][lines] if "mask" in stored else outliers.reshape(-1, *self._shape).any(axis=3)
+        )
         if what == "mask":
             yield from masks[..., None] * np.uint8(255)
             return

@@ -59,7 +59,7 @@ def is_our_movie(path: Path) -> bool:
 def write_movie(path: Path, frames: Iterable[np.ndarray], times: Iterable[float], rate: float) -> str:
     """Returns the size of the picture."""
     tick, pts = Fraction(1, _TICKS), -1
-    # The index goes first, so that a browser can play the file while it loads. FFmpeg needs the name for that.
+    # The index goes first, so that a browser can play the file as it loads. For that, FFmpeg needs a name.
     with (
         replacing(path) as file,
         av.open(file.name, "w", format="mp4", options={"movflags": "+faststart"}) as movie,

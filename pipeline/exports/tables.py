@@ -23,6 +23,10 @@ def _labels(stored: Stored, steps: dict[str, np.ndarray]) -> Columns:
     for dim, numbers in steps.items():
         columns[dim] = numbers
         columns |= {name: stored.coordinate(name, numbers) for name in stored.coordinates(dim)}
+    for name in stored.record.coordinates.split():  # such as the latitude of a curved grid
+        dims = stored.sizes(name)
+        if len(dims) > 1 and dims.keys() <= steps.keys():
+            columns[name] = stored.coordinate(name, tuple(steps[dim] for dim in dims))
     return columns
 
 
@@ -66,6 +70,8 @@ def outliers(stored: Stored, top: int) -> Columns:
         )
         low_rank[start:stop] = np.vecdot(weights, entries)
     found = {"value": low_rank + values, "low_rank": low_rank, "outlier": values}
+    if stored["outliers"].dtype.kind == "i":  # rounded, as the input was
+        found["value"] = np.rint(found["value"])
     if "noise_history" in stored:
         with np.errstate(divide="ignore"):
             found["noise_levels"] = np.abs(values) / _points(stored["noise_history"], (versions, *features))

@@ -167,7 +167,7 @@ def draw_learning(stored: Stored, curves: dict[str, Envelope]) -> Chart:
     chart.caption = (
         "One point for each segment of the video."
         if is_video
-        else "One point for each minibatch. Once learning has settled, the loss is level and the atoms barely move."
+        else "A point for each minibatch. Once settled, the loss is level and the atoms barely move."
     ) + _thinning(curves["loss"])
     return chart
 

@@ -86,7 +86,9 @@ def _events(stored: Stored) -> Section:
     if count > _EVENT_ROWS or first:
         words += f" The largest are listed here, and “ormf export {stored.name} events.csv” lists all."
     rows = np.sort(np.argsort(-columns["pixels"], kind="stable")[:_EVENT_ROWS])
-    header = [name.replace("_", " ") for name in columns]
+    header = [
+        f"{end} {stored.titled(rest)}".strip() for end, _, rest in (name.partition("_") for name in columns)
+    ]
     cells = zip(*(as_labels(values[rows]) for values in columns.values()), strict=True)
     return Section("Events", words=words, table=[header, *map(list, cells)] if count else [])
 
@@ -144,7 +146,7 @@ def write_report(result: Location, output: Location, **options: Any) -> Outcome:
     if path.suffix.lower() not in (".html", ".htm"):
         raise OrmfError(f"A report is a web page; end the name of {path.name} in .html.")
     events.progress("drawing", 0, 4, "parts")
-    with matplotlib.style.context(_STYLE):  # type: ignore[arg-type]
+    with matplotlib.style.context(_STYLE):
         sections = _sections(stored, given.unusual)
     headline = summary.headline(stored)
     with replacing(path) as file:

@@ -121,9 +121,9 @@ class Stored:
         names = [dim, *self.record.coordinates.split()]
         return [name for name in names if name in self and list(self.sizes(name)) == [dim]]
 
-    def coordinate(self, name: str, steps: np.ndarray | slice = slice(None)) -> np.ndarray:
-        """Numbers, dates, or objects that stand for text."""
-        values, attrs = np.asarray(self[name].oindex[steps]), self.record.arrays[name]["attributes"]
+    def coordinate(self, name: str, steps: Any = slice(None)) -> np.ndarray:
+        """Numbers, dates, or objects that stand for text. `steps` is a slice or indexes points."""
+        values, attrs = np.asarray(self[name][steps]), self.record.arrays[name]["attributes"]
         if values.dtype.kind not in "biuf":
             return values.astype(object)
         if not len(values) or not attrs.keys() & {"calendar", "dtype"}:
@@ -156,7 +156,7 @@ class Stored:
         objects = self["objects"]
         linked = link_events(objects[lines] for lines in self.blocks("objects", first_frame))
         rows = ((e.start, e.end, e.left, e.top, e.right - e.left, e.bottom - e.top, e.size) for e in linked)
-        table = np.fromiter(rows, np.dtype((np.int64, 7)))
+        table: np.ndarray = np.fromiter(rows, np.dtype((np.int64, 7)))
         table = table[np.argsort(table[:, 0], kind="stable")]
         ends = {"first": table[:, 0] + first_frame, "last": table[:, 1] + first_frame}
         columns = {f"{end}_frame": frames for end, frames in ends.items()}
@@ -202,5 +202,8 @@ def as_labels(values: np.ndarray) -> list[str]:
     if values.dtype.kind == "m":
         return [f"{seconds:g} s" for seconds in (values / np.timedelta64(1, "s")).tolist()]
     if values.dtype.kind == "f":
-        return [np.format_float_positional(value, 3 if abs(value) > 1 else 9, trim="-") for value in values]
+        return [
+            np.format_float_positional(value, 3, fractional=bool(abs(value) > 1), trim="-")
+            for value in values
+        ]
     return [str(value) for value in values.tolist()]

@@ -51,8 +51,8 @@ def limits(values: Any, tail: float = 0.5) -> tuple[float, float]:
 class Chart(Figure):
     """A matplotlib figure that a notebook shows without pyplot."""
 
-    def __init__(self, height: float = 3.0, width: float = WIDTH, **options: Any) -> None:
-        super().__init__((width, height), **{"facecolor": "white", "layout": "constrained"} | options)
+    def __init__(self, height: float) -> None:
+        super().__init__((WIDTH, height), facecolor="white", layout="constrained")
         self.is_dense = False
         """Whether it is smaller as a JPEG than as a drawing."""
         self.caption = ""
@@ -70,12 +70,12 @@ class Chart(Figure):
                 axis.get_offset_text().set(color=MUTED, size=8)
         return panels
 
-    def encoded(self, format: str, **options: Any) -> bytes:
+    def encoded(self, format: str, dpi: int = 120, **options: Any) -> bytes:
         data = io.BytesIO()
         with warnings.catch_warnings():
             # In SVG, the browser draws such a letter from its own fonts.
             warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-            self.savefig(data, format=format, **{"dpi": 120} | options)
+            self.savefig(data, format=format, dpi=dpi, **options)
         return data.getvalue()
 
     def _repr_png_(self) -> bytes:

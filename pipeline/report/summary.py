@@ -36,9 +36,7 @@ def _explained(stored: Stored) -> Finding:
 
 def _foreground(stored: Stored) -> Finding:
     share = 1 - outlier_share(stored.record.totals)
-    return Finding(
-        "Explained", percent(share), "of the pixel values are matched by the background, to within the noise."
-    )
+    return Finding("Explained", percent(share), "of the pixel values are matched by the background.")
 
 
 def _outliers(stored: Stored) -> Finding:
@@ -73,7 +71,7 @@ def _learning(stored: Stored) -> Finding:
         )
         return Finding("Learning", "Not settled", words, True)
     if loss > _WORSE * np.median(losses) > 0:
-        words = f"The last samples had {loss / np.median(losses):.1f} times the usual loss; the data may be changing."
+        words = f"The last loss is {loss / np.median(losses):.1f} times the usual; the data may be changing."
         return Finding("Learning", "Not settled", words, True)
     return Finding("Learning", "Settled", f"The last steps moved the atoms by only {percent(change)} each.")
 

@@ -51,7 +51,8 @@ def test_the_largest_outliers_are_found_across_chunks_and_sample_dimensions(tmp_
     values = rng.normal(size=(50, 12, 1, 1)) + 0.01 * rng.normal(size=(50, 12, 60, 40))
     places = rng.choice(values.size, 20, replace=False)
     values.flat[places] += np.arange(40, 20, -1) * rng.choice([-1, 1], 20)
-    data = xr.DataArray(values, dims=("day", "site", "value", "x"))
+    height = rng.normal(size=(60, 40))
+    data = xr.DataArray(values, {"height": (("value", "x"), height)}, ("day", "site", "value", "x"))
     factorize(data, tmp_path / "out.zarr", sample_dim=("day", "site"), rank=1)
     assert open_result(tmp_path / "out.zarr")["outliers"].data.numblocks[2] > 1
     export(tmp_path / "out.zarr", tmp_path / "outliers.csv", top=15)
@@ -59,11 +60,17 @@ def test_the_largest_outliers_are_found_across_chunks_and_sample_dimensions(tmp_
     index = found[["day", "site", "input_value", "x"]].to_numpy().T
     np.testing.assert_array_equal(np.ravel_multi_index(index, values.shape), places[:15])
     np.testing.assert_allclose(found["value"], values.flat[places[:15]], rtol=1e-5)
+    np.testing.assert_allclose(found["height"], height[index[2], index[3]])
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".parquet"])
 def test_no_outliers_give_an_empty_table(tmp_path, suffix):
-    factorize(pd.DataFrame(np.ones((20, 3)), columns=list("abc")), tmp_path / "out.zarr")
+    coords = {
+        "x": list("abc"),
+        "y": pd.date_range("2020", periods=2),
+        "height": (("x", "y"), np.ones((3, 2))),
+    }
+    factorize(xr.DataArray(np.ones((20, 3, 2)), coords, ("time", "x", "y")), tmp_path / "out.zarr")
     export(tmp_path / "out.zarr", tmp_path / f"outliers{suffix}")
     found = read(tmp_path / f"outliers{suffix}")
     assert found.empty and "outlier" in found

@@ -1,4 +1,5 @@
 import html
+import json
 import os
 import re
 import shutil
@@ -120,6 +121,16 @@ def test_changed_data_is_not_called_settled_and_shows_drift(tmp_path):
 def test_odd_shapes(tmp_path, shape, options, words):
     factorize(np.random.default_rng(0).normal(size=shape), tmp_path / "out.zarr", **options)
     assert words in report(tmp_path / "out.zarr", tmp_path)
+
+
+def test_a_result_that_is_not_encoded_yet_says_so(field, tmp_path):
+    shutil.copytree(field[1], tmp_path / "out.zarr")
+    root = json.loads((tmp_path / "out.zarr/zarr.json").read_text())
+    root["attributes"]["position"]["encoded"], root["attributes"]["totals"] = 0, {}
+    for array in root["consolidated_metadata"]["metadata"].values():
+        array["shape"][0] *= array["dimension_names"][0] != "time"
+    (tmp_path / "out.zarr/zarr.json").write_text(json.dumps(root))
+    assert "unfinished, at 0 of 80 samples" in report(tmp_path / "out.zarr", tmp_path)
 
 
 def test_zeros(tmp_path):
