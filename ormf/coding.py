@@ -22,6 +22,7 @@ REJECT = 2.5
 # A sample whose mean min(z / clip, 1)² stays above this fits badly as a whole, and keeps a wider clip.
 # It is the largest share of outliers that one sample can have.
 _BREAKDOWN = 0.55
+_SPARSE_REJECT = 10.0  # what sparse codes cannot afford yet is still worth learning from
 _FEW_FEATURES = 64
 _LASTING_PRIOR = 0.01  # enough to settle a sample that is nearly all gaps
 _FASTEST_NARROWING = 2.0  # at 4, one sample in a hundred of 200 features lost an atom to its outliers
@@ -173,7 +174,7 @@ class _Coder:
         spare = np.maximum(1 - len(self.geometry.gram) / np.maximum(self.observed[rows], 1), 1 / 3)
         saturation = self.misfit[rows] / clip**2 / (_BREAKDOWN * (1 if self.objective.shrink else spare))
         # A fixed-point step towards the M-estimate of scale; the power makes it Newton's on Gaussian noise.
-        wanted = np.maximum(2 * moved, clip * saturation**1.5)
+        wanted = np.maximum(np.minimum(2 * moved, clip), clip * saturation**1.5)
         wanted = np.clip(wanted, clip / _FASTEST_NARROWING, clip * _FASTEST_WIDENING)
         # With no residual near the clip there is nothing to be careful of.
         wanted = np.where(self.misfit[rows] < 1e-3 * clip**2, np.minimum(wanted, clip / 8), wanted)
@@ -182,11 +183,12 @@ class _Coder:
     def settle(self, rows: np.ndarray, rejecting: bool, tolerance: float) -> None:
         """Sweep until the codes and the clip of each of `rows` stand still."""
         adaptive = self.objective.adaptive
+        sparse = adaptive and self.objective.shrink > 0
         for sweep in range(_MAX_SWEEPS if adaptive else _MAX_EXACT_SWEEPS):
             if not len(rows):
                 break
             clip = self.clip[rows]
-            moved = self.step(rows, rejecting, self.fragile or sweep >= _SHARED_GRAM_SWEEPS)
+            moved = self.step(rows, rejecting, self.fragile or (sweep >= _SHARED_GRAM_SWEEPS and not sparse))
             self.clip[rows] = self._next_clip(rows, moved)
             if adaptive:
                 done = (np.abs(self.clip[rows] / clip - 1) < 0.1) & (moved < tolerance * clip)
@@ -250,8 +252,14 @@ def code(
     """Code the loaded minibatch from `start`, with a first clip of `reach` noise levels."""
     coder = _Coder(shards, geometry, objective, start, prior)
     coder.clip[:] = np.clip(reach, coder.narrowest, _WIDEST_CLIP)
-    coder.settle(np.arange(len(start)), objective.adaptive, objective.tolerance)
-    if objective.adaptive:
+    rows = np.arange(len(start))
+    if objective.adaptive and not objective.shrink:
+        coder.settle(rows, True, objective.tolerance)
         coder.reconsider()
-    reject = coder.clip * (REJECT if objective.adaptive else np.inf)
+    else:
+        # Sparse codes start from zero, where any atom that a sample needs would look like outliers.
+        coder.settle(rows, False, objective.tolerance)
+    reject = coder.clip * (
+        np.inf if not objective.adaptive else _SPARSE_REJECT if objective.shrink else REJECT
+    )
     return Coding(coder.codes, coder.clip, reject, coder.misfit, coder.observed)

@@ -85,7 +85,7 @@ class ORMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         restart = first
         if self._held is not None:
             self._held = np.concatenate([self._held, X])
-            enough = len(self._held) >= pilot_size(X.shape[1], self.n_components)
+            enough = len(self._held) >= pilot_size(self._settings(0), X.shape[1])
             if enough or len(self._held) >= self._restart_at:
                 X, restart, self._restart_at = self._held, True, 2 * len(self._held)
             if enough:
@@ -118,6 +118,11 @@ class ORMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         return np.asarray(check_array(X) @ self.components_)
 
+    def _settings(self, seed: int) -> LearnerSettings:
+        return LearnerSettings(
+            self.n_components, self.nonneg, self.sparsity, self.exact, self.half_life, seed
+        )
+
     def _validate(self, X: Any, reset: bool) -> np.ndarray:
         if np.ma.isMaskedArray(X):
             X = X.astype(np.float32).filled(np.nan)
@@ -136,11 +141,9 @@ class ORMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
                 seed = self.random_state
                 if not isinstance(seed, int):
                     seed = int(check_random_state(seed).randint(2**31))
-                settings = LearnerSettings(
-                    self.n_components, self.nonneg, self.sparsity, self.exact, self.half_life, seed
-                )
+                settings = self._settings(seed)
                 self._learner = Learner(settings, X.shape[1], device=find_device(self.device))
-                self._learner.start(X[pilot_rows(len(X), pilot_size(X.shape[1], self.n_components), seed)])
+                self._learner.start(X[pilot_rows(len(X), pilot_size(settings, X.shape[1]), seed)])
             learner, curves = self._learner, []
             for rows in self._batches(X) * passes:
                 step = learner.step(X[rows])

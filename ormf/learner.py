@@ -22,8 +22,10 @@ CUTOFF = 4.0
 """A residual past this many noise levels is an outlier. Gaussian noise gets there 6 times in 100,000."""
 
 _SPARSE_WARM_UP = 40
+_FIRST_SPARSITY = 2.0
 _SURPRISE = 1.15
-_TWIN_COSINE = 0.995
+_TWIN_COSINE = 0.99
+_UNUSED = 0.05
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,9 @@ class Learner:
         nonneg, exact = self.settings.nonneg, self.settings.exact
         if exact:
             return Objective(exact[1] / 2, exact[0] / 2, nonneg, adaptive=False, tolerance=1e-4)
-        return Objective(CLIP, self.sparsity * self.geometry.noise, nonneg)
+        if not self.sparsity:
+            return Objective(nonneg=nonneg)
+        return Objective(CLIP, self.sparsity * self.geometry.noise, nonneg, tolerance=0.1)
 
     @property
     def cutoff(self) -> float:
@@ -156,8 +160,13 @@ class Learner:
             start.adopt_samples, rows, self.unit, self.settings.nonneg, None if exact else self.rules
         )
         self._normalise()
-        for _ in range(0 if exact else _SPARSE_WARM_UP):
+        sparsity = self.sparsity
+        # Atoms find their places quickly only while each sample can afford very few of them.
+        for factor in np.geomspace(_FIRST_SPARSITY, 1, 0 if exact else _SPARSE_WARM_UP):
+            self.sparsity = sparsity * factor
             self._learn(self.code(None), weight=0.7)
+            self.n_steps += 1
+        self.sparsity = sparsity
         self.n_steps = 0 if exact else 2
 
     def code(self, batch: Array | None) -> Coding:
@@ -254,7 +263,9 @@ class Learner:
 
     def _learn(self, coding: Coding, weight: float) -> Step:
         exact, nonneg, n_samples = self.settings.exact, self.settings.nonneg, len(coding.codes)
-        trust = np.where(coding.observed > 0, 1.0 if exact else (CLIP / coding.clip) ** 2, 0.0)
+        trust = np.where(
+            coding.observed > 0, 1.0 if exact else (CLIP / coding.clip) ** (1 if self.in_ball else 2), 0.0
+        )
         codes = coding.codes / self.unit
         term = self._fold(codes, trust, weight)
         inverse = np.linalg.inv(damped(self.moments))
@@ -266,7 +277,7 @@ class Learner:
         observed, outliers, loss, moved = total(self.shards, update.summarise, summary)
         if self.in_ball:
             moved = update.descend_in_ball(self.shards, self.moments, nonneg)
-            if not exact and self.n_steps % 8 == 0 and weight > 0.05:
+            if not exact and self.n_steps % 4 == 3 and weight > 0.05:
                 self._replace_unused(coding)
         else:
             if nonneg:
@@ -282,7 +293,7 @@ class Learner:
         """Atoms that sparse codes hardly use, or that repeat another, become the samples that fit worst."""
         usage = np.diag(self.moments)
         twins = np.abs(np.triu(self.geometry.gram, 1)).max(axis=0) > _TWIN_COSINE
-        slots = np.flatnonzero((usage <= 1e-2 * np.median(usage)) | twins)[: len(coding.codes)]
+        slots = np.flatnonzero((usage <= _UNUSED * np.median(usage)) | twins)[: len(coding.codes)]
         if len(slots):
             worst = np.argsort(-coding.misfit, kind="stable")[: len(slots)]
             self.shards.map(start.replace_with_samples, slots, worst, self.unit, self.settings.nonneg)

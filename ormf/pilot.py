@@ -270,9 +270,10 @@ def fit_pilot(
 ) -> PilotFit:
     """Factorize `sample` (float32, NaN for gaps) at `rank`, or at the rank that it shows."""
     fit = _Fit(sample, NoiseRules.of(sample), rng)
-    smaller_side = min(fit.n_rows, fit.n_columns)
-    # Past half the smaller side, a fit is no longer told apart from the noise that it absorbs.
-    most = min(max_rank if rank is None else rank + _SPARE_ATOMS, max(smaller_side // 2, 1))
+    # With fewer than two features or four samples to an atom, a robust fit cannot be told from its noise.
+    most = min(
+        max_rank if rank is None else rank + _SPARE_ATOMS, max(min(fit.n_rows // 4, fit.n_columns // 2), 1)
+    )
     fit.grow(most)
     if fit.misses_the_nonzeros():
         fit = _Fit(sample, replace(fit.rules, counts=True), rng)

@@ -10,6 +10,8 @@ from ormf.coding import CLIP, Coding, Geometry, Objective, Prior, code
 from ormf.noise import row_medians, row_noise
 from ormf.shard import OneShard, Shard
 
+GRAM_ENTRIES = 2**20
+"""Rows that are solved together may each need a Gram matrix. Together they have about this many entries."""
 _BLOCK_ENTRIES = 2**20
 
 
@@ -26,9 +28,13 @@ def regress(
     """Code each row of `data` on the rows of `basis`."""
     shard = Shard(slice(0, data.shape[1]))
     shard.restore({"atoms": basis, "noise": noise, "metric": metric})
-    shard.load(data)
     shards = OneShard(shard)
-    return code(shards, Geometry.of(shards), objective, start, reach, prior)
+    geometry, reach, parts = Geometry.of(shards), np.broadcast_to(reach, len(data)), []
+    step = max(GRAM_ENTRIES // len(basis) ** 2, 32)
+    for rows in (slice(first, first + step) for first in range(0, len(data), step)):
+        shard.load(data[rows])
+        parts.append(vars(code(shards, geometry, objective, start[rows], reach[rows], prior)))
+    return Coding(**{name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
 
 
 def with_gaps(values: np.ndarray) -> np.ndarray:
@@ -70,8 +76,9 @@ def fit_columns(
         scaled, codes.T / unit, looseness, looseness**-2.0, objective, start / floor[:, None], widest / floor
     )
     scaled -= coding.codes.astype(np.float32) @ (codes.T / unit).astype(np.float32)
+    # The residual of an entry that is left out of the fit, which is what a new sample will show.
     spare = np.maximum(1 - codes.shape[1] / np.maximum(coding.observed, 1), 0.1)
-    noise = floor * np.maximum(row_noise(scaled / looseness.astype(np.float32)) / np.sqrt(spare), 1)
+    noise = floor * np.maximum(row_noise(scaled / looseness.astype(np.float32)) / spare, 1)
     return ColumnFit((coding.codes * floor[:, None]).T / unit, noise, coding.observed)
 
 

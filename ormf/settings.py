@@ -8,6 +8,8 @@ from numbers import Integral
 
 from ormf.errors import OrmfError
 
+_OVERCOMPLETE_SPARSITY = 1.5
+
 
 @dataclass(frozen=True)
 class LearnerSettings:
@@ -40,7 +42,11 @@ class LearnerSettings:
             )
 
     def sparsity_for(self, n_features: int) -> float:
-        return float((self.rank or 0) > n_features) if self.sparsity is None else self.sparsity
+        return (
+            _OVERCOMPLETE_SPARSITY * ((self.rank or 0) > n_features)
+            if self.sparsity is None
+            else self.sparsity
+        )
 
     def in_ball(self, n_features: int) -> bool:
         """Whether atoms are held in the unit ball, without which an L1 penalty on codes means nothing."""

@@ -19,10 +19,10 @@ _MOST_PILOT_ENTRIES = 2**26
 _FLOOR_ROUNDS = 5
 
 
-def pilot_size(n_features: int, rank: int | None) -> int:
+def pilot_size(settings: LearnerSettings, n_features: int) -> int:
     """How many samples a good start needs."""
-    usual = int(np.clip(_PILOT_ENTRIES // n_features, 512, 4096))
-    return max(min(usual, _MOST_PILOT_ENTRIES // n_features), 64, 12 * (rank or 0))
+    usual = int(np.clip(_PILOT_ENTRIES // n_features, 512, 1024 if settings.in_ball(n_features) else 4096))
+    return max(min(usual, _MOST_PILOT_ENTRIES // n_features), 64, 12 * (settings.rank or 0))
 
 
 def minibatch_size(settings: LearnerSettings, n_features: int) -> int:

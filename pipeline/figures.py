@@ -105,10 +105,13 @@ def end_run(place: Place, record: Record, line: int) -> dict[str, Any]:
     return found
 
 
+def shape_text(sizes: dict[str, int]) -> str:
+    return "(" + ", ".join(f"{name}: {size}" for name, size in sizes.items()) + ")"
+
+
 def describe_store(record: Record) -> dict[str, str]:
     position, share = record.position, explained(record.totals)
-    features = " × ".join(f"{size:,} {name}" for name, size in record.input["features"]) or "one value"
-    facts = {"Samples": f"{position.encoded:,}, each {features}"}
+    facts = {"Samples": f"{position.encoded:,}, each of shape {shape_text(dict(record.input['features']))}"}
     if position.encoded < position.target or position.reencoded is not None:
         facts["Unfinished"] = (
             f"{position.learned:,} of {position.target:,} learned; run the job again to go on"

@@ -20,6 +20,7 @@ from ormf.pipeline.sources import Source
 from ormf.pipeline.store.arrays import Slot
 from ormf.pipeline.store.schema import FEATURES, Variable
 from ormf.pipeline.store.states import StateFolder
+from ormf.regression import GRAM_ENTRIES
 from ormf.settings import LearnerSettings
 from ormf.shard import Shard
 from ormf.start import PILOT_FEATURES, minibatch_size, pilot_rows, pilot_size
@@ -68,7 +69,7 @@ class MatrixJob(Job[FactorizeOptions]):
         settings, layout = self.learner.settings, self.source.layout
         batch, pilot = (
             minibatch_size(settings, layout.n_features),
-            pilot_size(layout.n_features, settings.rank),
+            pilot_size(settings, layout.n_features),
         )
         chunk_features = max(_CHUNK_ENTRIES // batch, 1024)
         rank = settings.rank or min(MAX_RANK, max(layout.n_features // 2, 1))
@@ -91,7 +92,7 @@ class MatrixJob(Job[FactorizeOptions]):
         pilot = min(plan.pilot, layout.n_samples)
         # The pilot fit copies its own features about twenty times, and solves for many rows at once.
         fitted = min(n_features, PILOT_FEATURES)
-        starting = pilot * (sample + 80 * fitted) + 32 * max(pilot, fitted) * rank**2 + 40_000_000
+        starting = pilot * (sample + 80 * fitted) + 32 * GRAM_ENTRIES + 40_000_000
         batch = min(plan.batch, layout.n_samples)
         chunks = 4 * 4 * min(batch * n_features, 4 * _CHUNK_ENTRIES)
         streaming = batch * (sample * (plan.prefetch + 2) + 2 * 4 * n_features + 32 * rank**2) + chunks

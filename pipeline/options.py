@@ -14,21 +14,31 @@ def option(default: Any, help: str, metavar: str | tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)
-class Options:
+class NoOptions:
+    @classmethod
+    def parse(cls, given: dict[str, Any]) -> Self:
+        known = [each.name for each in fields(cls)]
+        for name in given.keys() - set(known):
+            similar = get_close_matches(name, known, 1) or known
+            raise OrmfError(f"There is no option {name!r}; did you mean {' or '.join(similar) or 'none'}?")
+        return cls(**given)
+
+
+@dataclass(frozen=True)
+class VerifyOptions(NoOptions):
+    input: str | None = option(
+        None, "compare with this input (default: the one that the result names)", "PATH"
+    )
+
+
+@dataclass(frozen=True)
+class Options(NoOptions):
     """What every job takes."""
 
     memory: str | None = option(
         None, "most memory to use, such as 2GB (default: half of what there is)", "SIZE"
     )
     dry_run: bool = option(False, "print the plan and stop")
-
-    @classmethod
-    def parse(cls, given: dict[str, Any]) -> Self:
-        known = [each.name for each in fields(cls)]
-        for name in given.keys() - set(known):
-            similar = get_close_matches(name, known, 1) or known
-            raise OrmfError(f"There is no option {name!r}; did you mean {' or '.join(similar)}?")
-        return cls(**given)
 
 
 @dataclass(frozen=True)

@@ -164,12 +164,8 @@ class _Run:
         layout, cost = self.source.layout, self.job.cost(self.plan)
         new = self.available - (self.earlier.position.encoded if self.earlier else 0)
         disk, seconds = new * cost.disk_per_sample, 2 + new * cost.seconds_per_sample / thread_count()
-        samples, features = (
-            " × ".join(f"{n:,} {dim}" for dim, n in each.items())
-            for each in (layout.samples, layout.features)
-        )
         facts = {
-            "Input": f"{samples}, each {features} of {layout.dtype}",
+            "Input": f"samples {figures.shape_text(layout.samples)}, features {figures.shape_text(layout.features)}, {layout.dtype}",
             "New samples": f"{new:,}, in minibatches of {self.plan.batch:,}",
             "Peak memory": f"{size_text(peak)} of the {size_text(budget)} allowed",
             "Disk": f"about {size_text(disk)}, depending on the outliers",

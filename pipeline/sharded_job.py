@@ -21,57 +21,40 @@ from ormf.pipeline.workers import ReadingShard, Spec
 
 T = TypeVar("T")
 
-_START_SECONDS = 120
-
 
 class WorkerLost(ConnectionError):
     """A worker that held a shard is gone."""
 
 
 class RemoteShards:
-    """Shards that live in dask actors, which are called directly rather than through the scheduler."""
+    """A shard on each worker. A call to all of them is one round trip, and makes no task."""
 
     def __init__(self, client: Any, spec: Spec, ranges: dict[str, slice], first: int) -> None:
-        self.client, self.actors = client, []
-        threads = client.nthreads()
-        try:
-            self.futures = [
-                client.submit(
-                    workers.ShardHost,
-                    spec,
-                    features,
-                    first,
-                    threads.get(address, 1),
-                    workers=[address],
-                    actor=True,
-                    pure=False,
-                )
-                for address, features in ranges.items()
-            ]
-            self.actors = [future.result(timeout=_START_SECONDS) for future in self.futures]
-        except TimeoutError as error:
-            raise WorkerLost from error
+        self.client, self.spec, self.addresses = client, spec, list(ranges)
+        self._run(workers.hold_shard, spec, ranges, first)
+
+    def _run(self, function: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
+        # Sent to whichever workers there are: naming a dead one would mean waiting for a timeout.
+        answers: dict[str, Any] = self.client.run(function, *arguments, on_error="return")
+        for address in self.addresses:
+            answer = answers.get(address, WorkerLost(address))
+            if isinstance(answer, Exception):
+                raise WorkerLost(address) if isinstance(answer, OSError) else answer
+        return answers
 
     def map(self, function: Callable[..., T], *arguments: Any) -> list[T]:
-        try:
-            calls = [actor.call(function, arguments) for actor in self.actors]
-        except (ValueError, RuntimeError) as error:  # how dask says that an actor's worker has died
-            raise WorkerLost from error
-        answers = []
-        for call in calls:
-            try:
-                answers.append(call.result())
-            except (OSError, ValueError, RuntimeError) as error:
-                answers.append((None, WorkerLost(str(error))))
-        for _, error in answers:
+        answers = self._run(workers.call_shard, self.spec.token, function, arguments)
+        values = []
+        for address in self.addresses:
+            value, error = answers[address] or (None, WorkerLost(address))
             if error is not None:
                 raise error
-        return [answer for answer, _ in answers]
+            values.append(value)
+        return values
 
     def close(self) -> None:
         with suppress(OSError):
-            self.map(ReadingShard.close)
-        self.client.cancel(self.futures)
+            self._run(workers.hold_shard, self.spec, {}, 0)
 
 
 class ShardedJob(MatrixJob):

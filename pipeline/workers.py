@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -57,6 +58,8 @@ class Order:
 @dataclass
 class _Holdings:
     resources: ExitStack = field(default_factory=ExitStack)
+    shards: dict[str, ReadingShard] = field(default_factory=dict)
+    """By worker, since several may share a process."""
     jobs: dict[int, tuple[str, Job[Any]]] = field(default_factory=dict)
     """For each of the worker's threads, a job and the name of the state that it has loaded."""
 
@@ -66,6 +69,8 @@ _runs: dict[str, _Holdings] = {}
 
 def forget(token: str) -> None:
     if holdings := _runs.pop(token, None):
+        for shard in holdings.shards.values():
+            shard.close()
         holdings.resources.close()
 
 
@@ -146,16 +151,26 @@ class ReadingShard(Shard):
         self.input.close()
 
 
-class ShardHost:
-    """The dask actor that keeps a shard."""
+async def hold_shard(spec: Spec, ranges: dict[str, slice], first: int, dask_worker: Any) -> None:
+    """Coroutines leave the worker's event loop free, so that it goes on answering its scheduler."""
+    shards, address = _runs.setdefault(spec.token, _Holdings()).shards, dask_worker.address
+    if address in shards:
+        await asyncio.to_thread(shards.pop(address).close)
+    if address in ranges:
+        shards[address] = await asyncio.to_thread(ReadingShard, spec, ranges[address], first)
 
-    def __init__(self, spec: Spec, features: slice, first: int, threads: int) -> None:
-        self.shard, self.threads = ReadingShard(spec, features, first), threads
 
-    def call(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, Exception | None]:
-        """The answer or the error, so that the caller can tell a failure here from a lost connection."""
+async def call_shard(
+    token: str, function: Callable[..., Any], arguments: tuple[Any, ...], dask_worker: Any
+) -> tuple[Any, Exception | None] | None:
+    """The answer or the error, so that a failure here is told from a lost connection. None without a shard."""
+    shard = _runs.get(token, _Holdings()).shards.get(dask_worker.address)
+
+    def call() -> tuple[Any, Exception | None]:
         try:
-            with limit_threads(self.threads), serial_blas():
-                return function(self.shard, *arguments), None
+            with limit_threads(dask_worker.state.nthreads), serial_blas():
+                return function(shard, *arguments), None
         except Exception as error:
             return None, error
+
+    return await asyncio.to_thread(call) if shard else None

@@ -26,7 +26,7 @@ UNFINISHED = ".partial"
 
 
 def write_durably(path: Path, data: bytes | memoryview) -> None:
-    """After this, the file holds `data` even if the power fails. Until then it holds what it held."""
+    """Even if the power fails, the file holds all of `data` or what it held. `_sync_folder` settles which."""
     if not path.parent.is_dir():
         _make_folder(path.parent)
     unfinished = path.with_name(f".{uuid.uuid4().hex}{UNFINISHED}")
@@ -38,7 +38,6 @@ def write_durably(path: Path, data: bytes | memoryview) -> None:
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
-    _sync_folder(path.parent)
 
 
 def _make_folder(folder: Path) -> None:
@@ -109,7 +108,8 @@ class Place:
         raise NotImplementedError
 
     def replace_root(self, data: bytes) -> None:
-        self.put(ROOT, data)
+        """In one step, and only once all that was written before it is safe."""
+        raise NotImplementedError
 
     def lock(self) -> AbstractContextManager[None]:
         raise OrmfError(f"Cannot write to {self.label}: a result goes to a folder or to s3://.")
@@ -135,6 +135,13 @@ class Folder(Place):
 
     def put(self, key: str, data: bytes | memoryview) -> None:
         write_durably(self.folder / key, data)
+
+    def replace_root(self, data: bytes) -> None:
+        if self.folder.is_dir():
+            for folder in (*self.folder.glob("*/"), *self.folder.glob("state/*/")):
+                _sync_folder(folder)
+        self.put(ROOT, data)
+        _sync_folder(self.folder)
 
     def delete(self, keys: list[str]) -> None:
         # Not through fsspec, which would read brackets in the path as a pattern.

@@ -53,7 +53,7 @@ def test_each_feature_has_its_own_unit_and_noise():
     data = (clean + noise * (rng.normal(size=clean.shape) + 12 * is_outlier)) * unit
     model = ORMF().fit(data)
     assert model.n_components_ == 3
-    np.testing.assert_allclose(model.noise_, noise * unit, rtol=0.6)
+    assert np.quantile(np.abs(model.noise_ / (noise * unit) - 1), 0.9) < 0.2
     assert np.mean((model.decompose(data)[1] != 0) != is_outlier) < 0.002
 
 

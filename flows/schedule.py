@@ -1,0 +1,53 @@
+"""`ormf schedule`: serve a job file's job until stopped."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import prefect
+from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
+from prefect.settings import PREFECT_API_URL, temporary_settings
+from prefect.types.entrypoint import EntrypointType
+
+from ormf.flows.definitions import flow_for
+from ormf.flows.job_file import ScheduledJob, read_job_file
+from ormf.flows.server import check_server, configured_server, local_server
+from ormf.pipeline.sources.files import redact
+
+_POLL_SECONDS = 5
+
+
+def deployment_for(job: ScheduledJob) -> Any:
+    """A run that falls due while another is under way is cancelled: the next one takes what it would have."""
+    return flow_for(job.entry.name).to_deployment(
+        job.name,
+        schedules=[job.schedule],  # type: ignore[list-item]
+        parameters=job.parameters,
+        concurrency_limit=ConcurrencyLimitConfig(
+            limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW
+        ),
+        entrypoint_type=EntrypointType.MODULE_PATH,
+    )
+
+
+def serve(job_file: str, port: int, say: Callable[[str], None]) -> None:
+    job = read_job_file(job_file)
+    os.chdir(Path(job_file).expanduser().resolve().parent)  # options may name files too
+    with ExitStack() as stack:
+        url = configured_server()
+        if url is None:
+            say("Starting a Prefect server on this machine ...")
+            url = stack.enter_context(local_server(port))
+            stack.enter_context(temporary_settings({PREFECT_API_URL: url}))
+        check_server()
+        deployment = deployment_for(job)
+        when = getattr(job.schedule, "cron", None) or f"every {getattr(job.schedule, 'interval', '')}"
+        say(
+            f"Serving {deployment.flow_name}/{job.name} ({when}). Runs appear at {redact(url).removesuffix('/api')}"
+        )
+        say("Press Ctrl-C to stop.")
+        prefect.serve(deployment, print_starting_message=False, query_seconds=_POLL_SECONDS)

@@ -1,0 +1,169 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+import zarr
+from planted import plant, relative_error
+from stores import grow, load, rebuilt, save, snapshot
+
+from ormf import OrmfError
+from ormf.pipeline import factorize, verify
+from ormf.pipeline.store.places import place_of
+
+TRUTH = plant(n=1500, d=120)
+
+
+def test_only_new_rows_are_taken_and_old_rows_stay(tmp_path):
+    source, output = save(tmp_path / "in.zarr", TRUTH.data[:700]), tmp_path / "out.zarr"
+    factorize(source, output)
+    first, files = load(output), snapshot(output)
+    assert factorize(source, output).figures["new_samples"] == 0
+    assert snapshot(output) == files
+    grow(source, TRUTH.data[700:])
+    assert factorize(source, output).figures["new_samples"] == 800
+    second = load(output)
+    for name in ("codes", "outliers", "outlier_score"):
+        np.testing.assert_array_equal(second[name][:700], first[name])
+    np.testing.assert_array_equal(second.dictionary_version, np.arange(1500) >= 700)
+    assert np.vecdot(*second.dictionary_history.values).min() > 0.99
+    assert relative_error(rebuilt(second), TRUTH.clean) < 0.005
+
+    factorize(source, output, reencode=True)
+    factorize(source, output)
+    third = load(output)
+    assert (third.dictionary_version == 1).all()
+    assert relative_error(rebuilt(third), TRUTH.clean) < 0.005
+    assert len(list((output / "outliers").iterdir())) == 4  # three chunks and the metadata
+    verify(output)
+
+
+def test_rows_that_are_not_written_yet_wait(tmp_path):
+    source, output = save(tmp_path / "in.zarr", TRUTH.data[:700]), tmp_path / "out.zarr"
+    factorize(source, output)
+    array = zarr.open_array(source, mode="r+")
+    array.resize((1500, 120))
+    array[700:900] = TRUTH.data[700:900]
+    assert factorize(source, output).figures["samples"] == 900
+    array[900:] = TRUTH.data[900:]
+    assert factorize(source, output).figures["samples"] == 1500
+    assert relative_error(rebuilt(load(output)), TRUTH.clean) < 0.005
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        [
+            pd.date_range("2020-01-01", periods=60, freq="D"),
+            pd.date_range("2020-03-01 00:00:00.000000001", periods=60, freq="1001ms"),
+        ],
+        [np.arange(60), 60 + np.arange(60) / 4],
+        [np.arange(60), [f"run {i}" for i in range(60)]],
+        [
+            xr.date_range(start, periods=60, freq=step, calendar="360_day", use_cftime=True)
+            for start, step in (("0850-01-01", "D"), ("0851-02-30", "s"))
+        ],
+    ],
+    ids=["finer", "fractions", "text", "calendar"],
+)
+def test_appended_times_are_exact(tmp_path, times):
+    text = isinstance(times[1][0], str)
+    joined = np.concatenate([np.asarray(each).astype(str) if text else np.asarray(each) for each in times])
+    for labels in (times[0], joined):
+        factorize(
+            xr.DataArray(TRUTH.data[: len(labels)], {"time": labels}, ("time", "x")),
+            tmp_path / "out.zarr",
+            rank=4,
+        )
+    assert load(tmp_path / "out.zarr").time.values.tolist() == joined.tolist()
+
+
+def test_an_unusual_run_raises_an_alert(tmp_path):
+    data = plant(n=1500, d=120, outliers=0).data
+    data[1400] += np.random.default_rng(0).normal(size=120)
+    outcomes = [factorize(data[:stop], tmp_path / "out.zarr") for stop in (900, 1200, 1500)]
+    assert [len(outcome.alerts) for outcome in outcomes] == [0, 0, 1]
+    assert outcomes[2].facts["Most unusual"].startswith("sample 1400")
+    assert outcomes[2].figures["drift"] < 0.001
+
+
+def table(columns, rows=100):
+    return pd.DataFrame(TRUTH.data[:rows, :4], columns=list(columns))
+
+
+def test_refusals_name_the_cause_and_change_nothing(tmp_path):
+    source, output = save(tmp_path / "in.zarr", TRUTH.data[:300]), tmp_path / "out.zarr"
+    factorize(source, output)
+    files = snapshot(output)
+
+    def refused(cause, given=source, **options):
+        with pytest.raises(OrmfError, match=cause):
+            factorize(given, output, **options)
+        assert snapshot(output) == files
+
+    refused("another input", save(tmp_path / "copy.zarr", TRUTH.data[:300]))
+    refused("rank=None, not 3", rank=3)
+    refused("did you mean rank", rnak=3)
+    with place_of(output).lock():
+        refused("Another run is writing")
+    zarr.open_array(source, mode="r+")[177, 5] = 9
+    refused("rewritten")
+    refused("shortened", save(source, TRUTH.data[:200]))
+    refused("features", save(source, TRUTH.data[:300, :100]))
+    assert factorize(source, output, overwrite=True).figures["new_samples"] == 300
+
+    root = json.loads((output / "zarr.json").read_text())
+    root["attributes"]["format_version"] += 1
+    (output / "zarr.json").write_text(json.dumps(root))
+    files = snapshot(output)
+    refused("newer", overwrite=True)
+
+
+@pytest.mark.parametrize(("columns", "cause"), [("abdc", "reordered"), ("abcz", "renamed")])
+def test_changed_columns_are_refused(tmp_path, columns, cause):
+    factorize(table("abcd"), tmp_path / "out.zarr")
+    with pytest.raises(OrmfError, match=cause):
+        factorize(table(columns, 150), tmp_path / "out.zarr")
+
+
+def test_a_folder_grows_by_files(tmp_path):
+    folder, output = tmp_path / "days", tmp_path / "out.zarr"
+    folder.mkdir()
+
+    def write(day, rows):
+        np.save(folder / f"day_{day}.npy", TRUTH.data[rows])
+
+    write(2, slice(0, 500))
+    write(9, slice(500, 700))
+    factorize(folder, output)
+    write(10, slice(700, 1500))
+    (folder / "day_2.npy").touch()
+    assert factorize(folder, output).figures["new_samples"] == 800
+    assert relative_error(rebuilt(load(output)), TRUTH.clean) < 0.005
+    write(5, slice(0, 10))
+    with pytest.raises(OrmfError, match=r"day_5\.npy came late"):
+        factorize(folder, output)
+    (folder / "day_5.npy").unlink()
+    write(9, slice(0, 200))
+    with pytest.raises(OrmfError, match="rewritten"):
+        factorize(folder, output)
+    (folder / "day_9.npy").unlink()
+    with pytest.raises(OrmfError, match=r"day_9\.npy is gone"):
+        factorize(folder, output)
+
+
+def test_a_store_of_format_1_opens_and_goes_on(tmp_path):
+    """The fixture is the first 200 rows of this matrix, in two runs. It must never be made again."""
+    rng = np.random.RandomState(0)  # the legacy generator, whose stream NumPy keeps
+    clean = rng.randint(1, 9, (300, 2)) @ rng.randint(0, 9, (2, 24))
+    data = (clean + rng.randint(-1, 2, clean.shape)).astype(np.float32)
+    output = shutil.copytree(Path(__file__).parent / "format-1.zarr", tmp_path / "out.zarr")
+    old = load(output)
+    assert relative_error(rebuilt(old), clean[:200]) < 0.01
+    assert factorize(data, output).figures["new_samples"] == 100
+    assert relative_error(rebuilt(load(output)), clean) < 0.01
+    np.testing.assert_array_equal(load(output).codes[:200], old.codes)
+    verify(output, data)

@@ -1,0 +1,99 @@
+import os
+import signal
+
+import numpy as np
+import pytest
+from distributed import Client, LocalCluster
+from planted import plant, relative_error
+from stores import KillAfter, Killed, assert_same_arrays, load, rebuilt, save
+
+from ormf import OrmfError
+from ormf.pipeline import apply, events, factorize, separate
+from ormf.video.scene import generate_scene
+
+pytestmark = pytest.mark.xdist_group("cluster")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with LocalCluster(
+        n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
+    ) as started:
+        yield started
+
+
+@pytest.fixture(params=["narrow", "wide"])
+def case(request, tmp_path, monkeypatch):
+    """An input, and the low-rank part of a local run on it."""
+    monkeypatch.setattr("ormf.pipeline.cluster.WIDE_FEATURES", 5000)
+    shape = {"n": 600, "d": 5000} if request.param == "wide" else {"n": 3000, "d": 200}
+    source = save(tmp_path / "in.zarr", plant(**shape, gaps=0.02).data)
+    monkeypatch.setattr("ormf.pipeline.matrix_job._CHUNK_ENTRIES", 1)
+    factorize(source, tmp_path / "local.zarr")
+    return source, load(tmp_path / "local.zarr")
+
+
+def assert_agrees(output, local):
+    result = load(output)
+    assert relative_error(rebuilt(result), rebuilt(local)) < 1e-3
+    assert relative_error(result.outliers, local.outliers) < 1e-3
+
+
+class KillAWorker(events.Listener):
+    """Once in each pass."""
+
+    def __init__(self, cluster):
+        self.cluster, self.phases = cluster, {"learning", "encoding"}
+
+    def progress(self, progress):
+        if progress.phase in self.phases:
+            self.phases.remove(progress.phase)
+            with Client(self.cluster, set_as_default=False) as client:
+                client.wait_for_workers(2)
+                os.kill(min(client.run(os.getpid).values()), signal.SIGKILL)
+
+
+def test_a_cluster_agrees_with_a_local_run(cluster, case, tmp_path):
+    source, local = case
+    factorize(source, tmp_path / "out.zarr", cluster=cluster.scheduler_address)
+    assert_agrees(tmp_path / "out.zarr", local)
+    with Client(cluster):
+        apply(tmp_path / "local.zarr", source, tmp_path / "applied.zarr")
+    assert_agrees(tmp_path / "applied.zarr", local)
+
+
+def test_a_killed_worker_changes_nothing(cluster, case, tmp_path, commit_often):
+    source, local = case
+    killer = KillAWorker(cluster)
+    with events.listening(killer):
+        factorize(source, tmp_path / "out.zarr", cluster=cluster.scheduler_address)
+    assert not killer.phases
+    assert_agrees(tmp_path / "out.zarr", local)
+
+
+def test_a_store_moves_between_a_cluster_and_one_process(cluster, case, tmp_path, commit_often):
+    source, local = case
+    for address in (cluster.scheduler_address, None, cluster.scheduler_address):
+        with pytest.raises(Killed), events.listening(KillAfter(1 + (address is None))):
+            factorize(source, tmp_path / "out.zarr", cluster=address)
+    factorize(source, tmp_path / "out.zarr")
+    assert_agrees(tmp_path / "out.zarr", local)
+
+
+def test_video_is_encoded_on_the_workers(cluster, tmp_path):
+    source = save(tmp_path / "in.zarr", generate_scene(420, 48, 64, seed=0)[0], rows=16)
+    separate(source, tmp_path / "local.zarr")
+    separate(source, tmp_path / "out.zarr", cluster=cluster.scheduler_address)
+    assert_same_arrays(tmp_path / "out.zarr", tmp_path / "local.zarr")
+
+
+def test_problems_are_named_before_any_work(cluster, tmp_path, free_port, monkeypatch):
+    monkeypatch.setattr("ormf.pipeline.cluster._CONNECT_SECONDS", 1)
+    data, output = np.ones((20, 5), np.float32), tmp_path / "out.zarr"
+    with pytest.raises(OrmfError, match="No dask scheduler answers"):
+        factorize(save(tmp_path / "in.zarr", data), output, cluster=f"tcp://127.0.0.1:{free_port()}")
+    with pytest.raises(OrmfError, match="storage that all of them share"):
+        factorize(save("memory://only-here.zarr", data), output, cluster=cluster.scheduler_address)
+    with pytest.raises(OrmfError, match="object in this process"):
+        factorize(data, output, cluster=cluster.scheduler_address)
+    assert not output.exists()

@@ -1,0 +1,87 @@
+import json
+import time
+import uuid
+
+import fsspec
+import pytest
+import s3fs
+from moto.server import ThreadedMotoServer
+from planted import plant
+from stores import KillAfter, Killed, assert_same_arrays, grow, save
+
+from ormf import OrmfError
+from ormf.pipeline import events, factorize, open_result, verify
+from ormf.pipeline.store.places import place_of
+
+DATA = plant(n=1400, d=120).data
+SECRET = "dummy-secret-key"
+
+
+@pytest.fixture(scope="module")
+def endpoint(free_port):
+    port = free_port()
+    server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
+    server.start()
+    yield f"http://127.0.0.1:{port}"
+    server.stop()
+
+
+@pytest.fixture
+def bucket(endpoint, monkeypatch):
+    monkeypatch.setitem(
+        fsspec.config.conf, "s3", {"endpoint_url": endpoint, "key": "dummy", "secret": SECRET}
+    )
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+    s3fs.S3FileSystem.clear_instance_cache()
+    name = f"s3://{uuid.uuid4().hex}"
+    fsspec.filesystem("s3").mkdir(name)
+    return name
+
+
+def test_resume_and_append_match_a_local_run(bucket, tmp_path, commit_often):
+    source, output = save(f"{bucket}/in.zarr", DATA[:1024]), f"{bucket}/out.zarr"
+    for stretches in (1, 2):
+        with pytest.raises(Killed), events.listening(KillAfter(stretches)):
+            factorize(source, output)
+    factorize(source, output)
+    grow(source, DATA[1024:])
+    assert factorize(source, output).figures["new_samples"] == 376
+    for stop in (1024, 1400):
+        factorize(DATA[:stop], tmp_path / "local.zarr")
+    assert_same_arrays(output, tmp_path / "local.zarr")
+    assert open_result(output).low_rank[-1].values.shape == (120,)
+    assert "match" in verify(output).facts["Samples"]
+    stored = fsspec.filesystem("s3", use_listings_cache=False)
+    assert not any(SECRET.encode() in stored.cat_file(key) for key in stored.find(bucket))
+    assert not stored.exists(f"{output}.lock")
+
+
+def test_a_second_writer_is_refused(bucket):
+    with place_of(f"{bucket}/out.zarr").lock(), pytest.raises(OrmfError, match="Another run is writing"):
+        factorize(DATA, f"{bucket}/out.zarr")
+
+
+def test_a_lease_runs_out_and_its_old_holder_cannot_commit(bucket, monkeypatch):
+    output = f"{bucket}/out.zarr"
+    stalled = place_of(output)
+    with stalled.lock():
+        fsspec.filesystem("s3").pipe_file(
+            f"{output}.lock", json.dumps({"machine": "other", "process": 1}).encode()
+        )
+        with pytest.raises(OrmfError, match="Another run"):
+            factorize(DATA[:200], output)
+        monkeypatch.setattr("ormf.pipeline.store.s3.LEASE_SECONDS", 2)
+        time.sleep(3)
+        factorize(DATA[:200], output)
+        with pytest.raises(OrmfError, match="Another run"):
+            stalled.replace_root(b"{}")
+        monkeypatch.setattr(stalled, "check_lock", lambda: None)
+        with pytest.raises(OrmfError, match="Another run"):
+            stalled.replace_root(b"{}")
+    assert open_result(output).sizes["sample"] == 200
+
+
+def test_credentials_in_a_url_are_refused_and_not_repeated():
+    with pytest.raises(OrmfError, match="environment") as refusal:
+        factorize(DATA, f"s3://dummy:{SECRET}@bucket/out.zarr")
+    assert SECRET not in str(refusal.value)

@@ -1,0 +1,56 @@
+"""Small helpers for tests that run jobs."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import xarray as xr
+import zarr
+
+from ormf.pipeline import events
+
+ORMF = [sys.executable, "-P", "-m", "ormf.flows"]
+
+
+def save(path, data, rows=256):
+    zarr.create_array(str(path), data=data, chunks=(rows, *data.shape[1:]), overwrite=True)
+    return str(path)
+
+
+def grow(path, rows):
+    zarr.open_array(str(path), mode="r+").append(rows)
+
+
+def load(path):
+    """With plain xarray, as a user without ormf would."""
+    return xr.open_zarr(str(path), chunks=None).load()
+
+
+def rebuilt(result):
+    atoms = result.dictionary_history.values[result.dictionary_version.values]
+    return np.einsum("ik,ik...->i...", result.codes.values, atoms)
+
+
+def assert_same_arrays(first, second):
+    xr.testing.assert_equal(load(first), load(second))
+
+
+def snapshot(path):
+    return {str(file): file.read_bytes() for file in Path(path).rglob("*") if file.is_file()}
+
+
+class Killed(BaseException):
+    pass
+
+
+class KillAfter(events.Listener):
+    """Ends a run between two commits, after `stretches` of them."""
+
+    def __init__(self, stretches):
+        self.left = stretches
+
+    def stretch(self, work):
+        if not self.left:
+            raise Killed
+        self.left -= 1
+        return work()
