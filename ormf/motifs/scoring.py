@@ -110,10 +110,10 @@ def _bridge(
         closing[u] = 0
         running = np.zeros((2, len(near_u) + 1))
         for j, node in enumerate(near_u):
-            onward = np.float64(0)
+            onward = 0.0
             if node != v:
                 for other in neighbours[starts[node] : starts[node + 1]]:
-                    onward += closing[other]
+                    onward += float(closing[other])
             running[0, j + 1] = running[0, j] + closing[node]
             running[1, j + 1] = running[1, j] + onward / (starts[node + 1] - starts[node])
         for span in range(2):
