@@ -80,7 +80,8 @@ def _parse(values: dict[str, Any], file: Path) -> ScheduledJob:
         given = values["sample_dim"]
         values["sample_dim"] = [str(each) for each in (given if isinstance(given, list) else [given])]
     entry.options.parse(values)
-    memory_budget(TypeAdapter(entry.options).validate_python(values).memory)
+    TypeAdapter(entry.options).validate_python(values)
+    memory_budget(values.get("memory"))
     return ScheduledJob(name, entry, paths | values, schedule)
 
 
@@ -101,7 +102,7 @@ def read_job_file(path: str | os.PathLike[str]) -> ScheduledJob:
         problem = f'{error}; write key = "value" on each line, with plain quotes'
     except ValidationError as error:
         first = error.errors()[0]
-        problem = f"{first['loc'][0]}: {first['msg'].splitlines()[0].removeprefix('Value error, ')}"
+        problem = ": ".join([*map(str, first["loc"][:1]), first["msg"].removeprefix("Value error, ")])
     except OrmfError as error:
         problem = str(error)
     raise OrmfError(f"Cannot use the job file {path}: {problem}")

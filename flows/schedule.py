@@ -25,7 +25,7 @@ def deployment_for(job: ScheduledJob) -> Any:
     """A run that falls due while another is under way is cancelled: the next one takes what it would have."""
     return flow_for(job.entry.name).to_deployment(
         job.name,
-        schedules=[job.schedule],  # type: ignore[list-item]
+        schedules=[job.schedule],
         parameters=job.parameters,
         concurrency_limit=ConcurrencyLimitConfig(
             limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW

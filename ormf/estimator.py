@@ -125,7 +125,7 @@ class ORMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     def _validate(self, X: Any, reset: bool) -> np.ndarray:
         if np.ma.isMaskedArray(X):
-            X = X.astype(np.float32).filled(np.nan)
+            X = np.ma.filled(X.astype(np.float32), np.nan)
         dtypes = [np.float32, np.uint8, np.uint16]
         return np.asarray(
             validate_data(self, X, reset=reset, dtype=dtypes, order="C", ensure_all_finite=False)

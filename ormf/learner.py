@@ -133,7 +133,7 @@ class Learner:
         # A power of two, so that dividing by it rounds nothing.
         size = row_medians(np.where(sample != 0, np.abs(sample), np.nan).reshape(1, -1))[0]
         self.unit = float(2.0 ** np.frexp(size)[1])
-        self.rules = replace(NoiseRules.of(sample), counts=np.count_nonzero(sample) < sample.size / 2)
+        self.rules = replace(NoiseRules.of(sample), counts=int(np.count_nonzero(sample)) < sample.size / 2)
         rank, self.n_steps, self.n_seen = settings.rank, 0, 0
         if rank is None or not self.in_ball:
             fit = fit_pilot(sample, rank, settings.nonneg, rng, max_rank)

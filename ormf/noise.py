@@ -41,7 +41,7 @@ class NoiseRules:
     least: float
     """The noise that rounding alone gives, or a minute share of the data's size."""
     counts: bool = False
-    """The data is mostly zeros, and the rest is noisy: even a rare value need not be an outlier."""
+    """Each feature mostly repeats one value, and the rest is noisy: even a rare value may be no outlier."""
 
     @classmethod
     def of(cls, sample: np.ndarray) -> NoiseRules:
@@ -57,7 +57,7 @@ class NoiseRules:
             # A few widely spaced values are a drawing, not a measurement that was rounded.
             if on_grid and 16 * step <= np.abs(levels).max() <= 2**17 * step:
                 least = step / np.sqrt(12)
-        return cls(max(least, 1e-36))
+        return cls(max(float(least), 1e-36))
 
 
 class Floors:

@@ -107,8 +107,8 @@ class _Fit:
         self.codes, self.looseness = np.ones((len(sample), 1)), np.ones(len(sample))
         self.set(self.codes, self.fit.atoms)
         self.observed = np.isfinite(sample)
-        self.n_rows = max(np.count_nonzero(self.observed.any(axis=1)), 1)
-        self.n_columns = max(np.count_nonzero(self.size), 1)
+        self.n_rows = max(int(self.observed.any(axis=1).sum()), 1)
+        self.n_columns = max(int(np.count_nonzero(self.size)), 1)
         self.edge = np.sqrt(self.n_rows) + np.sqrt(self.n_columns)  # Marchenko and Pastur
         # Below this, an atom adds more noise than it removes (Gavish and Donoho, 2014).
         aspect = min(self.n_rows, self.n_columns) / max(self.n_rows, self.n_columns)
@@ -159,13 +159,20 @@ class _Fit:
         self.fit = replace(self.fit, noise=self.fit.noise * _leniency(np.abs(self.standardised()).T))
         self.looseness = self.looseness * _leniency(np.abs(self.standardised()))
 
-    def misses_the_nonzeros(self) -> bool:
-        nonzero = np.abs(self.sample) > 0
-        if not 0 < np.count_nonzero(nonzero) < np.count_nonzero(self.observed) / 2:
+    def looks_like_counts(self) -> bool:
+        """Whether most entries repeat their feature's usual value, and the fit makes nothing of the others."""
+        differs, n_observed = np.abs(self.sample - self.floors.centre) > 0, np.count_nonzero(self.observed)
+        if not 0 < np.count_nonzero(differs) < n_observed / 2:
             return False
-        explained = np.abs(self.standardised()[nonzero]) < REJECT * CLIP
-        # Where features that are often non-zero are fitted exactly, the rest really are outliers.
-        exact = np.broadcast_to(self.fit.noise < 1e-2 * self.size, nonzero.shape)[nonzero]
+        # Counts that were centred no longer repeat zero. Unlike a still scene, some of their features never repeat.
+        if (
+            np.count_nonzero(self.sample == 0) < n_observed / 2
+            and np.quantile(differs.mean(axis=0), 0.9) < 0.5
+        ):
+            return False
+        explained = np.abs(self.standardised()[differs]) < REJECT * CLIP
+        # Where features that often vary are fitted exactly, the rest really are outliers.
+        exact = np.broadcast_to(self.fit.noise < 1e-2 * self.size, differs.shape)[differs]
         return bool(np.mean(explained & exact) < 0.25)
 
     def leftover(self, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -212,6 +219,7 @@ class _Fit:
             codes, np.linalg.lstsq(codes * weights, self.codes * weights, rcond=1e-10)[0] @ self.fit.atoms
         )
         self.keep(self.rank)
+        self.dropped = strengths[self.rank :]
 
     def keep(self, rank: int) -> None:
         """Rotate to orthogonal atoms in order of importance, and keep the first `rank`."""
@@ -275,11 +283,11 @@ def fit_pilot(
         max_rank if rank is None else rank + _SPARE_ATOMS, max(min(fit.n_rows // 4, fit.n_columns // 2), 1)
     )
     fit.grow(most)
-    if fit.misses_the_nonzeros():
+    if fit.looks_like_counts():
         fit = _Fit(sample, replace(fit.rules, counts=True), rng)
         fit.grow(most)
     rank_found = fit.rank
-    strengths = np.concatenate([fit.strengths(), fit.leftover(5)[2]])
+    strengths = np.concatenate([fit.strengths(), fit.dropped[:5] if len(fit.dropped) else fit.leftover(5)[2]])
     rank = rank or rank_found
     if rank < fit.rank:
         fit.keep(rank)

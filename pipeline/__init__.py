@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ormf.pipeline.api import apply, factorize, separate
+    from ormf.pipeline.exports.export import export
     from ormf.pipeline.images import denoise
+    from ormf.pipeline.report.page import write_report
     from ormf.pipeline.result import open_result
     from ormf.pipeline.verification import verify
 
@@ -13,12 +15,14 @@ if TYPE_CHECKING:
 _HOMES = {
     "apply": "api",
     "denoise": "images",
+    "export": "exports.export",
     "factorize": "api",
     "open_result": "result",
     "separate": "api",
     "verify": "verification",
+    "write_report": "report.page",
 }
-__all__ = ["apply", "denoise", "factorize", "open_result", "separate", "verify"]
+__all__ = ["apply", "denoise", "export", "factorize", "open_result", "separate", "verify", "write_report"]
 
 
 def __getattr__(name: str) -> Any:

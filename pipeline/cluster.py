@@ -106,18 +106,23 @@ class Cluster:
                 )
 
     def adapt(self, job: Job[Any]) -> Job[Any]:
-        """Split a wide matrix over the workers by features. Anything else is learned here."""
+        """Split a wide matrix over the workers by features. Anything else is learned in this process."""
         source = job.source
         is_wide = source.layout.n_features >= WIDE_FEATURES or isinstance(source, Restaged)
-        if type(job) is MatrixJob and is_wide:
-            return ShardedJob(source, job.options, self.client, self.spec, list(self.workers()))
-        return job
+        if type(job) is not MatrixJob or not is_wide:
+            return job
+        sharded = ShardedJob(source, job.options, self.client, self.spec, list(self.workers()))
+        sharded.known_rank = job.known_rank
+        return sharded
 
-    def encoder(self, job: Job[Any], schema: Schema) -> Encoder:
-        if isinstance(job, ShardedJob):
-            job.spread(schema.chunk_features)
-            return encode_here
-        return self._encode_on_workers
+    def share_out(self, job: Job[Any], schema: Schema, fits_a_worker: bool) -> Encoder:
+        """Workers encode whole samples where they can, since that takes no round trips."""
+        if not isinstance(job, ShardedJob):
+            return self._encode_on_workers
+        job.spread(schema.chunk_features)
+        return (
+            self._encode_on_workers if fits_a_worker and not isinstance(job.source, Restaged) else encode_here
+        )
 
     def _encode_on_workers(self, loop: Loop, ranges: Iterable[Range]) -> Iterator[Encoded]:
         """Workers write the wide variables, and send back the few values a sample that the others have."""
@@ -129,7 +134,8 @@ class Cluster:
             if each.along == "sample" and writer.schema.is_wide(name)
         ]
         slots = {name: writer.slot(name, 0) for name in wide}
-        order = workers.Order(self.spec, type(job), job.plan, state, slots, loop.position.target)
+        job_type = MatrixJob if isinstance(job, ShardedJob) else type(job)
+        order = workers.Order(self.spec, job_type, job.plan, state, slots, loop.position.target)
         window = 2 * sum(self.workers().values())
         waiting: deque[Any] = deque()
         try:

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
@@ -54,6 +55,8 @@ class Job(ABC, Generic[OptionsT]):
     options_type: ClassVar[type[StoreOptions]]
     plan: Plan
     """Set by the loop before any work."""
+    known_rank: int | None = None
+    """The rank of the dictionary that the job will load, if it will. Set before `cost` is asked."""
 
     def __init__(self, source: Source, options: OptionsT) -> None:
         """Refuse here an input or an option that the job cannot take."""
@@ -112,9 +115,9 @@ class Job(ABC, Generic[OptionsT]):
         self, ranges: Iterable[Range], limit: int, slot: Callable[[str, int], Slot]
     ) -> Iterator[Encoded]:
         """A job that writes a variable itself, through `slot(name, first sample)`, leaves it out of `values`."""
-        with closing(read_ahead(lambda *each: self.read(*each, limit), ranges, self.plan.prefetch)) as reads:
+        with closing(read_ahead(partial(self.read, limit=limit), ranges, self.plan.prefetch)) as reads:
             for each, batch in reads:
                 yield self.encode(*each, batch)
 
-    def close(self) -> None:  # noqa: B027 - most jobs hold nothing but arrays
+    def close(self) -> None:
         """Release what the job holds outside this process."""

@@ -128,6 +128,7 @@ class Loop:
             del encoded
         if again and position.reencoded == stop:
             writer.switch_to_reencoded()
+            position.oldest_version = position.versions - 1
             self.record.totals = self.record.run.pop("reencoded_totals")
 
     def _report(self, phase: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -49,19 +50,15 @@ class MatrixJob(Job[FactorizeOptions]):
 
     def __init__(self, source: Source, options: FactorizeOptions) -> None:
         super().__init__(source, options)
-        exact = options.exact and (float(options.exact[0]), *map(float, options.exact[1:]))
+        exact: Any = options.exact and tuple(map(float, options.exact))  # a store keeps them as text
         settings = LearnerSettings(
-            options.rank,
-            options.nonneg,
-            options.sparsity,
-            exact,
-            options.half_life,
-            options.seed,  # type: ignore[arg-type]
+            options.rank, options.nonneg, options.sparsity, exact, options.half_life, options.seed
         )
         self.device = find_device(options.device)
         self.learner = Learner(settings, source.layout.n_features, device=self.device)
 
     def settings(self) -> dict[str, Any]:
+        """As text for the penalties, since JSON has no infinity."""
         settings = asdict(self.learner.settings)
         return settings | {"exact": settings["exact"] and [repr(penalty) for penalty in settings["exact"]]}
 
@@ -85,11 +82,11 @@ class MatrixJob(Job[FactorizeOptions]):
         return self.source.layout.n_features
 
     def cost(self, plan: Plan) -> Cost:
-        layout, rank, n_features = self.source.layout, self.learner.rank or plan.max_rank, self.features_held
+        layout, rank, n_features = self.source.layout, self.known_rank or plan.max_rank, self.features_held
         sample = n_features * layout.dtype.itemsize
         # The atoms, their slope, their change and their next value; and a score of vectors over the features.
         dictionary = 4 * n_features * (4 * rank + 20)
-        pilot = min(plan.pilot, layout.n_samples)
+        pilot = min(plan.batch if self.known_rank else plan.pilot, layout.n_samples)
         # The pilot fit copies its own features about twenty times, and solves for many rows at once.
         fitted = min(n_features, PILOT_FEATURES)
         starting = pilot * (sample + 80 * fitted) + 32 * GRAM_ENTRIES + 40_000_000
@@ -121,7 +118,7 @@ class MatrixJob(Job[FactorizeOptions]):
         return self.source.read_rows(rows)
 
     def minibatches(self, ranges: Iterator[Range]) -> Generator[tuple[Range, Any]]:
-        return read_ahead(lambda start, stop: self.read(start, stop, stop), ranges, self.plan.prefetch)
+        return read_ahead(partial(self.read, limit=self.source.layout.n_samples), ranges, self.plan.prefetch)
 
     def learn(self, start: int, stop: int) -> Generator[Learned]:
         learner = self.learner

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -75,13 +74,3 @@ def too_large(needed: int, budget: int) -> OrmfError:
     return OrmfError(
         f"This job needs {enough} of memory and {size_text(budget)} is allowed; give --memory {enough}."
     )
-
-
-def first_that_fits(candidates: Iterable[tuple[Plan, int]], budget: int) -> tuple[Plan | None, int]:
-    """The first plan whose peak is within the budget, and that peak; or None, and the least peak."""
-    least = sys.maxsize
-    for plan, peak in candidates:
-        if peak <= budget:
-            return plan, peak
-        least = min(least, peak)
-    return None, least

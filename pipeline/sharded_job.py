@@ -44,7 +44,7 @@ class RemoteShards:
 
     def map(self, function: Callable[..., T], *arguments: Any) -> list[T]:
         answers = self._run(workers.call_shard, self.spec.token, function, arguments)
-        values = []
+        values: list[Any] = []
         for address in self.addresses:
             value, error = answers[address] or (None, WorkerLost(address))
             if error is not None:

@@ -7,6 +7,8 @@ are grouped by fixed spans of features, so the result does not depend on the num
 from __future__ import annotations
 
 import math
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -296,8 +298,15 @@ def _over_rows(
     depth = rank if want_grams else 1
     products = np.zeros((n_spans, len(codes) // TILE_ROWS, depth, TILE_ROWS, codes.shape[1]), np.float32)
     sums = np.zeros((n_spans, len(rows), 2))
-    inputs = (_read_only(batch), rows, codes, _read_only(atoms), *map(_read_only, vectors), want_grams)
-    run_ranges(lambda *items: _row_sums(*inputs, products, sums, *items), n_items, len(rows) * n_features)
+    inputs: tuple[Any, ...] = (
+        _read_only(batch),
+        rows,
+        codes,
+        _read_only(atoms),
+        *map(_read_only, vectors),
+        want_grams,
+    )
+    run_ranges(partial(_row_sums, *inputs, products, sums), n_items, len(rows) * n_features)
     by_row = products.sum(axis=0, dtype=np.float64).transpose(0, 2, 1, 3).reshape(len(codes), depth, -1)
     return by_row[: len(rows), :, :rank], sums.sum(axis=0)
 
@@ -328,7 +337,7 @@ def summarise(
     change, sums = np.empty(atoms.shape, np.float32), np.empty((5, len(noise)), np.float32)
     gains = _pad(gains)
     by_tile = gains.reshape(-1, TILE_ROWS, gains.shape[1]).transpose(0, 2, 1).copy()
-    inputs = (
+    inputs: tuple[Any, ...] = (
         _read_only(batch),
         _pad(codes),
         *map(_read_only, (atoms, noise, clip, reject)),
@@ -336,7 +345,7 @@ def summarise(
         _read_only(trust),
     )
     n_blocks = math.ceil(len(noise) / TILE_WIDTH)
-    run_ranges(lambda *blocks: _column_sums(*inputs, change, sums, *blocks), n_blocks, batch.size)
+    run_ranges(partial(_column_sums, *inputs, change, sums), n_blocks, batch.size)
     return change, sums
 
 
@@ -346,7 +355,7 @@ def split(
     """See `reference.split`."""
     n_spans, n_items = _items(*batch.shape)
     outliers, sums = np.empty(batch.shape, np.float32), np.zeros((n_spans, len(batch), 6))
-    inputs = (_read_only(batch), _pad(codes), _read_only(atoms), _read_only(noise))
+    inputs: tuple[Any, ...] = (_read_only(batch), _pad(codes), _read_only(atoms), _read_only(noise))
     scalars = np.float32(cutoff), np.float32(1 / unit)
-    run_ranges(lambda *items: _split(*inputs, *scalars, outliers, sums, *items), n_items, batch.size)
+    run_ranges(partial(_split, *inputs, *scalars, outliers, sums), n_items, batch.size)
     return outliers, sums.sum(axis=0)

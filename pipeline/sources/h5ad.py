@@ -16,7 +16,7 @@ _DIMS = ("obs", "var")
 
 
 def open_file(file: File, request: Request, resources: ExitStack) -> ArraySource:
-    root = hdf5.open_root(file, resources, extra="anndata")
+    root = hdf5.open_root(file, resources)
     nodes = {"X": root.get("X"), "raw/X": root.get("raw/X", root.get("raw.X"))}
     nodes |= {f"layers/{name}": node for name, node in root.get("layers", {}).items()}
     shapes = {name: _shape(node) for name, node in nodes.items() if node is not None}

@@ -40,8 +40,8 @@ def open_file(file: File, request: Request, resources: ExitStack) -> ArraySource
     return source
 
 
-def open_root(file: File, resources: ExitStack, extra: str = "hdf5") -> Any:
-    h5py = require("h5py", extra)
+def open_root(file: File, resources: ExitStack) -> Any:
+    h5py = require("h5py", "hdf5")
     handle = file.path if file.is_local else resources.enter_context(file.open())
     root = resources.enter_context(h5py.File(handle, "r", rdcc_nbytes=CHUNK_CACHE_BYTES))
     cache = root.id.get_mdc_config()

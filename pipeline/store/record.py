@@ -27,6 +27,8 @@ class Position:
     reencoded: int | None = None
     """How far encoding everything again has come, while that is under way."""
     versions: int = 0
+    oldest_version: int = 0
+    """The oldest version that a sample is encoded with."""
     minibatches: int = 0
     state: str | None = None
     """The state folder that learning goes on from."""

@@ -26,6 +26,11 @@ from ormf.pipeline.store.states import STATES, StateFolder
 _BUFFER_BYTES = 4_000_000
 
 
+def _write_all(pairs: list[tuple[Slot, np.ndarray]]) -> None:
+    for slot, rows in pairs:
+        slot.write(rows)
+
+
 class Writer:
     """Changes `record` as it writes; `commit` publishes it. The caller holds the place's lock."""
 
@@ -68,7 +73,7 @@ class Writer:
         """Rows that follow the last ones given. Narrow ones are gathered, to be written in few large chunks."""
         wide = [(self.slot(name, index), rows) for name, rows in values.items() if self.schema.is_wide(name)]
         if wide:
-            self._behind.submit(lambda: [slot.write(rows) for slot, rows in wide])
+            self._behind.submit(_write_all, wide)
         for name, rows in values.items():
             if not self.schema.is_wide(name):
                 self._buffers.setdefault(name, (index, []))[1].append(rows)

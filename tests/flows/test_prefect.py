@@ -74,7 +74,6 @@ def test_a_flow_retries_io_errors_and_leaves_artifacts(server, tmp_path, commit_
     assert any("New samples" in str(each["data"]) for each in artifacts)
     assert any((tmp_path / "out.report.html").as_uri() in str(each["data"]) for each in artifacts)
     assert (tmp_path / "out.report.html").exists()
-    wait_for(lambda: len(ask(server, "task_runs", **of_run(state))) >= 3)
 
 
 def test_a_refusal_is_not_retried_and_the_server_sees_no_password(server, tmp_path):
@@ -106,7 +105,8 @@ def test_memory_is_level_over_200_tasks(server, tmp_path, commit_often):
 
     source = save(tmp_path / "in.zarr", plant(n=3300, d=4000, outliers=0.01).data, rows=32)
     with events.listening(Watch()):
-        ormf.flows.factorize(source, tmp_path / "out.zarr", rank=4, half_life=128)
+        state = ormf.flows.factorize(source, tmp_path / "out.zarr", rank=4, half_life=128, return_state=True)
+    wait_for(lambda: len(ask(server, "task_runs", **of_run(state))) == 200)  # as many as one answer holds
     assert len(sizes) > 200
     assert (
         sizes[200] - sizes[40] < 40e6

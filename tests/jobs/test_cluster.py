@@ -9,6 +9,7 @@ from stores import KillAfter, Killed, assert_same_arrays, load, rebuilt, save
 
 from ormf import OrmfError
 from ormf.pipeline import apply, events, factorize, separate
+from ormf.pipeline.cluster import Cluster
 from ormf.video.scene import generate_scene
 
 pytestmark = pytest.mark.xdist_group("cluster")
@@ -22,11 +23,16 @@ def cluster():
         yield started
 
 
-@pytest.fixture(params=["narrow", "wide"])
+@pytest.fixture(params=["narrow", "wide", "larger than a worker"])
 def case(request, tmp_path, monkeypatch):
     """An input, and the low-rank part of a local run on it."""
     monkeypatch.setattr("ormf.pipeline.cluster.WIDE_FEATURES", 5000)
-    shape = {"n": 600, "d": 5000} if request.param == "wide" else {"n": 3000, "d": 200}
+    if request.param == "larger than a worker":
+        share_out = Cluster.share_out
+        monkeypatch.setattr(
+            Cluster, "share_out", lambda self, job, schema, _: share_out(self, job, schema, False)
+        )
+    shape = {"n": 2500, "d": 200} if request.param == "narrow" else {"n": 500, "d": 5000}
     source = save(tmp_path / "in.zarr", plant(**shape, gaps=0.02).data)
     monkeypatch.setattr("ormf.pipeline.matrix_job._CHUNK_ENTRIES", 1)
     factorize(source, tmp_path / "local.zarr")
