@@ -107,7 +107,7 @@ class VideoJob(Job[SeparateOptions]):
         sizes = [(best, SAMPLES), (16, SAMPLES), (8, SAMPLES), (4, SAMPLES), (4, 24), (4, 16), (2, 12)]
         if segment * layout.n_features * layout.dtype.itemsize <= _MOST_HELD_BYTES:
             sizes.insert(0, (best, segment))
-        for batch, pilot in sizes:
+        for batch, pilot in dict.fromkeys(sizes):
             yield Plan(batch, min(batch, _CHUNK_FRAMES), _CHUNK_FEATURES, 1, pilot, self.rank)
 
     def cost(self, plan: Plan) -> Cost:

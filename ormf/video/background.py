@@ -31,6 +31,10 @@ def _label(
     kinds: np.ndarray,
     scores: np.ndarray,
 ) -> None:
+    """One call for many frames, since each return to Python waits for the GIL.
+
+    numba's cache does not notice edits to the modules that this calls; touch this file after them.
+    """
     evidence, bonds = scratch[0], scratch[1:]
     for i in range(len(pictures)):
         scores[i] = labelling.weigh(pictures[i], backgrounds[i], white, rules, bonds, evidence)
@@ -96,7 +100,7 @@ class Background:
         return np.random.default_rng(0).integers(edges[:-1], edges[1:])
 
     @cached_property
-    def _regression(self) -> tuple[np.ndarray, ...]:
+    def _regression(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """For codes in grey levels, so that float32 holds the sums at any scale of the input."""
         rank, level, per_noise = len(self.usual), self.grid.level, self.per_noise.ravel()[self.probes]
         atoms = np.zeros((3, -(-rank // 4) * 4, len(self.probes)), np.float32)

@@ -91,7 +91,7 @@ def _reweight(
 
 
 @kernel
-def _best_gain(values: np.ndarray, atoms: np.ndarray, usual: np.ndarray) -> float:
+def _best_gain(values: np.ndarray, atoms: np.ndarray, usual: np.ndarray) -> np.float32:
     """The one of `GAINS` at which the usual background agrees with the most cells."""
     plate = np.zeros_like(values)
     for plane in range(3):

@@ -76,7 +76,7 @@ def _evidence(
     patches: np.ndarray,
     rules: Rules,
     out: np.ndarray,
-) -> float:
+) -> np.float32:
     """`out` holds the gains' roughness on entry. Returns the sum of the squared distances."""
     total = _ZERO
     for j in range(len(out)):

@@ -10,7 +10,7 @@ import numpy as np
 from ormf.video import cuts, lighting, plate, update
 from ormf.video.background import Background, Comparison
 from ormf.video.grid import Grid
-from ormf.video.regions import DOUBTFUL, GHOST, LIGHT, OBJECT
+from ormf.video.regions import GHOST, LIGHT, OBJECT
 from ormf.video.settings import VideoSettings
 
 ReadRows = Callable[[np.ndarray], np.ndarray]
@@ -137,7 +137,7 @@ class SegmentLearner:
             return None
         n_samples, n_frames = len(sample.frames), sample.stop - start
         background, seen = self._look(background, sample, least_votes=max(2, n_samples // 2))
-        covered = seen.kinds >= DOUBTFUL
+        covered = seen.kinds >= GHOST
         if n_frames >= self.settings.segment_frames and covered.mean(axis=(1, 2)).min() > _LOST:
             return None
 

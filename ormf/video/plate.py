@@ -119,7 +119,7 @@ def repaint(
     gain_of_atom = atoms @ plate / max(plate @ plate, 1e-300)
     gains = np.maximum(codes @ gain_of_atom, 0.05)
     chosen = _near_median(_relit(grid, pictures, gains), shown & (pictures != GAP).all(axis=1))
-    where = np.flatnonzero(grid.enlarge(chosen.any(axis=0)))
+    where = np.flatnonzero(grid.enlarge(chosen.max(axis=0)))
     pixels = _mean_pixels(grid, frames, gains, chosen, where)
     dictionary = background.dictionary.copy()
     for atom, gain in zip(dictionary, gain_of_atom, strict=True):

@@ -52,19 +52,19 @@ class Limits(NamedTuple):
 
 
 @kernel
-def find_runs(labels: np.ndarray, inside: bool) -> np.ndarray:
+def find_runs(labels: np.ndarray, inside: np.bool_) -> np.ndarray:
     """Rows of (y, start, stop, region) for the cells that are set, or with `inside` false for the others.
 
     Set cells join at corners and the others do not. Regions are numbered from 0 in order of appearance.
     """
     height, width = labels.shape
-    changes, most = np.zeros(height, np.int32), 0
+    changes = np.zeros(height, np.int32)
     for y in range(height):
         left, right, count = labels[y], labels[y, 1:], np.int32(0)
         for x in range(width - 1):
             count = np.int32(count + ((left[x] != 0) != (right[x] != 0)))
         changes[y] = count
-        most += count // 2 + 1
+    most = changes.sum() // 2 + height
     runs, parent = np.empty((most, 4), np.int32), np.arange(most)
     n_runs = above = 0
     reach = 1 if inside else 0
@@ -232,9 +232,7 @@ def classify(
             picture, background, white, limits.sway, match, y, (start + stop) // 2
         ):
             spare[region] -= stop - start
-    n_swaying = 0
-    for left in spare:
-        n_swaying += left >= 0
+    n_swaying = np.sum(spare >= 0)
     for i in range(len(runs)):
         region = runs[i, 3]
         area, outline, texture = boxes[region, 4], scores[region, 0], scores[region, 1]

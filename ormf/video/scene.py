@@ -116,11 +116,11 @@ def _movers(height: int, width: int, rng: np.random.Generator) -> list[_Mover]:
         speed = sign * rng.uniform(0.004, 0.007) * height
         movers.append(_Mover(_walker(height, tuple(coat)), top, rng.uniform(0, lap), speed, lap))
     colours = iter(rng.permutation(CAR_COLOURS))
-    for top, speed in ((0.655, -0.013), (0.795, 0.018)):
+    for lane, speed in ((0.655, -0.013), (0.795, 0.018)):
         lap = 2.4 * width + 0.8 * height
         for place in (np.arange(3) + rng.uniform(0, 0.4, 3)) / 3:
             car = _car(height, tuple(next(colours)))
-            movers.append(_Mover(car, round(top * height), place * lap, speed * height, lap))
+            movers.append(_Mover(car, round(lane * height), place * lap, speed * height, lap))
     return movers
 
 
