@@ -10,13 +10,14 @@ import numpy as np
 LONGEST_GAP = 12
 """Frames for which an object may be lost, as behind a post, and still be one event: half a second or so."""
 SHORTEST = 3
+_PIECE = 0.25  # a new object beside a known one and below this share of its size is a piece of it
 
 Box = tuple[int, int, int, int]
 
 
 @dataclass
 class Event:
-    """Something that moved. Objects that touch at any time are one event."""
+    """Something that moved. While two objects touch, one of their events stands for both."""
 
     start: int
     end: int
@@ -33,48 +34,37 @@ class Event:
 @dataclass
 class _Track:
     event: Event
-    boxes: list[Box]
-    """Its parts in frame `event.end`."""
+    box: Box
     area: int
+    """Those of frame `event.end`."""
+
+    def extend(self, frame: int, box: Box, area: int) -> None:
+        was, self.box, self.area = self.event, box, area
+        corners = min(was.top, box[0]), min(was.left, box[1]), max(was.bottom, box[2]), max(was.right, box[3])
+        self.event = Event(was.start, frame, *corners, max(was.size, area))
 
 
-def _meet(a: Box, b: Box) -> bool:
-    """Whether two boxes overlap, or miss by less than a fast object moves: half the smaller one."""
-    down, across = min(a[2] - a[0], b[2] - b[0]) // 2, min(a[3] - a[1], b[3] - b[1]) // 2
-    return a[0] - down < b[2] and b[0] - down < a[2] and a[1] - across < b[3] and b[1] - across < a[3]
-
-
-def _join(frame: int, tracks: list[_Track]) -> _Track:
-    events, current = (
-        [track.event for track in tracks],
-        [track for track in tracks if track.event.end == frame],
-    )
-    area = sum(track.area for track in current)
-    event = Event(
-        min(event.start for event in events),
-        frame,
-        min(event.top for event in events),
-        min(event.left for event in events),
-        max(event.bottom for event in events),
-        max(event.right for event in events),
-        max(area, *(event.size for event in events)),
-    )
-    return _Track(event, [box for track in current for box in track.boxes], area)
+def _closeness(a: Box, b: Box) -> float:
+    """Intersection over union, with the boxes widened by as far as a fast object moves: half the smaller."""
+    shared = size_a = size_b = 1.0
+    for near, far in ((0, 2), (1, 3)):
+        slack = min(a[far] - a[near], b[far] - b[near]) / 2
+        shared *= max(min(a[far], b[far]) - max(a[near], b[near]) + slack, 0)
+        size_a, size_b = size_a * (a[far] - a[near] + slack), size_b * (b[far] - b[near] + slack)
+    return shared / (size_a + size_b - shared)
 
 
 def _advance(frame: int, tracks: list[_Track], objects: list[list[int]]) -> list[_Track]:
-    groups = [[track] for track in tracks]
-    for top, left, bottom, right, area in objects:
-        box = (top, left, bottom, right)
-        joined, apart = [_Track(Event(frame, frame, *box, area), [box], area)], []
-        for group in groups:
-            earlier = (other for track in group if track.event.end < frame for other in track.boxes)
-            if any(_meet(box, other) for other in earlier):
-                joined += group
-            else:
-                apart.append(group)
-        groups = [*apart, joined]
-    return [group[0] if len(group) == 1 else _join(frame, group) for group in groups]
+    """Pair tracks with objects, the fresh and then the closest first. The other objects start tracks."""
+    left = {(top, left, bottom, right): area for top, left, bottom, right, area in objects}
+    pairs = [(track, box, near) for track in tracks for box in left if (near := _closeness(track.box, box))]
+    pairs.sort(key=lambda pair: (pair[0].event.end < frame - 1, -pair[2]))
+    for track, box, _ in pairs:
+        if box in left and track.event.end < frame:
+            track.extend(frame, box, left.pop(box))
+    pieces = {box for track, box, _ in pairs if box in left and left[box] < _PIECE * track.area}
+    new = [(box, area) for box, area in left.items() if box not in pieces]
+    return tracks + [_Track(Event(frame, frame, *box, area), box, area) for box, area in new]
 
 
 def link_events(chunks: Iterable[np.ndarray]) -> Iterator[Event]:

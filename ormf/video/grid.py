@@ -69,7 +69,7 @@ def _sum_cells(image: np.ndarray, y: int, cell: int, column_sums: np.ndarray, su
 
 @kernel
 def shrink_frames(images: np.ndarray, cell: int, gain: float, bias: float, out: np.ndarray) -> None:
-    """See `reference.shrink`. The result is rounded, and a cell that holds a gap is `GAP`."""
+    """See `reference.shrink`. In int16 the result is rounded, and a cell that holds a gap is `GAP`."""
     _, _, height, width = out.shape
     column_sums = np.empty(width * cell * images.shape[3], np.float32)
     sums = np.empty((3, width), np.float32)
@@ -79,26 +79,14 @@ def shrink_frames(images: np.ndarray, cell: int, gain: float, bias: float, out: 
             _sum_cells(images[i], y, cell, column_sums, sums)
             for plane in range(3):
                 row = out[i, plane, y]
+                if out.itemsize > 2:
+                    for x in range(width):
+                        row[x] = sums[plane, x] * factor - shift
+                    continue
                 for x in range(width):
                     value = np.rint(sums[plane, x] * factor - shift)
                     bounded = min(max(value, -LARGEST), LARGEST)
                     row[x] = np.int32(bounded if abs(value) < np.inf else np.float32(GAP))
-
-
-@kernel
-def shrink_atoms(images: np.ndarray, cell: int, gain: float, out: np.ndarray) -> None:
-    """See `reference.shrink`."""
-    _, _, height, width = out.shape
-    column_sums = np.empty(width * cell * images.shape[3], np.float32)
-    sums = np.empty((3, width), np.float32)
-    factor = np.float32(gain / cell**2)
-    for i in range(len(images)):
-        for y in range(height):
-            _sum_cells(images[i], y, cell, column_sums, sums)
-            for plane in range(3):
-                row = out[i, plane, y]
-                for x in range(width):
-                    row[x] = sums[plane, x] * factor
 
 
 @dataclass(frozen=True)
@@ -169,7 +157,9 @@ class Grid:
         images = read_only(self.images(dictionary))
         out = np.empty((len(dictionary), 3, *self.shape), np.float32)
         run_ranges(
-            lambda a, b: shrink_atoms(images[a:b], self.cell, self.gain, out[a:b]), len(out), dictionary.size
+            lambda a, b: shrink_frames(images[a:b], self.cell, self.gain, 0.0, out[a:b]),
+            len(out),
+            dictionary.size,
         )
         return out
 

@@ -23,9 +23,18 @@ def test_two_objects_apart_are_two_events():
     ]
 
 
-def test_objects_that_meet_are_one_event():
-    rightwards, leftwards = {t: (0, 3 * t) for t in range(30)}, {t: (2, 90 - 3 * t) for t in range(4, 30)}
-    assert list(link_events([table(30, rightwards, leftwards)])) == [Event(0, 29, 0, 0, 12, 97, 160)]
+def test_objects_that_pass_close_by_stay_two_events():
+    rightwards, leftwards = {t: (0, 3 * t) for t in range(30)}, {t: (11, 90 - 3 * t) for t in range(4, 30)}
+    assert list(link_events([table(30, rightwards, leftwards)])) == [
+        Event(0, 29, 0, 0, 10, 97, 80),
+        Event(4, 29, 11, 3, 21, 88, 80),
+    ]
+
+
+def test_a_piece_of_an_object_is_no_event():
+    objects = table(20, dict.fromkeys(range(20), (20, 20)))
+    objects[5:15, 1] = 17, 23, 20, 27, 10
+    assert len(list(link_events([objects]))) == 1
 
 
 def test_a_short_gap_is_bridged_and_a_flicker_is_dropped():

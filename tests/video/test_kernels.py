@@ -5,7 +5,7 @@ import pytest
 from scipy import ndimage
 
 from ormf.video import encoding, fitting, labelling, noise, reference, regions
-from ormf.video.grid import GAP, STEPS, read_only, shrink_atoms, shrink_frames
+from ormf.video.grid import GAP, STEPS, read_only, shrink_frames
 
 SHAPES = [(1, 1), (1, 9), (7, 1), (3, 4), (37, 53), (48, 80)]
 RULES = labelling.RULES
@@ -37,7 +37,7 @@ def test_shrink(dtype, cell, channels):
     expected = reference.shrink(images, cell, 8.0, 100.0)
     pictures, atoms = np.empty(expected.shape, np.int16), np.empty(expected.shape, np.float32)
     shrink_frames(images, cell, 8.0, 100.0, pictures)
-    shrink_atoms(read_only(images.astype(np.float32)), cell, 8.0, atoms)
+    shrink_frames(read_only(images.astype(np.float32)), cell, 8.0, 0.0, atoms)
     np.testing.assert_allclose(pictures, expected, atol=0.501)
     np.testing.assert_allclose(atoms, expected + 100, rtol=1e-5)
 
