@@ -83,13 +83,14 @@ def peer_accuracy() -> None:
 
 def speed() -> None:
     data = plant(*SHAPES[0]).data
+    orpca = peers(10)["ORPCA"]
     ORMF(10).fit(data[:2000])
     ours = seconds(lambda: ORMF(10).fit(data), 5)
     row("ormf", ours, 1.0)
     for name, fit, repeats in (
         ("ormf, rank not given", lambda: ORMF().fit(data), 3),
         ("IncrementalPCA", lambda: IncrementalPCA(10).fit(data), 3),
-        ("ORPCA", lambda orpca=peers(10)["ORPCA"]: orpca(data), 1),
+        ("ORPCA", lambda: orpca(data), 1),
     ):
         taken = seconds(fit, repeats)
         row(name, taken, taken / ours)

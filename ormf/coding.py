@@ -32,6 +32,10 @@ _STEADY_PULL = 0.6  # the bias from outliers shrinks by their share at each step
 _SHARED_GRAM_SWEEPS = 20
 _MAX_SWEEPS = 50
 _MAX_EXACT_SWEEPS = 500
+_MAX_LASSO_SWEEPS = 3  # with no outliers, the small problem is the whole problem
+# A Gram matrix for each sample costs as much as rank / 3 sweeps, and its solution more still.
+_MOST_ATOMS_FOR_OWN_GRAMS = 12
+_FEW_GAPS = 0.3
 _WIDEST_CLIP = 1e15  # its square, summed, still fits float32
 
 
@@ -129,7 +133,10 @@ class _Coder:
         self.codes = start.astype(np.float64)
         self.narrowest = min(objective.clip, _WIDEST_CLIP)
         self.clip, self.misfit, self.observed = np.zeros((3, len(start)))
-        self.fragile = objective.adaptive and not objective.shrink and geometry.is_fragile
+        self.is_small = len(geometry.gram) <= _MOST_ATOMS_FOR_OWN_GRAMS
+        is_plain = objective.adaptive and not objective.shrink
+        # Features are regressed on codes without a prior, and can do with the short steps.
+        self.fragile = is_plain and geometry.is_fragile and (self.is_small or prior is not None)
         self.prior = (prior.mean, prior.precision(geometry)) if prior and self.fragile else None
         self.shared_gram: np.ndarray | None = None
 
@@ -142,7 +149,8 @@ class _Coder:
         where a few outliers are much of an atom's features."""
         if self.shared_gram is None:
             unlimited = np.full(len(rows), np.inf)
-            has_gaps = (self.observed < self.geometry.n_features).any()
+            enough = self.geometry.n_features * (1 if self.is_small else 1 - _FEW_GAPS)
+            has_gaps = (self.observed[rows] < enough).any()
             self.shared_gram = (
                 self._own_grams(rows, unlimited, unlimited) if has_gaps else damped(self.geometry.gram)
             )
@@ -161,7 +169,7 @@ class _Coder:
             strength = np.maximum((clip / CLIP) ** 2 - 1, _LASTING_PRIOR) * (
                 self.misfit[rows] < 0.4 * clip**2
             )
-            gram = gram + strength[:, None, None] * precision
+            gram += strength[:, None, None] * precision
             pull = pull - strength[:, None] * ((before - mean) @ precision)
         self.codes[rows] = solve_codes(gram, pull, before, objective.shrink, objective.nonneg)
         return self.geometry.size_of(self.codes[rows] - before)
@@ -183,12 +191,15 @@ class _Coder:
     def settle(self, rows: np.ndarray, rejecting: bool, tolerance: float) -> None:
         """Sweep until the codes and the clip of each of `rows` stand still."""
         adaptive = self.objective.adaptive
-        sparse = adaptive and self.objective.shrink > 0
-        for sweep in range(_MAX_SWEEPS if adaptive else _MAX_EXACT_SWEEPS):
+        may_speed_up = self.is_small and not (adaptive and self.objective.shrink)
+        exact_sweeps = _MAX_EXACT_SWEEPS if self.narrowest < _WIDEST_CLIP else _MAX_LASSO_SWEEPS
+        for sweep in range(_MAX_SWEEPS if adaptive else exact_sweeps):
             if not len(rows):
                 break
             clip = self.clip[rows]
-            moved = self.step(rows, rejecting, self.fragile or (sweep >= _SHARED_GRAM_SWEEPS and not sparse))
+            moved = self.step(
+                rows, rejecting, self.fragile or (sweep >= _SHARED_GRAM_SWEEPS and may_speed_up)
+            )
             self.clip[rows] = self._next_clip(rows, moved)
             if adaptive:
                 done = (np.abs(self.clip[rows] / clip - 1) < 0.1) & (moved < tolerance * clip)

@@ -83,10 +83,13 @@ class Floors:
             share[self._tied],
         )
 
+        # Counts have a long tail on one side, which limits set by their standard deviation would cut off.
+        self._power = 0.25 if rules.counts else 0.5
+
     def given(self, fit: tuple[np.ndarray, np.ndarray] | None = None) -> np.ndarray:
         """The floors under a fit (codes, atoms), or before there is one."""
         fitted = self.centre[self._tied, None] if fit is None else fit[1][:, self._tied].T @ fit[0].T
         floor = self._plain.copy()
-        spread = row_medians(np.abs(self._others - fitted)) * np.sqrt(self._share)
+        spread = row_medians(np.abs(self._others - fitted)) * self._share**self._power
         floor[self._tied] = np.maximum(floor[self._tied], spread)
         return floor

@@ -25,6 +25,7 @@ _FAINT = 3.0
 _CLIFF = 10.0
 _LONE_LEVERAGE = 0.9
 _SAME_NOISE = 3.0
+_MANY = 32
 _MAX_RELATIVE_PRECISION = 3.0
 
 
@@ -273,10 +274,22 @@ class _Fit:
         )
 
 
+def _distinct_rows(sample: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows to fit, and each row's place among them. The noise of a repeated sample would pass for signal."""
+    whole_rows = np.ascontiguousarray(sample).view(f"V{sample.itemsize * sample.shape[1]}").ravel()
+    _, first, copies = np.unique(whole_rows, return_index=True, return_inverse=True)
+    # Among few features or few kinds of sample, repeats are the data's nature.
+    if min(len(first), sample.shape[1]) < _MANY:
+        return np.arange(len(sample)), np.arange(len(sample))
+    return np.sort(first), np.argsort(np.argsort(first))[copies]
+
+
 def fit_pilot(
     sample: np.ndarray, rank: int | None, nonneg: bool, rng: np.random.Generator, max_rank: int = MAX_RANK
 ) -> PilotFit:
     """Factorize `sample` (float32, NaN for gaps) at `rank`, or at the rank that it shows."""
+    distinct, copies = _distinct_rows(sample)
+    sample = sample[distinct]
     fit = _Fit(sample, NoiseRules.of(sample), rng)
     # With fewer than two features or four samples to an atom, a robust fit cannot be told from its noise.
     most = min(
@@ -307,9 +320,9 @@ def fit_pilot(
     missing = rank - fit.rank
     fit.add(np.zeros((len(sample), missing)), np.zeros((missing, sample.shape[1])))
     return PilotFit(
-        fit.codes,
+        fit.codes[copies],
         fit.fit.atoms,
-        fit.looseness,
+        fit.looseness[copies],
         fit.rules,
         fit.weighting,
         fit.metric,

@@ -42,11 +42,11 @@ class LearnerSettings:
             )
 
     def sparsity_for(self, n_features: int) -> float:
-        return (
-            _OVERCOMPLETE_SPARSITY * ((self.rank or 0) > n_features)
-            if self.sparsity is None
-            else self.sparsity
-        )
+        if self.sparsity is not None:
+            return self.sparsity
+        # In very few features, what the full penalty leaves over would pass for ever more noise.
+        usual = min(_OVERCOMPLETE_SPARSITY, math.sqrt(n_features) / 3)
+        return usual if (self.rank or 0) > n_features else 0.0
 
     def in_ball(self, n_features: int) -> bool:
         """Whether atoms are held in the unit ball, without which an L1 penalty on codes means nothing."""

@@ -68,6 +68,13 @@ def progress(phase: str, done: int, total: int, unit: str = "samples") -> None:
         listener.progress(Progress(phase, done, total, unit))
 
 
+def checkpoint(phase: str, done: int, total: int, unit: str) -> None:
+    """Report progress, and stop if asked to. For work that has nothing to commit."""
+    progress(phase, done, total, unit)
+    if stop_requested.is_set():
+        raise Stopped
+
+
 def stretch(work: Callable[[], T]) -> T:
     """Run `work` through the innermost listener."""
     return (_listeners.get() or (Listener(),))[-1].stretch(work)

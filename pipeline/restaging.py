@@ -58,9 +58,7 @@ class Restaged(Source):
             )
         file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 - it lives as long as this source
         for done, strip in enumerate(self._strips):
-            events.progress("reordering", done, len(self._strips), "strips")
-            if events.stop_requested.is_set():
-                raise events.Stopped
+            events.checkpoint("reordering", done, len(self._strips), "strips")
             for start, stop in batches(self.first, n_samples, self._band):
                 file.write(self.source.read(start, stop, strip).data)
         return file

@@ -91,7 +91,7 @@ class SampledJob(MatrixJob):
         job.plan = next(job.plans())
         with serial_blas():
             for step in job.learn(0, total):
-                checkpoint("learning", step.stop, total, "samples")
+                events.checkpoint("learning", step.stop, total, "samples")
         return job.learner.dictionary.reshape(-1, *source.layout.features.values())
 
     @classmethod
@@ -101,10 +101,3 @@ class SampledJob(MatrixJob):
         if record.kind != cls.kind:
             raise OrmfError(f"{place.label} holds a {record.kind} dictionary; give one made by `{command}`.")
         return np.asarray(record.array(place, "dictionary_history").open()[record.position.versions - 1])
-
-
-def checkpoint(phase: str, done: int, total: int, unit: str) -> None:
-    """Report progress, and stop if asked to. Nothing has been written at such a point."""
-    events.progress(phase, done, total, unit)
-    if events.stop_requested.is_set():
-        raise events.Stopped

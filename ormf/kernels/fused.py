@@ -291,7 +291,7 @@ def _over_rows(
     atoms: np.ndarray,
     *vectors: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Products as (row, 1 or rank, rank), and the two sums of a sweep."""
+    """Products as (span, tile, 1 or rank, row in the tile, padded rank), and the two sums of a sweep."""
     rank, n_features = atoms.shape
     n_spans, n_items = _items(len(rows), n_features)
     codes = _pad(codes)
@@ -305,22 +305,39 @@ def _over_rows(
         _read_only(atoms),
         *map(_read_only, vectors),
         want_grams,
+        products,
+        sums,
     )
-    run_ranges(partial(_row_sums, *inputs, products, sums), n_items, len(rows) * n_features)
-    by_row = products.sum(axis=0, dtype=np.float64).transpose(0, 2, 1, 3).reshape(len(codes), depth, -1)
-    return by_row[: len(rows), :, :rank], sums.sum(axis=0)
+    run_ranges(partial(_row_sums, *inputs), n_items, len(rows) * n_features * depth)
+    return products, sums.sum(axis=0)
 
 
-def sweep(*arguments: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+@kernel
+def _gather_grams(products: np.ndarray, grams: np.ndarray) -> None:
+    for i in range(len(grams)):
+        for k in range(grams.shape[1]):
+            for span in range(len(products)):
+                lower = products[span, i // TILE_ROWS, k, i % TILE_ROWS]
+                for other in range(k + 1):
+                    grams[i, k, other] += lower[other]
+            for other in range(k):
+                grams[i, other, k] = grams[i, k, other]
+
+
+def sweep(
+    batch: np.ndarray, rows: np.ndarray, codes: np.ndarray, *rest: np.ndarray
+) -> tuple[np.ndarray, ...]:
     """See `reference.sweep`."""
-    products, sums = _over_rows(False, *arguments)
-    return products[:, 0], sums[:, 0], sums[:, 1]
+    products, sums = _over_rows(False, batch, rows, codes, *rest)
+    pull = products.sum(axis=0, dtype=np.float64).reshape(-1, products.shape[-1])
+    return pull[: len(rows), : codes.shape[1]], sums[:, 0], sums[:, 1]
 
 
-def curvature(*arguments: np.ndarray) -> np.ndarray:
+def curvature(batch: np.ndarray, rows: np.ndarray, codes: np.ndarray, *rest: np.ndarray) -> np.ndarray:
     """See `reference.curvature`."""
-    grams, _ = _over_rows(True, *arguments)
-    return np.tril(grams) + np.tril(grams, -1).transpose(0, 2, 1)
+    grams = np.zeros((*codes.shape, codes.shape[1]))
+    _gather_grams(_over_rows(True, batch, rows, codes, *rest)[0], grams)
+    return grams
 
 
 def summarise(
@@ -343,9 +360,11 @@ def summarise(
         *map(_read_only, (atoms, noise, clip, reject)),
         by_tile,
         _read_only(trust),
+        change,
+        sums,
     )
     n_blocks = math.ceil(len(noise) / TILE_WIDTH)
-    run_ranges(partial(_column_sums, *inputs, change, sums), n_blocks, batch.size)
+    run_ranges(partial(_column_sums, *inputs), n_blocks, batch.size)
     return change, sums
 
 
@@ -355,7 +374,7 @@ def split(
     """See `reference.split`."""
     n_spans, n_items = _items(*batch.shape)
     outliers, sums = np.empty(batch.shape, np.float32), np.zeros((n_spans, len(batch), 6))
-    inputs: tuple[Any, ...] = (_read_only(batch), _pad(codes), _read_only(atoms), _read_only(noise))
-    scalars = np.float32(cutoff), np.float32(1 / unit)
-    run_ranges(partial(_split, *inputs, *scalars, outliers, sums), n_items, batch.size)
+    arrays = _read_only(batch), _pad(codes), _read_only(atoms), _read_only(noise)
+    inputs: tuple[Any, ...] = (*arrays, np.float32(cutoff), np.float32(1 / unit), outliers, sums)
+    run_ranges(partial(_split, *inputs), n_items, batch.size)
     return outliers, sums.sum(axis=0)

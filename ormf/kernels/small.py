@@ -39,11 +39,35 @@ def _descend(
                 break
 
 
+@kernel
+def eliminate(matrix: np.ndarray, vector: np.ndarray) -> None:
+    """Solve with a positive definite matrix, which is overwritten. The solution replaces `vector`."""
+    size = np.uint64(len(vector))  # unsigned indices spare the test for a negative one
+    for k in range(size):
+        for row in range(np.uint64(k + 1), size):
+            factor = matrix[k, row] / matrix[k, k]
+            vector[row] -= factor * vector[k]
+            for column in range(row, size):
+                matrix[row, column] -= factor * matrix[k, column]
+    for k in range(len(vector) - 1, -1, -1):
+        for column in range(np.uint64(k + 1), size):
+            vector[k] -= matrix[k, column] * vector[column]
+        vector[k] /= matrix[k, k]
+
+
+@kernel
+def _eliminate_each(grams: np.ndarray, vectors: np.ndarray, first: int, last: int) -> None:
+    for i in range(first, last):
+        eliminate(grams[i].copy(), vectors[i])
+
+
 def damped(gram: np.ndarray, scale: np.ndarray | None = None) -> np.ndarray:
     """Make Gram matrices invertible by a small share of `scale`, which is their own diagonal by default."""
     diagonal = np.diagonal(gram, axis1=-2, axis2=-1) if scale is None else scale
     diagonal = diagonal + _NEGLIGIBLE * diagonal.max(axis=-1, keepdims=True)
-    return gram + np.eye(gram.shape[-1]) * np.where(diagonal > 0, _DAMPING * diagonal, 1.0)[..., None]
+    out = gram.astype(np.float64)
+    np.einsum("...kk->...k", out)[...] += np.where(diagonal > 0, _DAMPING * diagonal, 1.0)
+    return out
 
 
 def solve_codes(
@@ -53,12 +77,13 @@ def solve_codes(
 
     `gram` is one positive definite matrix for all rows, or a stack with one for each.
     """
-    if not (shrink or nonneg):
-        if gram.ndim == 2:
-            return codes + pull @ np.linalg.inv(gram)
-        return codes + np.linalg.solve(gram, pull[..., None])[..., 0]
-    grams = np.array(gram, np.float64, order="C", ndmin=3)
+    if gram.ndim == 2 and not (shrink or nonneg):
+        return codes + pull @ np.linalg.inv(gram)
+    grams = np.array(gram, np.float64, order="C", ndmin=3, copy=None)
     slopes, solved = np.array(pull, np.float64, order="C"), np.array(codes, np.float64, order="C")
+    if not (shrink or nonneg):
+        run_ranges(lambda *rows: _eliminate_each(grams, slopes, *rows), len(slopes), grams.size)
+        return solved + slopes
     run_ranges(
         lambda *rows: _descend(grams, slopes, solved, float(shrink), bool(nonneg), *rows),
         len(solved),

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from ormf.kernels.small import eliminate
 from ormf.kernels.tiles import TILE_ROWS, TILE_WIDTH, add_dots, kernel, load, padded, subtract_product
 from ormf.video.grid import GAP, LARGEST
 
@@ -25,21 +26,6 @@ GAIN_HANDICAP, WIDE_HANDICAP = 0.05, 0.2
 MOST_STRAIN = 900.0
 
 _ZERO, _ONE = np.float32(0), np.float32(1)
-
-
-@kernel
-def _solve(matrix: np.ndarray, vector: np.ndarray) -> None:
-    """Gaussian elimination of a positive definite matrix. The solution replaces `vector`."""
-    size = len(vector)
-    for k in range(size):
-        for row in range(size):
-            if row != k:
-                factor = matrix[row, k] / matrix[k, k]
-                vector[row] -= factor * vector[k]
-                for column in range(k, size):
-                    matrix[row, column] -= factor * matrix[k, column]
-    for k in range(size):
-        vector[k] /= matrix[k, k]
 
 
 @kernel
@@ -84,7 +70,7 @@ def _reweight(
                 gram[k, other] = sums[k, other]
             gram[k, k] += stiffness[k] + 1e-5 * gram[k, k]
             step[k] = sums[rank, k] + stiffness[k] * (usual[k] - code[k])
-        _solve(gram, step)
+        eliminate(gram, step)
         for k in range(rank):
             code[k] += step[k]
     return agreement / n_probes

@@ -15,7 +15,7 @@ from ormf.errors import OrmfError
 from ormf.kernels.threads import limit_threads
 from ormf.patches.noise import Noise
 from ormf.patches.picture import Picture
-from ormf.pipeline.events import Outcome
+from ormf.pipeline.events import Outcome, checkpoint
 from ormf.pipeline.images.loading import SMALLEST_SIDE, ImageFile
 from ormf.pipeline.images.memory import plan_tiles
 from ormf.pipeline.images.options import DenoiseOptions
@@ -23,7 +23,7 @@ from ormf.pipeline.images.writing import OUTLIERS, RESTORED, check_format, marke
 from ormf.pipeline.options import FactorizeOptions
 from ormf.pipeline.output_files import Location, checked_output
 from ormf.pipeline.plan import memory_budget, size_text
-from ormf.pipeline.sampled_job import BATCH, DrawnSamples, SampledJob, checkpoint
+from ormf.pipeline.sampled_job import BATCH, DrawnSamples, SampledJob
 from ormf.pipeline.sources.files import locate, opening, redact
 from ormf.settings import LearnerSettings
 

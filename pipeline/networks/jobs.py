@@ -15,7 +15,7 @@ from ormf.motifs.coding import Motifs
 from ormf.motifs.reconstruction import Reconstruction
 from ormf.motifs.sampling import SAMPLERS
 from ormf.motifs.scoring import score_pairs
-from ormf.pipeline.events import Outcome
+from ormf.pipeline.events import Outcome, checkpoint
 from ormf.pipeline.networks.memory import Footprint
 from ormf.pipeline.networks.options import LearnOptions, ReconstructOptions, ScoreOptions
 from ormf.pipeline.networks.reading import Network, read_network, read_pairs
@@ -23,7 +23,7 @@ from ormf.pipeline.networks.writing import EDGES, SCORES
 from ormf.pipeline.options import FactorizeOptions
 from ormf.pipeline.output_files import Location, checked_output
 from ormf.pipeline.plan import memory_budget, size_text
-from ormf.pipeline.sampled_job import BATCH, DrawnSamples, SampledJob, checkpoint
+from ormf.pipeline.sampled_job import BATCH, DrawnSamples, SampledJob
 from ormf.settings import LearnerSettings
 
 _RANK = 25

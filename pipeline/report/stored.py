@@ -105,9 +105,7 @@ class Stored:
     def walk(self, name: str) -> Iterator[slice]:
         """`blocks` for a long pass, which tells its progress and stops when asked to."""
         for lines in self.blocks(name):
-            if events.stop_requested.is_set():
-                raise events.Stopped
-            events.progress("exporting", lines.start * self.line, self.n_samples)
+            events.checkpoint("exporting", lines.start * self.line, self.n_samples, "samples")
             yield lines
         events.progress("exporting", self.n_samples, self.n_samples)
 

@@ -95,7 +95,7 @@ class Place:
         """What lies directly in a folder. Where the place is a file, that is the file itself."""
         try:
             found = self.fs.ls(f"{self.path}/{folder}".rstrip("/"), detail=False)
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return []
         return [each.rstrip("/").rsplit("/", 1)[-1] for each in found]
 

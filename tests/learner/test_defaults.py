@@ -101,6 +101,20 @@ def test_wild_samples_and_entries_do_no_harm():
     assert subspace_error(model.components_, truth.atoms) < 0.005
 
 
+def test_repeated_samples_do_not_raise_the_rank():
+    truth = plant(n=100, d=1000, rank=3, outliers=0.01)
+    model = ORMF().fit(np.tile(truth.data, (10, 1)))
+    assert model.n_components_ == 3
+    assert relative_error(low_rank(model, truth.data), truth.clean) < 0.005
+
+
+def test_a_high_rank_with_gaps_is_found():
+    truth = plant(n=1500, d=800, rank=30, gaps=0.1)
+    model = ORMF().fit(truth.data)
+    assert model.n_components_ == 30
+    assert relative_error(low_rank(model, truth.data), truth.clean) < 0.005
+
+
 def test_a_half_life_follows_a_drift():
     rng = np.random.default_rng(0)
     first, last, along = (
