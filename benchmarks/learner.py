@@ -85,15 +85,16 @@ def speed() -> None:
     data = plant(*SHAPES[0]).data
     orpca = peers(10)["ORPCA"]
     ORMF(10).fit(data[:2000])
-    ours = seconds(lambda: ORMF(10).fit(data), 5)
-    row("ormf", ours, 1.0)
-    for name, fit, repeats in (
-        ("ormf, rank not given", lambda: ORMF().fit(data), 3),
-        ("IncrementalPCA", lambda: IncrementalPCA(10).fit(data), 3),
-        ("ORPCA", lambda: orpca(data), 1),
-    ):
-        taken = seconds(fit, repeats)
-        row(name, taken, taken / ours)
+    fits = {
+        "ormf": lambda: ORMF(10).fit(data),
+        "ormf, rank not given": lambda: ORMF().fit(data),
+        "IncrementalPCA": lambda: IncrementalPCA(10).fit(data),
+        "ORPCA": lambda: orpca(data),
+    }
+    # In turns, so that a busy spell of the machine falls on all alike.
+    timings = np.median([[seconds(fit) for fit in fits.values()] for _ in range(5)], axis=0)
+    for name, taken in zip(fits, timings.tolist(), strict=True):
+        row(name, taken, taken / timings[0])
 
 
 def kernels() -> None:

@@ -24,18 +24,20 @@ REJECT = 2.5
 _BREAKDOWN = 0.55
 _SPARSE_REJECT = 10.0  # what sparse codes cannot afford yet is still worth learning from
 _FEW_FEATURES = 64
+_TWIN_COSINE = 0.99
 _LASTING_PRIOR = 0.01  # enough to settle a sample that is nearly all gaps
-_FASTEST_NARROWING = 2.0  # at 4, one sample in a hundred of 200 features lost an atom to its outliers
+# The clip at most halves with a sweep, or one sample in a hundred of 200 features loses an atom to its outliers.
+_FEATURES_FOR_HASTE = 200  # under each atom, from which it may fall to a quarter
 _FASTEST_WIDENING = 4.0
 _LEAST_PULL = 0.3
 _STEADY_PULL = 0.6  # the bias from outliers shrinks by their share at each step, which is under a half
-_SHARED_GRAM_SWEEPS = 20
+_SHARED_GRAM_SWEEPS = 12
 _MAX_SWEEPS = 50
 _MAX_EXACT_SWEEPS = 500
 _MAX_LASSO_SWEEPS = 3  # with no outliers, the small problem is the whole problem
 # A Gram matrix for each sample costs as much as rank / 3 sweeps, and its solution more still.
 _MOST_ATOMS_FOR_OWN_GRAMS = 12
-_FEW_GAPS = 0.3
+_FEW_GAPS = 0.1
 _WIDEST_CLIP = 1e15  # its square, summed, still fits float32
 
 
@@ -64,14 +66,22 @@ class Geometry:
         """Whether some atom rests on so few features that a handful of outliers could decide its code."""
         return bool(self.support.min() < _FEW_FEATURES)
 
+    @property
+    def twins(self) -> np.ndarray:
+        """The atoms that all but repeat an earlier one."""
+        lengths = np.sqrt(self.gram.diagonal())
+        return np.asarray(
+            (np.abs(np.triu(self.gram, 1)) > _TWIN_COSINE * np.outer(lengths, lengths)).any(axis=0)
+        )
+
     def length_of(self, steps: np.ndarray) -> np.ndarray:
         """The length, in noise levels, of the change that each step in the codes makes to its sample."""
-        return np.sqrt(np.abs(np.vecdot(steps @ self.gram, steps))) / self.noise
+        return np.sqrt(np.abs(np.einsum("ik,ik->i", steps @ self.gram, steps))) / self.noise
 
     def size_of(self, steps: np.ndarray) -> np.ndarray:
         """How many noise levels each step in the codes moves the features that it touches."""
-        by_atom = steps**2 * np.diag(self.gram)
-        concentration = (by_atom @ (1 / self.support)) / np.maximum(by_atom.sum(axis=1), 1e-300)
+        squares, diagonal = steps**2, self.gram.diagonal()
+        concentration = squares @ (diagonal / self.support) / np.maximum(squares @ diagonal, 1e-300)
         return self.length_of(steps) * np.sqrt(concentration)
 
 
@@ -86,6 +96,8 @@ class Objective:
     """Widen the threshold for samples that fit badly, and reject gross outliers. Off, the loss is Huber's."""
     tolerance: float = 0.02
     """A sample is done when a step moves it by less than this share of its threshold."""
+    stragglers: float = 0.0
+    """The share of the samples that need not be waited for."""
 
 
 @dataclass(frozen=True)
@@ -138,6 +150,7 @@ class _Coder:
         # Features are regressed on codes without a prior, and can do with the short steps.
         self.fragile = is_plain and geometry.is_fragile and (self.is_small or prior is not None)
         self.prior = (prior.mean, prior.precision(geometry)) if prior and self.fragile else None
+        self.fastest_narrowing = 4 if geometry.support.min() >= _FEATURES_FOR_HASTE else 2
         self.shared_gram: np.ndarray | None = None
 
     def _own_grams(self, rows: np.ndarray, clip: np.ndarray, reject: np.ndarray) -> np.ndarray:
@@ -148,11 +161,11 @@ class _Coder:
         """Gram matrices that ignore outliers, so that they serve every sweep. Their steps are safe, but short
         where a few outliers are much of an atom's features."""
         if self.shared_gram is None:
-            unlimited = np.full(len(rows), np.inf)
+            everyone, unlimited = np.arange(len(self.codes)), np.full(len(self.codes), np.inf)
             enough = self.geometry.n_features * (1 if self.is_small else 1 - _FEW_GAPS)
-            has_gaps = (self.observed[rows] < enough).any()
+            has_gaps = (self.observed < enough).any()
             self.shared_gram = (
-                self._own_grams(rows, unlimited, unlimited) if has_gaps else damped(self.geometry.gram)
+                self._own_grams(everyone, unlimited, unlimited) if has_gaps else damped(self.geometry.gram)
             )
         return self.shared_gram if self.shared_gram.ndim == 2 else self.shared_gram[rows]
 
@@ -182,8 +195,8 @@ class _Coder:
         spare = np.maximum(1 - len(self.geometry.gram) / np.maximum(self.observed[rows], 1), 1 / 3)
         saturation = self.misfit[rows] / clip**2 / (_BREAKDOWN * (1 if self.objective.shrink else spare))
         # A fixed-point step towards the M-estimate of scale; the power makes it Newton's on Gaussian noise.
-        wanted = np.maximum(np.minimum(2 * moved, clip), clip * saturation**1.5)
-        wanted = np.clip(wanted, clip / _FASTEST_NARROWING, clip * _FASTEST_WIDENING)
+        wanted = np.maximum(np.minimum(2 * moved, clip), clip * saturation * np.sqrt(saturation))
+        wanted = np.clip(wanted, clip / self.fastest_narrowing, clip * _FASTEST_WIDENING)
         # With no residual near the clip there is nothing to be careful of.
         wanted = np.where(self.misfit[rows] < 1e-3 * clip**2, np.minimum(wanted, clip / 8), wanted)
         return np.clip(wanted, self.narrowest, _WIDEST_CLIP)
@@ -193,8 +206,9 @@ class _Coder:
         adaptive = self.objective.adaptive
         may_speed_up = self.is_small and not (adaptive and self.objective.shrink)
         exact_sweeps = _MAX_EXACT_SWEEPS if self.narrowest < _WIDEST_CLIP else _MAX_LASSO_SWEEPS
+        few = self.objective.stragglers * len(rows)
         for sweep in range(_MAX_SWEEPS if adaptive else exact_sweeps):
-            if not len(rows):
+            if len(rows) <= few:
                 break
             clip = self.clip[rows]
             moved = self.step(
@@ -234,11 +248,13 @@ class _Coder:
         ]
         return np.sum(sums, axis=0)
 
-    def reconsider(self) -> None:
+    def reconsider(self, rows: np.ndarray) -> bool:
         """Rejection can mistake a large code on a few features for outliers. Where what was rejected keeps
-        pulling one way, follow it under Huber's convex loss, and keep whichever fit leaves less unexplained."""
+        pulling one way, follow it under Huber's convex loss, and keep whichever fit leaves less unexplained.
+
+        Returns whether that changed any sample."""
         first = self.codes.copy(), self.clip.copy(), self.misfit.copy()
-        rows = self._still_pulled(np.arange(len(self.codes)), [1.0])
+        rows = self._still_pulled(rows, [1.0])
         better = np.zeros(len(self.codes), bool)
         if len(rows):
             self._still_pulled(rows, [_FASTEST_WIDENING] * 10)
@@ -250,6 +266,7 @@ class _Coder:
             )
         for values, earlier in zip((self.codes, self.clip, self.misfit), first, strict=True):
             values[~better] = earlier[~better]
+        return bool(better.any())
 
 
 def code(
@@ -266,7 +283,10 @@ def code(
     rows = np.arange(len(start))
     if objective.adaptive and not objective.shrink:
         coder.settle(rows, True, objective.tolerance)
-        coder.reconsider()
+        # Where stragglers may be left behind, some samples can show that hardly any would change.
+        is_asked = rows % max(int(objective.stragglers * len(rows)), 1) == 0
+        if coder.reconsider(rows[is_asked]) and not is_asked.all():
+            coder.reconsider(rows[~is_asked])
     else:
         # Sparse codes start from zero, where any atom that a sample needs would look like outliers.
         coder.settle(rows, False, objective.tolerance)

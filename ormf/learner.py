@@ -24,7 +24,6 @@ CUTOFF = 4.0
 _SPARSE_WARM_UP = 40
 _FIRST_SPARSITY = 2.0
 _SURPRISE = 1.15
-_TWIN_COSINE = 0.99
 _UNUSED = 0.05
 
 
@@ -169,21 +168,24 @@ class Learner:
         self.sparsity = sparsity
         self.n_steps = 0 if exact else 2
 
-    def code(self, batch: Array | None) -> Coding:
-        """Step 1 alone."""
+    def code(self, batch: Array | None, roughly: bool = False) -> Coding:
+        """Step 1 alone. Codes that are only summarised may be rough, since their errors average out."""
         self._load(batch)
         n_samples = self.shards.map(Shard.n_samples)[0]
         prior = Prior(self.mean * (0 if self.in_ball else self.unit), self.moments * self.unit**2)
         first, reach = np.tile(prior.mean, (n_samples, 1)), prior.reach(self.geometry)
-        return code(self.shards, self.geometry, self.objective, first, reach, prior)
+        objective = self.objective
+        if roughly and objective.adaptive:
+            objective = replace(objective, tolerance=0.1, stragglers=0.01)
+        return code(self.shards, self.geometry, objective, first, reach, prior)
 
     def step(self, batch: Array | None) -> Step:
-        coding = self.code(batch)
+        coding = self.code(batch, roughly=True)
         if not coding.observed.any():
             return Step(coding.codes, np.nan, 0.0, 0.0)
         if not self.in_ball and coding.mean_misfit > _SURPRISE * self.usual_misfit and revive_idle(self):
             self._normalise()
-            coding = self.code(None)
+            coding = self.code(None, roughly=True)
         weight = self._weight(len(coding.codes))
         # It rises at once, so that a surprise which nothing can be done about is looked into only once.
         self.usual_misfit = max(
@@ -292,8 +294,8 @@ class Learner:
     def _replace_unused(self, coding: Coding) -> None:
         """Atoms that sparse codes hardly use, or that repeat another, become the samples that fit worst."""
         usage = np.diag(self.moments)
-        twins = np.abs(np.triu(self.geometry.gram, 1)).max(axis=0) > _TWIN_COSINE
-        slots = np.flatnonzero((usage <= _UNUSED * np.median(usage)) | twins)[: len(coding.codes)]
+        unused = (usage <= _UNUSED * np.median(usage)) | self.geometry.twins
+        slots = np.flatnonzero(unused)[: len(coding.codes)]
         if len(slots):
             worst = np.argsort(-coding.misfit, kind="stable")[: len(slots)]
             self.shards.map(start.replace_with_samples, slots, worst, self.unit, self.settings.nonneg)

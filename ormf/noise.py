@@ -13,13 +13,17 @@ COMMON_SHARE = 0.25
 """Values that make up this much of one feature are part of its nature, unless all features have as many."""
 
 
-def row_medians(values: np.ndarray) -> np.ndarray:
-    """Medians that leave NaN out, and are zero for an empty row. Many times faster than `np.nanmedian`."""
+def row_quantiles(values: np.ndarray, share: float) -> np.ndarray:
+    """They leave NaN out, and are zero for an empty row. Many times faster than `np.nanquantile`."""
     ordered = np.sort(values, axis=1)
     count = values.shape[1] - np.count_nonzero(np.isnan(ordered), axis=1)
-    rows = np.arange(len(values))
-    lower, upper = ordered[rows, np.maximum(count - 1, 0) // 2], ordered[rows, count // 2]
+    rows, place = np.arange(len(values)), share * np.maximum(count - 1, 0)
+    lower, upper = (ordered[rows, whole(place).astype(int)] for whole in (np.floor, np.ceil))
     return np.where(count > 0, lower / 2 + upper / 2, 0)
+
+
+def row_medians(values: np.ndarray) -> np.ndarray:
+    return row_quantiles(values, 0.5)
 
 
 def row_noise(residual: np.ndarray) -> np.ndarray:
@@ -75,8 +79,8 @@ class Floors:
         # float32 rebuilds a value to about 1e-7 of its size; the margin is for codes that are sums of many.
         self._plain = np.maximum(4e-6 * self.size, rules.least)
         differs = np.abs(columns - self.centre[:, None]) > 0
-        share = np.count_nonzero(differs, axis=1) / np.maximum(np.count_nonzero(magnitude >= 0, axis=1), 1)
-        enough = np.count_nonzero(magnitude >= 0, axis=1) >= 20
+        observed = np.count_nonzero(magnitude >= 0, axis=1)
+        share, enough = np.count_nonzero(differs, axis=1) / np.maximum(observed, 1), observed >= 20
         self._tied = np.flatnonzero(enough & (share > (0 if rules.counts else COMMON_SHARE)) & (share < 0.6))
         self._others, self._share = (
             np.where(differs[self._tied], columns[self._tied], np.nan),

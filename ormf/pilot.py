@@ -18,6 +18,9 @@ from ormf.regression import ColumnFit, fit_columns, regress
 MAX_RANK = 64
 """The largest rank that is chosen unasked."""
 
+NOISELESS = 2e-5
+"""Noise below this share of a feature's size is only rounding."""
+
 _MAX_ROUNDS = 30
 _SPARE_ATOMS = 3  # room for the atoms that one-sided outliers hold until they are recognised
 # Faint directions after a cliff in the spectrum are what outliers leave behind, not signal.
@@ -26,6 +29,7 @@ _CLIFF = 10.0
 _LONE_LEVERAGE = 0.9
 _SAME_NOISE = 3.0
 _MANY = 32
+_PATTERN = 1.5
 _MAX_RELATIVE_PRECISION = 3.0
 
 
@@ -41,7 +45,11 @@ class Weighting:
         live = size > 0
         if not live.any():
             return cls(1.0, 0.0)
-        return cls(float(np.median(noise[live])), float(np.median(noise[live] / size[live])))
+        relative = noise[live] / size[live]
+        # Features that are all noise, or have none, do not show how precise one with a signal can be.
+        telling = relative[(relative > NOISELESS) & (relative < 0.5)]
+        usual = np.median(telling if len(telling) > len(relative) / 20 else relative)
+        return cls(float(np.median(noise[live])), float(usual))
 
     def scales(self, noise: np.ndarray, size: np.ndarray) -> np.ndarray:
         # Otherwise a constant or duplicated feature, which is fitted perfectly, would claim an atom.
@@ -88,11 +96,19 @@ def _leverage(factor: np.ndarray) -> np.ndarray:
     return np.vecdot(factor @ np.linalg.inv(damped(factor.T @ factor)), factor)
 
 
-def _leniency(size: np.ndarray) -> np.ndarray:
+def _has_pattern(far: np.ndarray, rng: np.random.Generator) -> bool:
+    """Whether the same entries are outliers in many samples together, which chance would not do."""
+    centred = far.astype(np.float32)
+    centred -= centred.mean(axis=0)
+    centred -= centred.mean(axis=1, keepdims=True)
+    return bool(_leading(centred, 1, rng)[1][0] > _PATTERN * centred.std() * np.sqrt(far.shape).sum())
+
+
+def _leniency(size: np.ndarray, to_all: bool = False) -> np.ndarray:
     """By how much to raise the noise of each row, given its residuals in noise levels."""
     far = size > REJECT * CLIP
     share = np.count_nonzero(far, axis=1) / np.maximum(np.count_nonzero(size >= 0, axis=1), 1)
-    doubtful = share > max(COMMON_SHARE, np.median(share) + COMMON_SHARE / 2)
+    doubtful = share > max(COMMON_SHARE, 0 if to_all else np.median(share) + COMMON_SHARE / 2)
     factors = np.ones(len(size))
     factors[doubtful] = row_medians(np.where(far[doubtful], size[doubtful], np.nan)) / CLIP
     return factors
@@ -156,8 +172,11 @@ class _Fit:
 
     def give_benefit_of_doubt(self) -> None:
         """Be lenient with features and samples that have far more outliers than the rest: an atom may
-        explain them."""
-        self.fit = replace(self.fit, noise=self.fit.noise * _leniency(np.abs(self.standardised()).T))
+        explain them. So too where all have very many, in a pattern, as samples of many classes do."""
+        size = np.abs(self.standardised())
+        far = size > REJECT * CLIP
+        to_all = far.sum() > COMMON_SHARE * self.observed.sum() and _has_pattern(far, self.rng)
+        self.fit = replace(self.fit, noise=self.fit.noise * _leniency(size.T, to_all))
         self.looseness = self.looseness * _leniency(np.abs(self.standardised()))
 
     def looks_like_counts(self) -> bool:
@@ -180,7 +199,7 @@ class _Fit:
         """The strongest directions of the residual without its outliers: codes, atoms and strengths."""
         z, noise = self.standardised(), self.fit.noise
         pull = np.clip(z, -CLIP, CLIP)
-        pull[~(np.abs(z) < 2 * REJECT * CLIP)] = 0
+        pull = np.where(np.abs(z) < 2 * REJECT * CLIP, pull, 0)
         power = np.sqrt(np.maximum(np.einsum("ij,ij->j", pull, pull) / self.n_rows, 0.25))
         left, values, right = _leading(pull / power, count, self.rng)
         # The residual has lost `rank` dimensions each way, and the same power is shared among the rest.

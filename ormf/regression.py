@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ormf.coding import CLIP, Coding, Geometry, Objective, Prior, code
-from ormf.noise import row_medians, row_noise
+from ormf.noise import row_medians, row_noise, row_quantiles
 from ormf.shard import OneShard, Shard
 
 GRAM_ENTRIES = 2**20
@@ -51,6 +51,12 @@ class ColumnFit:
     count: np.ndarray
 
 
+def _first_clip(columns: np.ndarray) -> np.ndarray:
+    """Wide enough for a feature that only a few classes of sample use, but not for wild values."""
+    sizes = np.where(columns != 0, np.abs(columns), np.nan)
+    return np.minimum(row_quantiles(sizes, 0.95), 1000 * row_medians(sizes))
+
+
 def fit_columns(
     columns: np.ndarray,
     codes: np.ndarray,
@@ -66,7 +72,7 @@ def fit_columns(
     """
     unit = float(np.abs(codes).max()) or 1.0
     if previous is None:
-        start, widest = np.zeros((len(columns), codes.shape[1])), 1.5 * row_medians(np.abs(columns))
+        start, widest = np.zeros((len(columns), codes.shape[1])), _first_clip(columns)
     else:
         start, widest = previous.atoms.T * unit, reach * previous.noise
     # Each column is measured in its own floor, so that one threshold serves features of any unit.

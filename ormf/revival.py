@@ -30,11 +30,12 @@ def _noise_energy(n_features: int, n_samples: int) -> float:
 
 
 def _idle(learner: Learner) -> list[int]:
-    """Atoms that carry no more than noise, and spare ones that carry little, the weakest first."""
+    """Atoms that carry no more than noise, and spare ones that carry little or repeat another, weakest first."""
     geometry = learner.geometry
     energy = np.diag(learner.moments) * np.diag(geometry.gram) * (learner.unit / geometry.noise) ** 2
     noise = _IDLE * _noise_energy(geometry.n_features, min(learner.n_seen, 512))
     idle = energy < np.where(learner.spare, max(_IDLE_SPARE * geometry.n_features, noise), noise)
+    idle |= learner.spare & geometry.twins
     return [k for k in np.argsort(energy, kind="stable").tolist() if idle[k]]
 
 

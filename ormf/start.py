@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from ormf.noise import Floors, NoiseRules, row_noise
-from ormf.pilot import MAX_RANK, PilotFit, Weighting
+from ormf.pilot import MAX_RANK, NOISELESS, PilotFit, Weighting
 from ormf.regression import column_blocks, fit_columns, with_gaps
 from ormf.settings import LearnerSettings
 from ormf.shard import Shard, Shards
@@ -22,6 +22,8 @@ _FLOOR_ROUNDS = 5
 def pilot_size(settings: LearnerSettings, n_features: int) -> int:
     """How many samples a good start needs."""
     usual = int(np.clip(_PILOT_ENTRIES // n_features, 512, 1024 if settings.in_ball(n_features) else 4096))
+    if settings.rank and not settings.in_ball(n_features):
+        usual = max(usual // 2, 24 * settings.rank)  # finding the rank takes more than fitting it
     return max(min(usual, _MOST_PILOT_ENTRIES // n_features), 64, 12 * (settings.rank or 0))
 
 
@@ -29,7 +31,7 @@ def minibatch_size(settings: LearnerSettings, n_features: int) -> int:
     """Samples in a minibatch: enough to hide the cost of a step, few enough to stay in the cache."""
     rank, half_life = settings.rank or min(MAX_RANK, n_features), settings.half_life
     most = 256 if settings.in_ball(n_features) else 4096  # sparse coding needs many steps
-    size = int(np.clip(2**20 // max(n_features, rank * rank // 2), 32, most))
+    size = int(np.clip(2**21 // max(n_features, rank * rank), 32, most))
     # A dictionary that follows a drift has to move several times in one half-life.
     return min(size, max(32, int(half_life / 4))) if half_life else size
 
@@ -38,7 +40,7 @@ def pilot_rows(n_samples: int, count: int, seed: int) -> np.ndarray:
     """Samples from all over the input, so that its order does not matter, in runs that are cheap to read."""
     if n_samples <= count:
         return np.arange(n_samples)
-    n_runs = min(count, 128)
+    n_runs = count // max(count // 128, 1)
     edges = np.linspace(0, n_samples, n_runs + 1).astype(int)
     length = min(count // n_runs, int(np.diff(edges).min()))
     starts = np.random.default_rng(seed).integers(edges[:-1], edges[1:] - length + 1)
@@ -118,7 +120,7 @@ def fit_features(
     known = fit.count > codes.shape[1]
     noise = np.where(known, fit.noise, np.maximum(np.maximum(size, fit.noise), weighting.noise))
     # A flag that is seldom set has no noise at all, and would outshout every other feature in the score.
-    noiseless = (fit.noise <= 2e-5 * size) & (weighting.relative_noise > 1e-3)
+    noiseless = (fit.noise <= NOISELESS * size) & (weighting.relative_noise > 1e-3)
     noise, floor = (
         np.where(noiseless, size * min(weighting.relative_noise, 0.05), each) for each in (noise, floor)
     )

@@ -18,6 +18,7 @@ from ormf.kernels.tiles import TILE_ROWS, TILE_WIDTH, add_dots, kernel, load, pa
 
 _SPAN = 64 * TILE_WIDTH
 _GROUP = 4 * TILE_ROWS  # samples that share one copy of a block of atoms
+_UNROLLED = 64
 _ZERO, _ONE, _TWO = np.float32(0), np.float32(1), np.float32(2)
 _INFINITY, _TINY, _LARGEST_SCORE = np.float32(np.inf), np.float32(1e-30), np.float32(LARGEST_SCORE)
 
@@ -98,30 +99,34 @@ def _row_sums(
     """Items `first:last` of a sweep or a curvature pass. An item is a span of features × a group of rows."""
     rank, n_features = atoms.shape
     n_groups = (len(rows) + _GROUP - 1) // _GROUP
-    tile = np.empty((TILE_ROWS, TILE_WIDTH), np.float32)
-    block = np.empty((padded(rank), TILE_WIDTH), np.float32)
-    per_noise, leverage = np.empty(TILE_WIDTH, np.float32), np.empty(TILE_WIDTH, np.float32)
+    tile = np.zeros((TILE_ROWS, TILE_WIDTH), np.float32)
+    block = np.zeros((padded(rank), TILE_WIDTH), np.float32)
+    factors = np.zeros((3, TILE_WIDTH), np.float32)
+    per_noise, weights, leverage = factors[0], factors[1], factors[2]
     all_atoms = np.arange(rank)
     for item in range(first, last):
         span, top = item // n_groups, item % n_groups * _GROUP
         for start in range(span * _SPAN, min((span + 1) * _SPAN, n_features), TILE_WIDTH):
             width = min(TILE_WIDTH, n_features - start)
             load(block, atoms, all_atoms, start, width)
-            levels, weights = noise[start : start + width], metric[start : start + width]
+            levels, given = noise[start : start + width], metric[start : start + width]
             for j in range(width):
-                per_noise[j] = _ONE / levels[j]
-                leverage[j] = weights[j] * levels[j]
+                per_noise[j], weights[j], leverage[j] = _ONE / levels[j], given[j], given[j] * levels[j]
+            # Features of no weight fill the last vectors, as a loop's scalar tail costs more than its body.
+            filled = (width + _UNROLLED - 1) // _UNROLLED * _UNROLLED
+            for j in range(width, filled):
+                weights[j] = leverage[j] = _ZERO
             for row in range(top, min(top + _GROUP, len(rows)), TILE_ROWS):
                 here = slice(row, min(row + TILE_ROWS, len(rows)))
                 height = here.stop - row
                 load(tile, batch, rows[here], start, width)
-                subtract_product(tile, codes[row:], block, height, rank, width)
+                subtract_product(tile, codes[row:], block, height, rank, filled)
                 out = products[span, row // TILE_ROWS]
                 if want_grams:
-                    _add_grams(tile, block, width, per_noise, weights, clip[here], reject[here], out)
+                    _add_grams(tile, block, filled, per_noise, weights, clip[here], reject[here], out)
                 else:
-                    _pull_rows(tile, width, per_noise, leverage, clip[here], reject[here], sums[span, here])
-                    add_dots(out[0], tile, block, height, rank, width)
+                    _pull_rows(tile, filled, per_noise, leverage, clip[here], reject[here], sums[span, here])
+                    add_dots(out[0], tile, block, height, rank, filled)
 
 
 @kernel

@@ -17,7 +17,7 @@ from joblib import cpu_count
 from threadpoolctl import ThreadpoolController
 
 # Below this many array entries, waking a thread costs more than it saves.
-_WORTH_A_THREAD = 60_000
+_WORTH_A_THREAD = 400_000
 
 _limit: ContextVar[int | None] = ContextVar("ormf_threads", default=None)
 

@@ -108,10 +108,13 @@ def test_repeated_samples_do_not_raise_the_rank():
     assert relative_error(low_rank(model, truth.data), truth.clean) < 0.005
 
 
-def test_a_high_rank_with_gaps_is_found():
-    truth = plant(n=1500, d=800, rank=30, gaps=0.1)
+@pytest.mark.parametrize(
+    "case", [{"rank": 30, "gaps": 0.1}, {"rank": 20, "gaps": 0.2, "by_class": True}], ids=str
+)
+def test_a_high_rank_is_found(case):
+    truth = plant(n=1500, d=800, outliers=0.05, **case)
     model = ORMF().fit(truth.data)
-    assert model.n_components_ == 30
+    assert model.n_components_ == case["rank"]
     assert relative_error(low_rank(model, truth.data), truth.clean) < 0.005
 
 
