@@ -31,7 +31,6 @@ from ormf.pipeline import events, separate
 from ormf.pipeline.overlap import WriteBehind, batches, read_ahead
 from ormf.pipeline.sources import open_source
 from ormf.video.encoding import encode
-from ormf.video.grid import read_only
 from ormf.video.learning import SegmentLearner
 from ormf.video.scene import stream_scene
 from ormf.video.settings import VideoSettings
@@ -153,7 +152,7 @@ def stages(clip: Clip, arguments: argparse.Namespace) -> dict[str, str]:
     with limit_threads(1), serial_blas():
         first = learner.learn(0, None)
         background, found = first.background, encode(first.background, frames)
-        pictures, images = background.grid.pictures(frames), read_only(background.grid.images(frames))
+        pictures = background.grid.pictures(frames)
         target = zarr.create_array(
             clip.folder / "out.zarr",
             shape=found.outliers.shape,
@@ -167,7 +166,7 @@ def stages(clip: Clip, arguments: argparse.Namespace) -> dict[str, str]:
 
         starting, learning = typical(learner.learn, 0, None), typical(learner.learn, first.stop, first.state)
         coding = typical(background.grid.pictures, frames) + typical(background.code, pictures)
-        comparing, encoding = typical(background.compare, images), typical(encode, background, frames)
+        comparing, encoding = typical(background.compare, frames), typical(encode, background, frames)
         writing = typical(target.__setitem__, slice(None), found.outliers)
     per_frame = {
         "read": reading,

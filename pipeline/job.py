@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import numpy as np
 
 from ormf.pipeline.options import StoreOptions
-from ormf.pipeline.overlap import Range, read_ahead
+from ormf.pipeline.overlap import Range, WriteBehind, read_ahead
 from ormf.pipeline.plan import Cost, Plan
 from ormf.pipeline.sources import Source
 from ormf.pipeline.store.arrays import Slot
@@ -86,8 +86,10 @@ class Job(ABC, Generic[OptionsT]):
         """Asked once something has been learned or loaded."""
 
     @abstractmethod
-    def write_version(self, slots: dict[str, Slot]) -> None:
-        """Write `dictionary_history`, and the job's other variables along `version`, for the segment just ended."""
+    def write_version(self, slots: dict[str, Slot], behind: WriteBehind) -> None:
+        """Write `dictionary_history`, and the job's other variables along `version`, for the segment just ended.
+
+        An array that will never change may be left to `behind`."""
 
     @abstractmethod
     def encode(self, start: int, stop: int, batch: Any) -> Encoded:

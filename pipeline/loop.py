@@ -48,7 +48,7 @@ class Loop:
     def advance(self) -> None:
         """One stretch of work, and its commit."""
         position = self.position
-        self._deadline = time.monotonic() + max(COMMIT_SECONDS, COMMIT_SECONDS and 10 * self._commit_seconds)
+        self._deadline = time.monotonic() + max(COMMIT_SECONDS, COMMIT_SECONDS and 25 * self._commit_seconds)
         while not self.is_done:
             if position.encoded < position.frozen:
                 self._encode(position.encoded, position.frozen)
@@ -101,7 +101,9 @@ class Loop:
     def _freeze(self) -> None:
         position, variables = self.position, self.writer.schema.variables
         names = [name for name, variable in variables.items() if variable.along == "version"]
-        self.job.write_version({name: self.writer.slot(name, position.versions) for name in names})
+        self.job.write_version(
+            {name: self.writer.slot(name, position.versions) for name in names}, self.writer.versions_behind
+        )
         position.versions += 1
         position.frozen = position.learned
         self.record.details |= self.job.details() | ({"model_state": self.model.name} if self.model else {})

@@ -15,7 +15,7 @@ from ormf.learner import Learner
 from ormf.pilot import MAX_RANK
 from ormf.pipeline.job import Encoded, Job, Learned
 from ormf.pipeline.options import FactorizeOptions
-from ormf.pipeline.overlap import Range, batches, read_ahead
+from ormf.pipeline.overlap import Range, WriteBehind, batches, read_ahead
 from ormf.pipeline.plan import Cost, Plan
 from ormf.pipeline.sources import Source
 from ormf.pipeline.store.arrays import Slot
@@ -92,7 +92,7 @@ class MatrixJob(Job[FactorizeOptions]):
         starting = pilot * (sample + 80 * fitted) + 32 * GRAM_ENTRIES + 40_000_000
         batch = min(plan.batch, layout.n_samples)
         chunks = 4 * 4 * min(batch * n_features, 4 * _CHUNK_ENTRIES)
-        streaming = batch * (sample * (plan.prefetch + 2) + 2 * 4 * n_features + 32 * rank**2) + chunks
+        streaming = batch * (sample * (plan.prefetch + 3) + 2 * 4 * n_features + 32 * rank**2) + chunks
         return Cost(
             memory=dictionary + max(starting, streaming) + 20_000_000,
             disk_per_sample=0.25 * layout.n_features + 4 * min(rank, 10),  # at 5% outliers
@@ -134,7 +134,7 @@ class MatrixJob(Job[FactorizeOptions]):
                     learner.freeze()
                 yield Learned(end, end == stop, step.loss, step.outlier_share, step.change)
 
-    def write_version(self, slots: dict[str, Slot]) -> None:
+    def write_version(self, slots: dict[str, Slot], behind: WriteBehind) -> None:
         self.learner.shards.map(_write_shard, slots)
 
     def encode(self, start: int, stop: int, batch: Any) -> Encoded:

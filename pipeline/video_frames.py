@@ -15,28 +15,35 @@ class HeldFrames:
 
     def __init__(self, source: Source, batch: int) -> None:
         self._source, self._batch = source, batch
-        self._rows: dict[int, np.ndarray] = {}
+        self._held: dict[int, tuple[np.ndarray, int]] = {}
+        """For each frame, the block that it was read in and its row there."""
 
     def hold(self, start: int, stop: int, limit: int) -> None:
-        """Read what is missing of a range, and the rest of a small last chunk, up to `limit`."""
+        """Read what is missing of a range, and the rest of its last block, up to `limit`."""
         chunk = self._source.chunk_samples if self._source.chunk_samples <= self._batch else 1
-        wanted = range(start, min(-(-stop // chunk) * chunk, limit))
-        for is_held, run in groupby(wanted, self._rows.__contains__):
+        size = self._batch // chunk * chunk
+        wanted = range(start, min(-(-stop // size) * size, limit))
+        for is_held, run in groupby(wanted, self._held.__contains__):
             if not is_held:
                 indices = list(run)
-                for first, last in batches(indices[0], indices[-1] + 1, self._batch // chunk * chunk):
-                    self._rows.update(enumerate(self._source.read(first, last), first))
+                for first, last in batches(indices[0], indices[-1] + 1, size):
+                    block = self._source.read(first, last)
+                    self._held.update({first + row: (block, row) for row in range(len(block))})
 
     def keep_only(self, start: int, stop: int) -> None:
-        self._rows = {index: row for index, row in self._rows.items() if start <= index < stop}
+        self._held = {index: place for index, place in self._held.items() if start <= index < stop}
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """Frames of one block are not copied."""
+        if start in self._held:
+            block, row = self._held[start]
+            if row + stop - start <= len(block):
+                return block[row : row + stop - start]
+        return self.read_rows(np.arange(start, stop))
 
     def read_rows(self, indices: np.ndarray) -> np.ndarray:
         """Frames outside the window are read, and not kept."""
-        missing = np.array([index not in self._rows for index in indices.tolist()])
-        if missing.all():
+        if not any(index in self._held for index in indices.tolist()):
             return self._source.read_rows(indices)
-        layout = self._source.layout
-        out = np.empty((len(indices), layout.n_features), layout.dtype)
-        for row, index in zip(out, indices.tolist(), strict=True):
-            row[:] = self._rows[index] if index in self._rows else self._source.read(index, index + 1)[0]
-        return out
+        reads = ((self if index in self._held else self._source, index) for index in indices.tolist())
+        return np.concatenate([frames.read(index, index + 1) for frames, index in reads])

@@ -13,12 +13,14 @@ import numpy as np
 from ormf.errors import OrmfError
 from ormf.pipeline.job import Encoded, Job, Learned
 from ormf.pipeline.options import SeparateOptions
+from ormf.pipeline.overlap import WriteBehind
 from ormf.pipeline.plan import Cost, Plan
 from ormf.pipeline.sources import Layout, Source, read_image
 from ormf.pipeline.store.arrays import Slot
 from ormf.pipeline.store.schema import FEATURES, Variable
 from ormf.pipeline.store.states import StateFolder
 from ormf.pipeline.video_frames import HeldFrames
+from ormf.recycling import Recycler
 from ormf.video import memory
 from ormf.video.background import Background
 from ormf.video.encoding import HALO, encode, outlier_dtype
@@ -27,7 +29,7 @@ from ormf.video.regions import N_OBJECTS, OBJECT_FIELDS
 from ormf.video.settings import DEFAULT_ABSORB_AFTER, DEFAULT_RANK, SAMPLES, VideoSettings
 
 _MOST_CHANNELS = 4
-_CHUNK_FRAMES, _CHUNK_FEATURES = 16, 2**19
+_CHUNK_VALUES = 2**22  # in whole frames where they fit, which are written without a copy
 _BATCH_VALUES = 2**25
 _MOST_HELD_BYTES = 3e9  # a segment of 1080p
 
@@ -82,6 +84,7 @@ class VideoJob(Job[SeparateOptions]):
         self._frames: HeldFrames | None = None
         self._background: Background | None = None
         self._reads_ahead = False
+        self._recycler = Recycler()
 
     def _settings(self, pilot: int) -> VideoSettings:
         rank, absorb_after = self.options.rank, self.options.absorb_after
@@ -103,26 +106,26 @@ class VideoJob(Job[SeparateOptions]):
 
     def plans(self) -> Iterator[Plan]:
         layout, segment = self.source.layout, self._settings(SAMPLES).longest_segment
-        best = 2 * _CHUNK_FRAMES if 2 * _CHUNK_FRAMES * layout.n_features <= _BATCH_VALUES else _CHUNK_FRAMES
+        best = 32 if 32 * layout.n_features <= _BATCH_VALUES else 16
+        frames = next((n for n in (16, 8, 4, 2) if n * layout.n_features <= _CHUNK_VALUES), 1)
         sizes = [(best, SAMPLES), (16, SAMPLES), (8, SAMPLES), (4, SAMPLES), (4, 24), (4, 16), (2, 12)]
         if segment * layout.n_features * layout.dtype.itemsize <= _MOST_HELD_BYTES:
             sizes.insert(0, (best, segment))
         for batch, pilot in dict.fromkeys(sizes):
-            yield Plan(batch, min(batch, _CHUNK_FRAMES), _CHUNK_FEATURES, 1, pilot, self.rank)
+            yield Plan(batch, min(batch, frames), 2 * _CHUNK_VALUES, 1, pilot, self.rank)
 
     def cost(self, plan: Plan) -> Cost:
         layout, settings = self.source.layout, self._settings(plan.pilot)
         frame, n_frames = layout.n_features * layout.dtype.itemsize, layout.n_samples
         batch, outlier_size = min(plan.batch, n_frames), outlier_dtype(layout.dtype).itemsize
-        held = min((plan.pilot if plan.pilot > SAMPLES else 0) + 3 * batch, n_frames) * frame
+        held = min((plan.pilot if plan.pilot > SAMPLES else 0) + 4 * batch, n_frames) * frame
         waiting = (plan.prefetch + 1) * (batch + 2 * HALO) * frame
         chunks = (
-            8 * min(plan.chunk_samples, batch) * min(layout.n_features, plan.chunk_features) * outlier_size
+            3 * min(plan.chunk_samples, batch) * min(layout.n_features, plan.chunk_features) * outlier_size
         )
         learning = memory.learning_bytes(self.shape, layout.dtype, settings, n_frames)
-        encoding = memory.encoding_bytes(self.shape, layout.dtype, self.rank, batch) + waiting
-        # The last minibatch of a segment is still being written while the next segment is learned.
-        written = memory.separation_bytes(self.shape, layout.dtype, batch) + chunks
+        encoding = memory.encoding_bytes(self.shape, self.rank, batch) + waiting
+        written = 2 * memory.separation_bytes(self.shape, layout.dtype, batch) + chunks
         return Cost(
             memory=held + written + max(learning, encoding),
             disk_per_sample=layout.n_features
@@ -175,24 +178,24 @@ class VideoJob(Job[SeparateOptions]):
         super().load(folder)
         self._background = None
 
-    def write_version(self, slots: dict[str, Slot]) -> None:
-        slots["dictionary_history"].write(self.state["dictionary"][None])
+    def write_version(self, slots: dict[str, Slot], behind: WriteBehind) -> None:
+        behind.submit(slots["dictionary_history"].write, self.state["dictionary"][None])
 
-    def read(self, start: int, stop: int, limit: int) -> tuple[np.ndarray, slice]:
+    def read(self, start: int, stop: int, limit: int) -> list[np.ndarray]:
+        """The frames, and the halo before and after them."""
         first, last = max(start - HALO, 0), min(stop + HALO, limit)
         # The next segment is decoded while this one is encoded, in the room that this one frees.
         end = stop + self._settings(SAMPLES).segment_frames if self._reads_ahead else last
         self.frames.keep_only(first, first + self.plan.pilot + 2 * self.plan.batch)
         self.frames.hold(first, end, limit)
-        return self.frames.read_rows(np.arange(first, last)), slice(start - first, stop - first)
+        return [self.frames.read(*each) for each in ((start, stop), (first, start), (stop, last))]
 
-    def encode(self, start: int, stop: int, batch: tuple[np.ndarray, slice]) -> Encoded:
-        frames, wanted = batch
-        found = encode(self.background, frames, wanted, self.region)
-        totals: dict[str, float] = {"observed": found.outliers.size}
+    def encode(self, start: int, stop: int, batch: list[np.ndarray]) -> Encoded:
+        frames, before, after = batch
+        found = encode(self.background, frames, list(before), list(after), self.region, self._recycler)
+        totals: dict[str, float] = {"observed": found.outliers.size, "outliers": found.n_outliers}
         if frames.dtype.kind == "f":
-            totals["observed"] = sum(int(np.count_nonzero(np.isfinite(frame))) for frame in frames[wanted])
-            totals["infinite"] = sum(int(np.count_nonzero(np.isinf(frame))) for frame in frames[wanted])
-        totals["outliers"] = int(np.count_nonzero(found.outliers.view(f"i{found.outliers.itemsize}")))
+            totals["observed"] = sum(int(np.count_nonzero(np.isfinite(frame))) for frame in frames)
+            totals["infinite"] = sum(int(np.count_nonzero(np.isinf(frame))) for frame in frames)
         values = {"codes": found.codes, "outliers": found.outliers, "outlier_score": found.scores}
         return Encoded(start, stop, values | {"mask": found.masks, "objects": found.objects}, totals)

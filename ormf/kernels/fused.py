@@ -14,7 +14,7 @@ import numpy as np
 
 from ormf.kernels.reference import LARGEST_SCORE
 from ormf.kernels.threads import run_ranges
-from ormf.kernels.tiles import TILE_ROWS, TILE_WIDTH, add_dots, kernel, load, padded, subtract_product
+from ormf.kernels.tiles import TILE_ROWS, TILE_WIDTH, add_dots, kernel, leaf, load, padded, subtract_product
 
 _SPAN = 64 * TILE_WIDTH
 _GROUP = 4 * TILE_ROWS  # samples that share one copy of a block of atoms
@@ -23,7 +23,7 @@ _ZERO, _ONE, _TWO = np.float32(0), np.float32(1), np.float32(2)
 _INFINITY, _TINY, _LARGEST_SCORE = np.float32(np.inf), np.float32(1e-30), np.float32(LARGEST_SCORE)
 
 
-@kernel
+@leaf
 def _pull_rows(
     tile: np.ndarray,
     width: int,
@@ -129,7 +129,7 @@ def _row_sums(
                     add_dots(out[0], tile, block, height, rank, filled)
 
 
-@kernel
+@leaf
 def _pull_columns(
     tile: np.ndarray,
     width: int,
@@ -206,7 +206,7 @@ def _column_sums(
                 out[j] = totals[k, j]
 
 
-@kernel
+@leaf
 def _split_row(
     values: np.ndarray,
     residual: np.ndarray,

@@ -2,15 +2,31 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
+from llvmlite import binding as llvm
 from numba import njit
+
+# From version 18, LLVM checks for overlap once for a whole nest of loops. Rows of one array then seem to
+# overlap, and the loop runs its scalar copy, up to seven times slower.
+if llvm.llvm_version_info[0] >= 18:
+    llvm.set_option("", "--hoist-runtime-checks=false")
 
 # 16 samples × 256 features of float32 is 16 kB, so a tile and the atoms over it stay in the L1 cache.
 TILE_ROWS = 16
 TILE_WIDTH = 256
 
 # Every fast-math flag but the two that assume away NaN and infinity, which mark gaps.
-kernel = njit(nogil=True, cache=True, fastmath={"contract", "reassoc", "arcp", "nsz"}, error_model="numpy")
+_OPTIONS: dict[str, Any] = {
+    "nogil": True,
+    "cache": True,
+    "fastmath": {"contract", "reassoc", "arcp", "nsz"},
+    "error_model": "numpy",
+}
+kernel = njit(**_OPTIONS)
+leaf = njit(_nrt=False, **_OPTIONS)
+"""For a kernel that makes no array. It spares each view an atomic reference count."""
 
 
 @kernel
@@ -19,7 +35,7 @@ def padded(count: int) -> int:
     return (count + 3) // 4 * 4
 
 
-@kernel
+@leaf
 def load(tile: np.ndarray, source: np.ndarray, rows: np.ndarray, start: int, width: int) -> None:
     """Copy `source[rows, start:start + width]` into the tile as float32, and zero the padding rows."""
     for i in range(len(rows)):
@@ -31,7 +47,7 @@ def load(tile: np.ndarray, source: np.ndarray, rows: np.ndarray, start: int, wid
             tile[i, j] = 0
 
 
-@kernel
+@leaf
 def subtract_product(
     tile: np.ndarray, left: np.ndarray, right: np.ndarray, height: int, depth: int, width: int
 ) -> None:
@@ -47,7 +63,7 @@ def subtract_product(
                 tile[i + 1, j] = second - b0 * r0 - b1 * r1 - b2 * r2 - b3 * r3
 
 
-@kernel
+@leaf
 def add_dots(
     out: np.ndarray, left: np.ndarray, right: np.ndarray, height: int, depth: int, width: int
 ) -> None:
@@ -68,3 +84,19 @@ def add_dots(
             out[i + 1, k + 1] += b1
             out[i + 1, k + 2] += b2
             out[i + 1, k + 3] += b3
+
+
+@leaf
+def add_combination(out: np.ndarray, amounts: np.ndarray, atoms: np.ndarray, start: int) -> None:
+    """out += amounts @ atoms[:, start:start + len(out)], where `amounts` is padded to a multiple of 8."""
+    last = len(atoms) - 1
+    for k in range(0, len(atoms), 8):
+        a = amounts[k:]
+        a0, a1, a2, a3, a4, a5, a6, a7 = a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7]
+        r0, r1 = atoms[k, start:], atoms[min(k + 1, last), start:]
+        r2, r3 = atoms[min(k + 2, last), start:], atoms[min(k + 3, last), start:]
+        r4, r5 = atoms[min(k + 4, last), start:], atoms[min(k + 5, last), start:]
+        r6, r7 = atoms[min(k + 6, last), start:], atoms[min(k + 7, last), start:]
+        for j in range(len(out)):
+            first = a0 * r0[j] + a1 * r1[j] + a2 * r2[j] + a3 * r3[j]
+            out[j] += first + a4 * r4[j] + a5 * r5[j] + a6 * r6[j] + a7 * r7[j]

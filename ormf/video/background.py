@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,8 +10,9 @@ import numpy as np
 
 from ormf.kernels.threads import run_ranges
 from ormf.kernels.tiles import kernel
+from ormf.recycling import Recycler
 from ormf.video import fitting, labelling, noise, regions
-from ormf.video.grid import Grid, shrink_frames
+from ormf.video.grid import Grid, read_only, shrink_frames
 
 GROUP = 8
 """Frames that share one reading of the atoms."""
@@ -121,27 +123,32 @@ class Background:
         fitting.render(codes, self.atoms, self.grid.bias, self.grid.ceiling, pictures, out)
         return out
 
-    def compare(self, frames: np.ndarray) -> Comparison:
-        """Code and label frames, given as read-only images or as working pictures."""
+    def compare(
+        self, frames: np.ndarray | Sequence[np.ndarray], recycler: Recycler | None = None
+    ) -> Comparison:
+        """Code and label frames, given as rows or as an array of working pictures."""
         grid, n_frames = self.grid, len(frames)
         codes, scores = np.empty((n_frames, len(self.usual)), np.float32), np.empty(n_frames, np.float32)
-        kinds = np.empty((n_frames, *grid.shape), np.uint8)
+        empty = (recycler or Recycler()).empty
+        kinds = empty((n_frames, *grid.shape), np.uint8, "kinds")
         atoms, white, _ = self.atoms, self.white, self._regression  # worked out once, not on each thread
         rules = labelling.RULES, regions.Limits.for_cells(grid.n_cells)
 
         def work(first: int, last: int) -> None:
-            buffers = np.empty((2, min(GROUP, last - first), 3, *grid.shape), np.int16)
-            scratch = np.empty((4, *grid.shape), np.float32)
+            buffers = empty((2, min(GROUP, last - first), 3, *grid.shape), np.int16, ("pictures", first))
+            scratch = empty((4, *grid.shape), np.float32, ("scratch", first))
             for start in range(first, last, GROUP):
                 here = slice(start, min(start + GROUP, last))
                 pictures, backgrounds = buffers[:, : here.stop - start]
-                if frames.dtype == np.int16:
-                    pictures[:] = frames[here]
-                else:
-                    shrink_frames(frames[here], grid.cell, grid.gain, grid.bias, pictures)
+                for frame, picture in zip(frames[here], pictures, strict=True):
+                    if frame.dtype == np.int16:
+                        picture[:] = frame
+                    else:
+                        image = read_only(grid.images(frame[None]))
+                        shrink_frames(image, grid.cell, grid.gain, grid.bias, picture[None])
                 codes[here] = self.code(pictures)
                 fitting.render(codes[here], atoms, grid.bias, grid.ceiling, pictures, backgrounds)
                 _label(pictures, backgrounds, white, *rules, scratch, kinds[here], scores[here])
 
-        run_ranges(work, n_frames, frames.size)
+        run_ranges(work, n_frames, n_frames * frames[0].size)
         return Comparison(codes, kinds, scores)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ormf.kernels.threads import run_ranges
-from ormf.kernels.tiles import kernel, load, padded, subtract_product
+from ormf.kernels.tiles import add_combination, kernel, leaf
 from ormf.learner import CUTOFF
+from ormf.recycling import Recycler
 from ormf.video import regions
 from ormf.video.background import Background
 from ormf.video.fitting import pad_codes
@@ -33,13 +35,14 @@ class Separation:
     masks: np.ndarray
     objects: np.ndarray
     """(frame, object, field): `regions.OBJECT_FIELDS` in pixels, the largest first, then rows of zeros."""
+    n_outliers: int
 
 
 def outlier_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.int16 if dtype == np.uint8 else np.float32)
 
 
-@kernel
+@leaf
 def _keep_large(
     residual: np.ndarray, limits: np.ndarray, most: np.float32, whole: bool, out: np.ndarray
 ) -> None:
@@ -58,6 +61,36 @@ def _keep_large(
         factor *= _HALF
 
 
+@leaf
+def _split_line(
+    values: np.ndarray,
+    amounts: np.ndarray,
+    dictionary: np.ndarray,
+    start: int,
+    limits: np.ndarray,
+    most: np.float32,
+    residual: np.ndarray,
+    cells: np.ndarray,
+    row: int,
+    cell: int,
+    outliers: np.ndarray,
+    masks: np.ndarray,
+) -> int:
+    """One row of pixels, from feature `start`, in every frame."""
+    whole, count = outliers.itemsize == 2, 0
+    for i in range(len(values)):
+        pixels, out, kept = values[i, start:], outliers[i, start : start + len(residual)], np.int32(0)
+        for j in range(len(residual)):
+            residual[j] = pixels[j]
+        add_combination(residual, amounts[i], dictionary, start)
+        _keep_large(residual, limits, most, whole, out)
+        _keep_covered(residual, cells[i, row], cell, whole, out, masks[i, start // len(residual)])
+        for j in range(len(out)):
+            kept = np.int32(kept + (out[j] != 0))
+        count += int(kept)
+    return count
+
+
 @kernel
 def split_rows(
     images: np.ndarray,
@@ -71,31 +104,36 @@ def split_rows(
     masks: np.ndarray,
     first: int,
     last: int,
-) -> None:
-    """See `reference.split`, for rows of cells `first:last`. `masks` is zero on entry."""
+) -> int:
+    """See `reference.split`, for rows of cells `first:last`. `masks` is zero on entry.
+
+    Returns the number of outliers."""
     n_frames, height, width, channels = images.shape
-    rank, line = len(dictionary), width * channels
-    frames, whole = images.reshape(n_frames, -1), outliers.itemsize == 2
-    amounts, all_atoms, all_frames = pad_codes(codes), np.arange(rank), np.arange(n_frames)
-    tile, block = np.empty((4, line), np.float32), np.empty((padded(rank), line), np.float32)
-    limits = np.empty(line, np.float32)
+    line, amounts, frames, count = width * channels, pad_codes(-codes), images.reshape(n_frames, -1), 0
+    residual, limits = np.empty(line, np.float32), np.empty(line, np.float32)
     for row in range(first, last):
         for x in range(cells.shape[2]):
             for j in range(x * cell * channels, min((x + 1) * cell * channels, line)):
                 limits[np.uint64(j)] = cell_limits[row, x]
         for y in range(row * cell, min((row + 1) * cell, height)):
-            load(block, dictionary, all_atoms, y * line, line)
-            for top in range(0, n_frames, len(tile)):
-                group = all_frames[top : top + len(tile)]
-                load(tile, frames, group, y * line, line)
-                subtract_product(tile, amounts[top:], block, len(group), rank, line)
-                for i in group:
-                    residual, out = tile[i - top], outliers[i, y * line : (y + 1) * line]
-                    _keep_large(residual, limits, most, whole, out)
-                    _keep_covered(residual, cells[i, row], cell, whole, out, masks[i, y])
+            count += _split_line(
+                frames,
+                amounts,
+                dictionary,
+                y * line,
+                limits,
+                most,
+                residual,
+                cells,
+                row,
+                cell,
+                outliers,
+                masks,
+            )
+    return count
 
 
-@kernel
+@leaf
 def _keep_covered(
     residual: np.ndarray, cells: np.ndarray, cell: int, whole: bool, out: np.ndarray, mask: np.ndarray
 ) -> None:
@@ -149,18 +187,26 @@ def trim_rims(outliers: np.ndarray, cells: np.ndarray, cell: int, masks: np.ndar
 
 
 def encode(
-    background: Background, frames: np.ndarray, wanted: slice = slice(None), region: np.ndarray | None = None
+    background: Background,
+    frames: np.ndarray,
+    before: Sequence[np.ndarray] = (),
+    after: Sequence[np.ndarray] = (),
+    region: np.ndarray | None = None,
+    recycler: Recycler | None = None,
 ) -> Separation:
-    """Separate `frames[wanted]`. The others are the halo. `region` marks the pixels that are watched."""
-    grid, cell = background.grid, background.grid.cell
-    first, last, _ = wanted.indices(len(frames))
-    images = read_only(grid.images(frames))
-    seen = background.compare(images)
-    images, codes, n_frames = images[first:last], seen.codes[first:last], last - first
+    """Separate `frames`, with the halo `before` and `after` them.
+
+    `region` marks the pixels that are watched.
+    """
+    grid, cell, n_frames = background.grid, background.grid.cell, len(frames)
+    first, last = len(before), len(before) + n_frames
+    recycler = recycler or Recycler()
+    seen = background.compare([*before, *frames, *after], recycler)
+    images, codes = read_only(grid.images(frames)), seen.codes[first:last]
 
     watched = np.ones(grid.shape, bool) if region is None else grid.touched(region)
     limits = regions.Limits.for_cells(grid.n_cells)
-    cells = np.zeros((n_frames, *grid.shape), np.uint8)
+    cells = recycler.empty((n_frames, *grid.shape), np.uint8, "cells")
     objects = np.zeros((n_frames, regions.N_OBJECTS, len(regions.OBJECT_FIELDS)), np.int32)
     run_ranges(
         lambda a, b: regions.keep_objects(seen.kinds, first + a, watched, limits, cells[a:b], objects[a:b]),
@@ -170,8 +216,9 @@ def encode(
     objects *= np.array([cell, cell, cell, cell, cell * cell], np.int32)
     np.minimum(objects[..., 2:4], (grid.height, grid.width), out=objects[..., 2:4], casting="unsafe")
 
-    outliers = np.empty((n_frames, frames.shape[1]), outlier_dtype(frames.dtype))
-    masks = np.zeros((n_frames, grid.height, grid.width), bool)
+    outliers = recycler.empty(frames.shape, outlier_dtype(frames.dtype), "outliers")
+    masks = recycler.empty((n_frames, grid.height, grid.width), bool, "masks")
+    masks.fill(False)
     cell_limits = (np.float64(CUTOFF / grid.gain) / background.per_noise).astype(np.float32)
     inputs = (
         images,
@@ -181,10 +228,15 @@ def encode(
         cell_limits,
         np.float32(MOST_LEFT_OUT * grid.level),
     )
-    run_ranges(lambda *rows: split_rows(*inputs, cells, outliers, masks, *rows), grid.shape[0], outliers.size)
+    counts: list[int] = []
+    run_ranges(
+        lambda *rows: counts.append(split_rows(*inputs, cells, outliers, masks, *rows)),
+        grid.shape[0],
+        outliers.size,
+    )
     if cell > 1:
         residuals = grid.images(outliers)
         run_ranges(lambda a, b: trim_rims(residuals[a:b], cells[a:b], cell, masks[a:b]), n_frames)
         if region is not None:
             masks &= region
-    return Separation(codes, outliers, seen.scores[first:last], masks, objects)
+    return Separation(codes, outliers, seen.scores[first:last], masks, objects, sum(counts))

@@ -10,7 +10,7 @@ from __future__ import annotations
 import numpy as np
 
 from ormf.kernels.small import eliminate
-from ormf.kernels.tiles import TILE_ROWS, TILE_WIDTH, add_dots, kernel, load, padded, subtract_product
+from ormf.kernels.tiles import add_combination, add_dots, kernel
 from ormf.video.grid import GAP, LARGEST
 
 # Thresholds of Tukey's biweight, in noise levels, for one reweighted step each.
@@ -25,6 +25,7 @@ GAINS = np.geomspace(1 / 2, 2, 33).astype(np.float32)
 GAIN_HANDICAP, WIDE_HANDICAP = 0.05, 0.2
 MOST_STRAIN = 900.0
 
+_STRIP = 1024  # values of eight atoms, which stay in the L1 cache from frame to frame
 _ZERO, _ONE = np.float32(0), np.float32(1)
 
 
@@ -134,7 +135,7 @@ def fit_codes(
 
 @kernel
 def pad_codes(codes: np.ndarray) -> np.ndarray:
-    out = np.zeros((padded(len(codes)), padded(codes.shape[1])), np.float32)
+    out = np.zeros((len(codes), (codes.shape[1] + 7) // 8 * 8), np.float32)
     for i in range(len(codes)):
         for k in range(codes.shape[1]):
             out[i, k] = codes[i, k]
@@ -148,22 +149,18 @@ def render(
     """See `reference.render`. The gaps of `pictures` are filled with the background."""
     n_frames, rank = codes.shape
     atoms, seen, drawn = atoms.reshape(rank, -1), pictures.reshape(n_frames, -1), out.reshape(n_frames, -1)
-    amounts, all_atoms = pad_codes(codes), np.arange(rank)
-    tile = np.zeros((TILE_ROWS, TILE_WIDTH), np.float32)
-    block = np.empty((padded(rank), TILE_WIDTH), np.float32)
-    for start in range(0, atoms.shape[1], TILE_WIDTH):
-        width = min(TILE_WIDTH, atoms.shape[1] - start)
-        load(block, atoms, all_atoms, start, width)
-        for top in range(0, n_frames, TILE_ROWS):
-            height = min(TILE_ROWS, n_frames - top)
-            for i in range(height):
-                for j in range(width):
-                    tile[i, j] = bias
-            subtract_product(tile, amounts[top:], block, height, rank, width)
-            for i in range(height):
-                picture, background = seen[top + i, start:], drawn[top + i, start:]
-                for j in range(width):
-                    background[j] = np.int32(min(max(np.rint(-tile[i, j]), -LARGEST), np.float32(ceiling)))
-                for j in range(width):
-                    if picture[j] == GAP:
-                        picture[j] = background[j]
+    amounts, strip = pad_codes(codes), np.empty(_STRIP, np.float32)
+    offset, highest = np.float32(-bias), np.float32(ceiling)
+    for start in range(0, atoms.shape[1], _STRIP):
+        values = strip[: atoms.shape[1] - start]
+        for i in range(n_frames):
+            for j in range(len(values)):
+                values[j] = offset
+            add_combination(values, amounts[i], atoms, start)
+            picture, background, lowest = seen[i, start:], drawn[i, start:], np.int16(0)
+            for j in range(len(values)):
+                background[j] = np.int32(min(max(np.rint(values[j]), -LARGEST), highest))
+                lowest = min(lowest, picture[j])
+            for j in range(len(values) if lowest == GAP else 0):
+                if picture[j] == GAP:
+                    picture[j] = background[j]

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ormf.kernels.threads import run_ranges
-from ormf.kernels.tiles import kernel
+from ormf.kernels.tiles import kernel, leaf
 
 STEPS = 8
 """Working values in one grey level. int16 then holds 16 times the range of the first frames."""
@@ -34,57 +34,68 @@ def read_only(array: np.ndarray) -> np.ndarray:
     return view
 
 
-@kernel
-def _sum_cells(image: np.ndarray, y: int, cell: int, column_sums: np.ndarray, sums: np.ndarray) -> None:
-    """One row of cells, as (plane, x). Cells that overhang the frame repeat its last row or column."""
-    height, width, channels = image.shape
-    rows = image.reshape(height, width * channels)
-    for j in range(len(column_sums)):
-        column_sums[j] = 0
-    for below in range(cell):
-        row = rows[min(y * cell + below, height - 1)]
-        for j in range(len(row)):
-            column_sums[j] += np.float32(row[j])
-    if cell == 1 and channels == 3:  # floats at a constant stride, which LLVM parts 16 at a time
-        red, green, blue = sums[0], sums[1], sums[2]
+@leaf
+def _part_planes(values: np.ndarray, channels: int, planes: np.ndarray) -> None:
+    """A row of pixels as (plane, x). The last pixel is repeated to the end."""
+    width = len(values) // channels
+    red, green, blue = planes[0], planes[1], planes[2]
+    if channels == 3:  # a constant stride and unsigned indices, which LLVM parts 16 at a time
         for x in range(width):
-            red[x], green[x] = column_sums[np.uint64(3 * x)], column_sums[np.uint64(3 * x + 1)]
-            blue[x] = column_sums[np.uint64(3 * x + 2)]
-        return
-    for j in range(width * channels, len(column_sums)):
-        column_sums[j] = column_sums[j - channels]
-    stride = np.uint64(cell * channels)  # unsigned indices spare the test for a negative one
-    for plane in range(3):
-        if plane >= channels:
-            for x in range(sums.shape[1]):
-                sums[plane, x] = sums[0, x]
-            continue
-        for x in range(sums.shape[1]):
-            sums[plane, x] = 0
-        for right in range(cell):
-            source = column_sums[right * channels + plane :]
-            for x in range(sums.shape[1]):
-                sums[plane, x] += source[np.uint64(x) * stride]
+            red[x], green[x] = values[np.uint64(3 * x)], values[np.uint64(3 * x + 1)]
+            blue[x] = values[np.uint64(3 * x + 2)]
+    else:
+        for plane in range(3):
+            row, source = planes[plane], values[plane if plane < channels else 0 :]
+            for x in range(width):
+                row[x] = source[np.uint64(x * channels)]
+    for x in range(width, len(red)):
+        red[x], green[x], blue[x] = red[x - 1], green[x - 1], blue[x - 1]
+
+
+@leaf
+def _sum_runs(values: np.ndarray, cell: int, sums: np.ndarray) -> None:
+    if cell == 2:
+        for x in range(len(sums)):
+            sums[x] = values[np.uint64(2 * x)] + values[np.uint64(2 * x + 1)]
+    elif cell == 3:
+        for x in range(len(sums)):
+            sums[x] = values[np.uint64(3 * x)] + values[np.uint64(3 * x + 1)] + values[np.uint64(3 * x + 2)]
+    else:
+        for x in range(len(sums)):
+            total = np.float32(0)
+            for right in range(cell):
+                total += values[np.uint64(x * cell + right)]
+            sums[x] = total
 
 
 @kernel
 def shrink_frames(images: np.ndarray, cell: int, gain: float, bias: float, out: np.ndarray) -> None:
     """See `reference.shrink`. In int16 the result is rounded, and a cell that holds a gap is `GAP`."""
-    _, _, height, width = out.shape
-    column_sums = np.empty(width * cell * images.shape[3], np.float32)
-    sums = np.empty((3, width), np.float32)
+    n_frames, height, _, channels = images.shape
+    rows, width = images.reshape(n_frames, height, -1), out.shape[3]
+    column_sums, planes = np.empty(rows.shape[2], np.float32), np.empty((3, width * cell), np.float32)
+    run_sums = np.empty(width, np.float32)
     factor, shift = np.float32(gain / cell**2), np.float32(bias)
-    for i in range(len(images)):
-        for y in range(height):
-            _sum_cells(images[i], y, cell, column_sums, sums)
+    for i in range(n_frames):
+        for y in range(out.shape[2]):
+            pixels = rows[i, y * cell]
+            for j in range(len(pixels)):
+                column_sums[j] = pixels[j]
+            for below in range(1, cell):  # cells that overhang the frame repeat its last row
+                pixels = rows[i, min(y * cell + below, height - 1)]
+                for j in range(len(pixels)):
+                    column_sums[j] += np.float32(pixels[j])
+            _part_planes(column_sums, channels, planes)
             for plane in range(3):
-                row = out[i, plane, y]
+                if cell > 1:
+                    _sum_runs(planes[plane], cell, run_sums)
+                row, sums = out[i, plane, y], run_sums if cell > 1 else planes[plane]
                 if out.itemsize > 2:
                     for x in range(width):
-                        row[x] = sums[plane, x] * factor - shift
+                        row[x] = sums[x] * factor - shift
                     continue
                 for x in range(width):
-                    value = np.rint(sums[plane, x] * factor - shift)
+                    value = np.rint(sums[x] * factor - shift)
                     bounded = min(max(value, -LARGEST), LARGEST)
                     row[x] = np.int32(bounded if abs(value) < np.inf else np.float32(GAP))
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ormf.kernels.tiles import kernel
+from ormf.kernels.tiles import kernel, leaf
 from ormf.video.grid import STEPS
 from ormf.video.noise import patch_means
 
@@ -60,7 +60,7 @@ class Rules(NamedTuple):
 RULES = Rules()
 
 
-@kernel
+@leaf
 def _gains(picture: np.ndarray, background: np.ndarray, gains: np.ndarray) -> None:
     for j in range(len(gains)):
         seen = np.float32(picture[0, j]) + np.float32(picture[1, j]) + np.float32(picture[2, j])
@@ -68,7 +68,7 @@ def _gains(picture: np.ndarray, background: np.ndarray, gains: np.ndarray) -> No
         gains[j] = (seen + DARK) / (abs(usual) + DARK)
 
 
-@kernel
+@leaf
 def _evidence(
     picture: np.ndarray,
     background: np.ndarray,

@@ -36,15 +36,15 @@ def learning_bytes(
     # A sample is also a working picture of six bytes a cell, and the first plate takes five copies of that.
     sampled = samples * (n_features * dtype.itemsize + 36 * grid.n_cells)
     sampled += 4 * samples**2 * min(grid.n_cells // 30, 1000)  # how alike each pair is, in each tile
-    return backgrounds + sampled + 12 * n_features + _scratch_bytes(grid, samples) + _SMALL_ARRAYS
+    return backgrounds + sampled + 12 * n_features + 2 * _scratch_bytes(grid, samples) + _SMALL_ARRAYS
 
 
 def separation_bytes(shape: tuple[int, int, int], dtype: np.dtype, n_frames: int) -> int:
     return n_frames * shape[0] * shape[1] * (shape[2] * outlier_dtype(dtype).itemsize + 1)
 
 
-def encoding_bytes(shape: tuple[int, int, int], dtype: np.dtype, rank: int, n_frames: int) -> int:
-    """The background, the work and the result, without the frames."""
+def encoding_bytes(shape: tuple[int, int, int], rank: int, n_frames: int) -> int:
+    """The background and the work, without the frames and the result."""
     grid, with_halo = Grid(*shape), n_frames + 2 * HALO
     work = 2 * with_halo * grid.n_cells + _scratch_bytes(grid, with_halo) + _SMALL_ARRAYS
-    return _background_bytes(grid, rank) + work + separation_bytes(shape, dtype, n_frames)
+    return _background_bytes(grid, rank) + work

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ormf.kernels.tiles import kernel
+from ormf.kernels.tiles import kernel, leaf
 from ormf.video.grid import STEPS
 
 SPECK, SWAY, LIGHT, GHOST, DOUBTFUL, OBJECT = 1, 2, 3, 4, 5, 6
@@ -93,7 +93,7 @@ def find_runs(labels: np.ndarray, inside: np.bool_) -> np.ndarray:
     return runs[:n_runs]
 
 
-@kernel
+@leaf
 def _root(parent: np.ndarray, run: int) -> int:
     while parent[run] != run:
         parent[run] = parent[parent[run]]
@@ -116,7 +116,7 @@ def boxes_of(runs: np.ndarray) -> np.ndarray:
     return boxes[:n_regions]
 
 
-@kernel
+@leaf
 def _paint(labels: np.ndarray, run: np.ndarray, value: int) -> None:
     cells = labels[run[0], run[1] : run[2]]
     for x in range(len(cells)):
@@ -134,7 +134,7 @@ def fill_holes(labels: np.ndarray, largest: int) -> None:
             _paint(labels, runs[i], 1)
 
 
-@kernel
+@leaf
 def _vote(seen: np.ndarray, usual: np.ndarray, outer: int, rim: int, inner: int) -> float:
     """Whether the edge between two cells is the frame's or the background's. Blur spreads it over a few."""
     seen_rim = seen_inner = usual_rim = usual_inner = 0
@@ -195,7 +195,7 @@ def measure(
     return scores
 
 
-@kernel
+@leaf
 def _is_nearby(
     picture: np.ndarray, background: np.ndarray, white: np.ndarray, sway: float, match: float, y: int, x: int
 ) -> bool:
@@ -253,7 +253,7 @@ def classify(
 def keep_objects(
     kinds: np.ndarray, first: int, watched: np.ndarray, limits: Limits, masks: np.ndarray, objects: np.ndarray
 ) -> None:
-    """See `reference.keep_objects`. `masks` and `objects` are zero on entry."""
+    """See `reference.keep_objects`. `objects` is zero on entry."""
     for i in range(len(masks)):
         now = first + i
         mask = masks[i]

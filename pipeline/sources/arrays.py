@@ -182,6 +182,9 @@ class ArraySource(Source):
 
     def _fill_tile(self, tile: Box, target: np.ndarray) -> None:
         with reading(self.label):
+            if self.stored.read_into and self.decode.changes_nothing:
+                self.stored.read_into(tile, target)
+                return
             raw = self.stored.array[tile]
         self.decode(np.asanyarray(raw), target)
 

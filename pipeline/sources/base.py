@@ -8,9 +8,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+
+from ormf.recycling import Recycler
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -152,7 +155,11 @@ class Source(ABC):
         first, last, step = features.indices(self.layout.n_features)
         if not 0 <= start <= stop <= self.layout.n_samples or step != 1 or first > last:
             raise IndexError(f"samples {start}:{stop}, features {features} are not a block of the input")
-        return np.empty((stop - start, last - first), self.layout.dtype), slice(first, last)
+        return self._recycler.empty((stop - start, last - first), self.layout.dtype), slice(first, last)
+
+    @cached_property
+    def _recycler(self) -> Recycler:
+        return Recycler()
 
 
 def runs(labels: np.ndarray) -> list[slice]:

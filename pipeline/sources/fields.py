@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +29,8 @@ class Field:
     """The shape of the blocks that are decoded whole, if there are any."""
     order: str | None = None
     """C or F: how the values lie in their file, if they are in one and not in chunks."""
+    read_into: Callable[[tuple[slice, ...], np.ndarray], object] | None = None
+    """Where the library can put a selection straight into an array, which spares a copy."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -55,6 +57,7 @@ class Decoder:
         self.dtype = np.dtype(f"u{dtype.itemsize}" if plain else "float32")
         self.scratch = 8 * self._packed + bool(self._gaps)
         """Bytes of working memory for each value."""
+        self.changes_nothing = dtype == self.dtype and not self.scratch
 
     def __call__(self, raw: np.ndarray, out: np.ndarray) -> None:
         stored = values = np.ma.getdata(raw)

@@ -7,6 +7,7 @@ import posixpath
 import struct
 import warnings
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import zarr
@@ -20,7 +21,9 @@ from ormf.pipeline.sources.arrays import ArraySource
 from ormf.pipeline.sources.base import Request
 from ormf.pipeline.sources.fields import Field, choose_field, refuse_var
 from ormf.pipeline.sources.files import ZARR_MARKERS, File
+from ormf.pipeline.sources.zarr_chunks import read_into
 from ormf.pipeline.sources.zarr_growth import Folder, settle
+from ormf.recycling import Recycler
 
 
 def open_file(file: File, request: Request, resources: ExitStack) -> ArraySource:
@@ -98,4 +101,10 @@ def _field(array: Any) -> Field:
     declared = attrs.get("_FillValue")
     if isinstance(declared, str) and array.dtype.kind == "f" and declared.endswith("="):
         (attrs["_FillValue"],) = struct.unpack("<d", base64.b64decode(declared))  # as xarray writes it in v3
-    return Field(array, () if array.ndim == 0 else dims, attrs, array.chunks)
+    return Field(
+        array,
+        () if array.ndim == 0 else dims,
+        attrs,
+        array.chunks,
+        read_into=partial(read_into, array, Recycler()),
+    )

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
+import google_crc32c
 import numpy as np
 import zarr
+from numcodecs import Blosc
 from zarr.storage import StorePath
 
-from ormf.pipeline.store.places import Place
+from ormf.pipeline.store.places import Folder, Place
 
 # An array that must change as a whole is written under the other set of chunk names, and a commit switches.
 _KEY_ENCODINGS = ("default", "v2")
+_BLOSC = Blosc("lz4", 5, Blosc.NOSHUFFLE)
+_WRITERS = 3  # so that one compresses while others wait for the disk
 
 
 def array_metadata(
@@ -26,7 +31,13 @@ def array_metadata(
     else:
         kind, size = np.dtype(dtype).kind, np.dtype(dtype).itemsize
         fill = {"f": "NaN", "b": False}.get(kind, 0)
-        blosc = {"cname": "lz4", "clevel": 5, "shuffle": "noshuffle", "typesize": size, "blocksize": 0}
+        blosc = {
+            "cname": _BLOSC.cname,
+            "clevel": _BLOSC.clevel,
+            "shuffle": "noshuffle",
+            "typesize": size,
+            "blocksize": 0,
+        }
         codecs = [
             {"name": "bytes", "configuration": {"endian": "little"}},
             {"name": "blosc", "configuration": blosc},
@@ -83,6 +94,15 @@ class StoredArray:
     def grid(self) -> tuple[int, ...]:
         return tuple(math.ceil(size / chunk) for size, chunk in zip(self.shape, self.chunks, strict=True))
 
+    def put_chunk(self, index: tuple[int, ...], values: np.ndarray) -> None:
+        """Encode a numeric chunk as `array_metadata` says. zarr would copy it three times on the way."""
+        chunk, dtype = values, np.dtype(self.metadata["data_type"]).newbyteorder("<")
+        if values.shape != self.chunks:
+            chunk = np.full(self.chunks, float(self.metadata["fill_value"]), dtype)
+            chunk[tuple(map(slice, values.shape))] = values
+        data = _BLOSC.encode(np.ascontiguousarray(chunk, dtype))
+        self.place.put(self.chunk_key(index), data + google_crc32c.value(data).to_bytes(4, "little"))
+
     def open(self, read_only: bool = True) -> Any:
         path = StorePath(self.place.zarr_store(read_only), self.name)
         # Chunks of zeros are written too: a missing chunk is then always a fault, and skipping them is slower.
@@ -102,7 +122,7 @@ class Slot:
     """The first of the axes that are features."""
 
     def write(self, values: np.ndarray, features: slice | None = None) -> None:
-        """`features` is a flat range that begins and ends on whole steps of the first feature axis."""
+        """`features` is a flat range of whole chunks. Rows after these in their last chunk are not kept."""
         self.array.place.check_lock()
         stop = self.index + len(values) // self.line
         shape = [stop - self.index, *self.array.shape[1:]]
@@ -111,4 +131,18 @@ class Slot:
             step = math.prod(shape[self.feature_axis + 1 :])
             selection[self.feature_axis] = slice(features.start // step, features.stop // step)
             shape[self.feature_axis] = (features.stop - features.start) // step
-        self.array.with_length(stop).open(read_only=False)[tuple(selection)] = values.reshape(shape)
+        array, values = self.array.with_length(stop), values.reshape(shape)
+        corner, chunks = [side.start or 0 for side in selection], array.chunks
+        # On S3, zarr's concurrent requests are worth its copies.
+        is_plain = isinstance(array.place, Folder) and array.metadata["data_type"] != "string"
+        if not is_plain or np.remainder(corner, chunks).any():
+            array.open(read_only=False)[tuple(selection)] = values
+            return
+
+        def put(index: tuple[int, ...]) -> None:
+            box = tuple(slice(i * chunk, (i + 1) * chunk) for i, chunk in zip(index, chunks, strict=True))
+            array.put_chunk(tuple((np.floor_divide(corner, chunks) + index).tolist()), values[box])
+
+        counts = (math.ceil(size / chunk) for size, chunk in zip(shape, chunks, strict=True))
+        with ThreadPoolExecutor(_WRITERS, thread_name_prefix="ormf-chunk") as pool:
+            list(pool.map(put, np.ndindex(*counts)))

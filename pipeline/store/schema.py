@@ -69,7 +69,8 @@ class Schema:
     def _feature_chunks(self, wanted: int) -> dict[str, int]:
         chunks = dict(self.layout.features)
         for first in list(chunks)[:1]:
-            chunks[first] = min(max(wanted * chunks[first] // self.layout.n_features, 1), chunks[first])
+            most = max(wanted * chunks[first] // self.layout.n_features, 1)
+            chunks[first] = math.ceil(chunks[first] / math.ceil(chunks[first] / most))  # of even size
         return chunks
 
     @property
@@ -101,7 +102,7 @@ class Schema:
                 axes.append((*dim, dim[1]))
             elif dim == "atom":
                 most = _DICTIONARY_CHUNK // self.chunk_features if self.is_wide(name) else rank
-                axes.append((dim, rank, min(rank, most)))
+                axes.append((dim, rank, min(rank, max(most, 1))))
             else:
                 names = list(layout.features) if dim == FEATURES else [dim]
                 axes += [

@@ -37,7 +37,7 @@ class Writer:
     def __init__(self, place: Place, record: Record, schema: Schema) -> None:
         self.place, self.record, self.schema = place, record, schema
         self._published = dict(record.arrays)
-        self._behind = WriteBehind()
+        self._behind, self.versions_behind = WriteBehind(), WriteBehind()
         self._buffers: dict[str, tuple[int, list[np.ndarray]]] = {}
         self._buffered = 0
 
@@ -152,6 +152,7 @@ class Writer:
 
     def commit(self) -> None:
         self.flush()
+        self.versions_behind.wait()
         position, arrays = self.record.position, self.record.arrays
         lines = position.encoded // self.schema.layout.line
         lengths = {"sample": lines, "version": position.versions, "minibatch": position.minibatches}
@@ -182,6 +183,7 @@ class Writer:
                 )
 
     def close(self) -> None:
-        with suppress(OSError):  # only a run that has already failed has a write under way
-            self._behind.wait()
-        self._behind.close()
+        for behind in (self._behind, self.versions_behind):
+            with suppress(OSError):  # only a run that has already failed has a write under way
+                behind.wait()
+            behind.close()

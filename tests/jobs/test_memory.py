@@ -10,6 +10,7 @@ from planted import plant
 from ormf import OrmfError
 from ormf.pipeline import factorize
 from ormf.pipeline.overlap import batches, read_ahead
+from ormf.recycling import Recycler
 
 MEASURE = """
 import sys, psutil
@@ -56,6 +57,15 @@ def test_a_job_that_cannot_fit_is_refused_with_a_size_that_will_do(tmp_path):
 def test_a_budget_must_be_a_size(tmp_path, memory):
     with pytest.raises(OrmfError, match="like 800MB"):
         factorize(np.ones((4, 4)), tmp_path / "out.zarr", memory=memory)
+
+
+def test_memory_is_recycled_only_once_no_view_of_it_is_left():
+    recycler, shape, dtype = Recycler(), (2000, 1000), np.dtype("float32")
+    row = recycler.empty(shape, dtype)[0].reshape(10, 100)
+    address, other = row.ctypes.data, recycler.empty(shape, dtype)
+    assert not np.shares_memory(row, other)
+    del row
+    assert recycler.empty(shape, dtype).ctypes.data == address
 
 
 def test_reading_runs_a_bounded_distance_ahead():

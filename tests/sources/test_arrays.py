@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import dask.array as da
+import numcodecs
 import numpy as np
 import pandas as pd
 import pytest
@@ -45,6 +46,30 @@ def test_any_chunking_and_any_sample_axes_give_the_same_matrix(data):
     check(array, expected, sample_dims=asked)
     check(ArraySource(Field(array, chunks=chunks), "data", asked), expected)
     check(da.from_array(array, chunks), expected, sample_dims=asked)
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize("compressor", ["blosc", "zstd"])
+def test_whole_chunks_are_read_as_zarr_reads_them(tmp_path, zarr_format, compressor):
+    codecs = {
+        "blosc": (numcodecs.Blosc, zarr.codecs.BloscCodec),
+        "zstd": (numcodecs.Zstd, zarr.codecs.ZstdCodec),
+    }
+    options = {
+        "chunks": (2, 600_000),
+        "zarr_format": zarr_format,
+        "compressors": codecs[compressor][zarr_format - 2](),
+    }
+    data = np.random.default_rng(0).random((7, 600_000), np.float32)
+    data[2:4] = 0  # a chunk that is not stored
+    zarr.create_array(tmp_path / "in.zarr", data=data, **options)
+    with open_source(tmp_path / "in.zarr") as source:
+        np.testing.assert_array_equal(source.read(0, 7), data)
+    zarr.create_array(tmp_path / "short.zarr", data=data[:1], **options | {"chunks": (1, 600_000)})
+    key = "0.0" if zarr_format == 2 else "c/0/0"
+    (tmp_path / "short.zarr" / key).replace(tmp_path / "in.zarr" / key)
+    with pytest.raises(OrmfError), open_source(tmp_path / "in.zarr") as source:
+        source.read(0, 2)
 
 
 def test_small_reads_decode_each_chunk_once():
@@ -181,11 +206,11 @@ def test_a_failure_that_may_pass_stays_an_oserror(tmp_path, monkeypatch):
     zarr.create_array(tmp_path / "x.zarr", data=X, chunks=(8, 5, 6))
     source = open_source(tmp_path / "x.zarr")
 
-    def fail(*arguments):
+    def fail(*arguments, **keywords):
         raise OSError(5, "Input/output error")
 
     with monkeypatch.context() as patch:
-        patch.setattr(zarr.Array, "__getitem__", fail)
+        patch.setattr(zarr.Array, "get_basic_selection", fail)
         with pytest.raises(OSError, match="Input/output"):
             source.read(0, 3)
     np.testing.assert_array_equal(source.read(0, 3), X[:3].reshape(3, -1))

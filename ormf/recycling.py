@@ -1,0 +1,35 @@
+"""Large arrays in memory that was used before. The system takes as long to clear new pages as we to fill them."""
+
+from __future__ import annotations
+
+import math
+import weakref
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+_SMALL_BYTES = 1 << 20  # the allocator reuses these by itself
+
+
+class Recycler:
+    """For each use, it keeps the memory of the last array to die, for the next of that size."""
+
+    def __init__(self) -> None:
+        self._spare: dict[object, np.ndarray] = {}
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike, use: object = None) -> np.ndarray:
+        n_bytes = math.prod(shape) * np.dtype(dtype).itemsize
+        if n_bytes < _SMALL_BYTES:
+            return np.empty(shape, dtype)
+        memory = self._spare.pop(use, None)
+        if memory is None or len(memory) != n_bytes:
+            memory = np.empty(n_bytes, np.uint8)
+        # Every view of an array that was made from a buffer keeps that array alive.
+        flat = np.frombuffer(memory.data, dtype)
+        weakref.finalize(flat, _hand_back, weakref.ref(self), use, memory).atexit = False
+        return flat.reshape(shape)
+
+
+def _hand_back(owner: weakref.ref[Recycler], use: object, memory: np.ndarray) -> None:
+    if recycler := owner():
+        recycler._spare[use] = memory
