@@ -14,7 +14,17 @@ import numpy as np
 
 from ormf.kernels.reference import LARGEST_SCORE
 from ormf.kernels.threads import run_ranges
-from ormf.kernels.tiles import TILE_ROWS, TILE_WIDTH, add_dots, kernel, leaf, load, padded, subtract_product
+from ormf.kernels.tiles import (
+    TILE_ROWS,
+    TILE_WIDTH,
+    add_dots,
+    kernel,
+    leaf,
+    load,
+    new_tile,
+    padded,
+    subtract_product,
+)
 
 _SPAN = 64 * TILE_WIDTH
 _GROUP = 4 * TILE_ROWS  # samples that share one copy of a block of atoms
@@ -72,7 +82,7 @@ def _add_grams(
             fading = end - size if size < end else _ZERO
             weight = (inner if inner < fading else fading) / size
             tile[i, j] = weight * metric[j] if abs(tile[i, j]) < _INFINITY else _ZERO
-    products = np.zeros_like(block)
+    products = new_tile(len(block), TILE_WIDTH)
     for k in range(grams.shape[0]):
         for other in range(k + 1):
             for j in range(width):
@@ -99,9 +109,9 @@ def _row_sums(
     """Items `first:last` of a sweep or a curvature pass. An item is a span of features × a group of rows."""
     rank, n_features = atoms.shape
     n_groups = (len(rows) + _GROUP - 1) // _GROUP
-    tile = np.zeros((TILE_ROWS, TILE_WIDTH), np.float32)
-    block = np.zeros((padded(rank), TILE_WIDTH), np.float32)
-    factors = np.zeros((3, TILE_WIDTH), np.float32)
+    tile = new_tile(TILE_ROWS, TILE_WIDTH)
+    block = new_tile(padded(rank), TILE_WIDTH)
+    factors = new_tile(3, TILE_WIDTH)
     per_noise, weights, leverage = factors[0], factors[1], factors[2]
     all_atoms = np.arange(rank)
     for item in range(first, last):
@@ -178,9 +188,9 @@ def _column_sums(
     last: int,
 ) -> None:
     rank, n_features = atoms.shape
-    tile = np.empty((TILE_ROWS, TILE_WIDTH), np.float32)
-    block = np.empty((padded(rank), TILE_WIDTH), np.float32)
-    per_noise = np.empty(TILE_WIDTH, np.float32)
+    tile = new_tile(TILE_ROWS, TILE_WIDTH)
+    block = new_tile(padded(rank), TILE_WIDTH)
+    per_noise = new_tile(1, TILE_WIDTH)[0]
     all_atoms, rows = np.arange(rank), np.arange(len(batch))
     for start in range(first * TILE_WIDTH, min(last * TILE_WIDTH, n_features), TILE_WIDTH):
         width = min(TILE_WIDTH, n_features - start)
@@ -188,7 +198,7 @@ def _column_sums(
         levels = noise[start : start + width]
         for j in range(width):
             per_noise[j] = _ONE / levels[j]
-        moved, totals = np.zeros_like(block), np.zeros((len(sums), TILE_WIDTH), np.float32)
+        moved, totals = new_tile(len(block), TILE_WIDTH), new_tile(len(sums), TILE_WIDTH)
         for row in range(0, len(batch), TILE_ROWS):
             here = slice(row, min(row + TILE_ROWS, len(batch)))
             height = here.stop - row
@@ -251,8 +261,8 @@ def _split(
 ) -> None:
     rank, n_features = atoms.shape
     n_groups = (len(batch) + _GROUP - 1) // _GROUP
-    tile = np.empty((TILE_ROWS, TILE_WIDTH), np.float32)
-    block = np.empty((padded(rank), TILE_WIDTH), np.float32)
+    tile = new_tile(TILE_ROWS, TILE_WIDTH)
+    block = new_tile(padded(rank), TILE_WIDTH)
     all_atoms, rows = np.arange(rank), np.arange(len(batch))
     for item in range(first, last):
         span, top = item // n_groups, item % n_groups * _GROUP

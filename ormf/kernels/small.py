@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ormf.kernels.threads import run_ranges
-from ormf.kernels.tiles import kernel
+from ormf.kernels.tiles import kernel, leaf
 
 # Relative damping. It keeps a direction that the data says nothing about where it started.
 _DAMPING = 1e-6
@@ -39,7 +39,7 @@ def _descend(
                 break
 
 
-@kernel
+@leaf
 def eliminate(matrix: np.ndarray, vector: np.ndarray) -> None:
     """Solve with a positive definite matrix, which is overwritten. The solution replaces `vector`."""
     size = np.uint64(len(vector))  # unsigned indices spare the test for a negative one

@@ -17,22 +17,33 @@ if llvm.llvm_version_info[0] >= 18:
 TILE_ROWS = 16
 TILE_WIDTH = 256
 
-# Every fast-math flag but the two that assume away NaN and infinity, which mark gaps.
 _OPTIONS: dict[str, Any] = {
     "nogil": True,
     "cache": True,
-    "fastmath": {"contract", "reassoc", "arcp", "nsz"},
     "error_model": "numpy",
+    "no_cfunc_wrapper": True,
+    # Every flag but the two that assume away NaN and infinity, which mark gaps.
+    "fastmath": {"contract", "reassoc", "arcp", "nsz"},
+    # Otherwise the run that compiles a kernel calls another copy of it than later runs do, and rounds otherwise.
+    "forceinline": True,
 }
 kernel = njit(**_OPTIONS)
-leaf = njit(_nrt=False, **_OPTIONS)
-"""For a kernel that makes no array. It spares each view an atomic reference count."""
+leaf = njit(**_OPTIONS | {"_nrt": False, "no_cpython_wrapper": True})
+"""For a kernel that makes no array, and that only kernels call. Its views need no atomic reference counts."""
 
 
-@kernel
+@leaf
 def padded(count: int) -> int:
     """The products below work on four rows at a time, so their operands are padded with zeros."""
     return (count + 3) // 4 * 4
+
+
+@kernel
+def new_tile(height: int, width: int) -> np.ndarray:
+    """Zeros that begin on a cache line. numba aligns to half of one, which splits every other wide vector."""
+    memory = np.zeros(height * width + 16, np.float32)
+    start = 16 - np.int64(memory.ctypes.data) % 64 // 4
+    return memory[start : start + height * width].reshape(height, width)
 
 
 @leaf

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ormf.kernels.threads import run_ranges
-from ormf.kernels.tiles import add_combination, kernel, leaf
+from ormf.kernels.tiles import add_combination, kernel, leaf, new_tile
 from ormf.learner import CUTOFF
 from ormf.recycling import Recycler
 from ormf.video import regions
@@ -110,7 +110,7 @@ def split_rows(
     Returns the number of outliers."""
     n_frames, height, width, channels = images.shape
     line, amounts, frames, count = width * channels, pad_codes(-codes), images.reshape(n_frames, -1), 0
-    residual, limits = np.empty(line, np.float32), np.empty(line, np.float32)
+    residual, limits = new_tile(1, line)[0], new_tile(1, line)[0]
     for row in range(first, last):
         for x in range(cells.shape[2]):
             for j in range(x * cell * channels, min((x + 1) * cell * channels, line)):

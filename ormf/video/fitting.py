@@ -10,7 +10,7 @@ from __future__ import annotations
 import numpy as np
 
 from ormf.kernels.small import eliminate
-from ormf.kernels.tiles import add_combination, add_dots, kernel
+from ormf.kernels.tiles import add_combination, add_dots, kernel, new_tile
 from ormf.video.grid import GAP, LARGEST
 
 # Thresholds of Tukey's biweight, in noise levels, for one reweighted step each.
@@ -149,7 +149,7 @@ def render(
     """See `reference.render`. The gaps of `pictures` are filled with the background."""
     n_frames, rank = codes.shape
     atoms, seen, drawn = atoms.reshape(rank, -1), pictures.reshape(n_frames, -1), out.reshape(n_frames, -1)
-    amounts, strip = pad_codes(codes), np.empty(_STRIP, np.float32)
+    amounts, strip = pad_codes(codes), new_tile(1, _STRIP)[0]
     offset, highest = np.float32(-bias), np.float32(ceiling)
     for start in range(0, atoms.shape[1], _STRIP):
         values = strip[: atoms.shape[1] - start]

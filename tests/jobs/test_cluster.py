@@ -32,7 +32,7 @@ def case(request, tmp_path, monkeypatch):
         monkeypatch.setattr(
             Cluster, "share_out", lambda self, job, schema, _: share_out(self, job, schema, False)
         )
-    shape = {"n": 2500, "d": 200} if request.param == "narrow" else {"n": 500, "d": 5000}
+    shape = {"n": 2500, "d": 200} if request.param == "narrow" else {"n": 900, "d": 5000}
     source = save(tmp_path / "in.zarr", plant(**shape, gaps=0.02).data)
     monkeypatch.setattr("ormf.pipeline.matrix_job._CHUNK_ENTRIES", 1)
     factorize(source, tmp_path / "local.zarr")

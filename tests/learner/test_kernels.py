@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -92,3 +96,20 @@ def test_nonneg_solve_matches_scipy(seed):
     atoms, samples = rng.normal(size=(6, 30)), rng.normal(size=(5, 30))
     found = solve_codes(atoms @ atoms.T, samples @ atoms.T, np.zeros((5, 6)), nonneg=True)
     np.testing.assert_allclose(found, [nnls(atoms.T, sample)[0] for sample in samples], atol=1e-3)
+
+
+def test_a_second_run_compiles_nothing_and_rounds_as_the_first(tmp_path):
+    script = """
+import numpy as np
+from ormf.kernels import fused
+values = np.random.default_rng(0).random((40, 300), np.float32)
+pull = fused.sweep(values, np.arange(40), values[:, :5], values[:5], *(1 + values[:2]), *(1 + values.T[:2]))[0]
+print(len(fused._row_sums.stats.cache_misses), pull.tobytes().hex())
+"""
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    first, second = (
+        subprocess.check_output([sys.executable, "-P", "-c", script], env=environment).split()
+        for _ in range(2)
+    )
+    assert (first[0], second[0]) == (b"1", b"0")
+    assert first[1] == second[1]

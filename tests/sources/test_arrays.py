@@ -203,7 +203,7 @@ def test_refusals():
 
 
 def test_a_failure_that_may_pass_stays_an_oserror(tmp_path, monkeypatch):
-    zarr.create_array(tmp_path / "x.zarr", data=X, chunks=(8, 5, 6))
+    zarr.create_array(tmp_path / "x.zarr", data=X, chunks=(8, 5, 6), compressors=None)
     source = open_source(tmp_path / "x.zarr")
 
     def fail(*arguments, **keywords):

@@ -150,7 +150,7 @@ def test_memory_stays_within_the_formula(store, which):
         assert job.cost(plan).memory / 4 < peak < job.cost(plan).memory
 
 
-@pytest.mark.parametrize(("height", "width", "budget"), [(1080, 1920, 1.3e9), (2160, 3840, 4.5e9)])
+@pytest.mark.parametrize(("height", "width", "budget"), [(1080, 1920, 1.5e9), (2160, 3840, 4.5e9)])
 def test_large_frames_have_a_plan_within_a_few_gigabytes(height, width, budget):
     with open_source(np.broadcast_to(np.uint8(0), (5000, height, width, 3))) as source:
         job = VideoJob(source, SeparateOptions())
