@@ -62,8 +62,8 @@ def main(n: int, d: int, folder: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=int, default=1024)
-    parser.add_argument("--features", type=int, default=2**21)
+    parser.add_argument("--samples", type=int, default=768)
+    parser.add_argument("--features", type=int, default=2**19)
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         main(given.samples, given.features, Path(temporary))

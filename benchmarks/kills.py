@@ -20,9 +20,6 @@ OPTIONS = {"rank": 4, "half_life": 400}
 
 
 def serve_run(source: str, output: Path, started: Any) -> None:
-    """Loads the kernels first, so that the kill falls in the work and not in the start-up."""
-    with tempfile.TemporaryDirectory(dir=output.parent) as scratch:
-        factorize(plant(100, 50).data, Path(scratch, "warm.zarr"))
     ormf.pipeline.loop.COMMIT_SECONDS = 0
     started.set()
     factorize(source, output, **OPTIONS)
@@ -46,8 +43,8 @@ def read_until(done: Any, output: Path, reference: Path, counts: Any) -> None:
 
 
 def main(wanted_kills: int, folder: Path) -> None:
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["ormf.pipeline.api", "ormf.pipeline.matrix_job"])
+    # A fork has the kernels loaded, so that the kill falls in the work and not in the start-up.
+    context = multiprocessing.get_context("fork")
     data, rng = plant(NIGHTS * ROWS_A_NIGHT, 300).data, random.Random(0)
     for night in range(1, NIGHTS + 1):
         factorize(data[: night * ROWS_A_NIGHT], folder / "reference.zarr", **OPTIONS)
@@ -69,7 +66,7 @@ def main(wanted_kills: int, folder: Path) -> None:
                 run = context.Process(target=serve_run, args=(source, output, started))
                 run.start()
                 started.wait()
-                run.join(rng.uniform(0, 0.3))
+                run.join(rng.uniform(0, 0.4))
                 run.kill()
                 run.join()
                 if run.exitcode == 0:
@@ -79,7 +76,9 @@ def main(wanted_kills: int, folder: Path) -> None:
         done.set()
         reader.join()
         assert reader.exitcode == 0, "the reader failed"
-        xr.testing.assert_equal(xr.open_zarr(output), xr.open_zarr(folder / "reference.zarr"))
+        xr.testing.assert_equal(
+            *(xr.open_zarr(each, chunks=None) for each in (output, folder / "reference.zarr"))
+        )
         verify(output)
     print(
         f"{kills} kills; {counts[0]} good reads and {counts[1]} bad; all {rounds} results identical and verified"

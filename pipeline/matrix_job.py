@@ -96,7 +96,7 @@ class MatrixJob(Job[FactorizeOptions]):
         return Cost(
             memory=dictionary + max(starting, streaming) + 20_000_000,
             disk_per_sample=0.25 * layout.n_features + 4 * min(rank, 10),  # at 5% outliers
-            seconds_per_sample=layout.n_features * 25e-9 + 20e-6,
+            seconds_per_sample=layout.n_features * 40e-9 + 20e-6,
         )
 
     @property

@@ -130,7 +130,7 @@ class VideoJob(Job[SeparateOptions]):
             memory=held + written + max(learning, encoding),
             disk_per_sample=layout.n_features
             * (0.1 * outlier_size + 4 * self.rank / settings.segment_frames),
-            seconds_per_sample=layout.n_features * 10e-9,
+            seconds_per_sample=layout.n_features * 15e-9,
         )
 
     @property

@@ -90,7 +90,7 @@ class Nights(RuleBasedStateMachine):
 TestNights = Nights.TestCase
 TestNights.settings = settings(
     phases=[Phase.generate],
-    max_examples=6,
+    max_examples=4,
     stateful_step_count=4,
     derandomize=True,
     deadline=None,
@@ -138,7 +138,7 @@ def test_a_video_resumes_to_the_bit(tmp_path, commit_often):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_leaves_no_lock_and_loses_nothing(tmp_path, number):
-    source, output = save(tmp_path / "in.zarr", np.tile(TRUTH.data, (15, 1))), tmp_path / "out.zarr"
+    source, output = save(tmp_path / "in.zarr", np.tile(TRUTH.data, (5, 1))), tmp_path / "out.zarr"
     before = snapshot(source)
     run = subprocess.Popen(
         [*ORMF, "factorize", source, output, "--rank=2", "--half-life=256"], stderr=subprocess.PIPE

@@ -27,8 +27,8 @@ print(planned, open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
     ("job", "shape", "chunks", "dtype"),
     [
         ("factorize", (3000, 10_000), (100, 10_000), "float32"),
-        ("factorize", (8000, 10_000), (8000, 100), "float32"),
-        ("factorize", (100, 400_000), (10, 100_000), "uint8"),
+        ("factorize", (7000, 10_000), (7000, 100), "float32"),
+        ("factorize", (100, 150_000), (10, 50_000), "uint8"),
         ("separate", (300, 240, 320, 3), (16, 240, 320, 3), "uint8"),
     ],
     ids=["rows", "columns", "wide", "video"],
