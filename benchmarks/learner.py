@@ -111,6 +111,7 @@ def kernels() -> None:
 
 def jasper(path: str) -> None:
     clean = scipy.io.loadmat(path)["Y"].T.astype(np.float32)
+    clean /= clean.max()  # the peers' default penalties suit values up to 1
     rng = np.random.default_rng(0)
     data = np.where(
         rng.random(clean.shape) < 0.1, rng.uniform(0, 3 * clean.max(), clean.shape), clean

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import fields
 from typing import Any
 
@@ -56,7 +57,8 @@ def _run(entry: Entry, given: dict[str, Any]) -> None:
 
     with terminal.progress_bar():
         outcome = function(*paths, **options)
-    print(terminal.summary(outcome))
+    with suppress(BrokenPipeError):  # a reader such as `head` may have left
+        print(terminal.summary(outcome))
 
 
 def _dispatch(given: dict[str, Any]) -> None:

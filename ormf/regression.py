@@ -76,7 +76,8 @@ def fit_columns(
     else:
         start, widest = previous.atoms.T * unit, reach * previous.noise
     # Each column is measured in its own floor, so that one threshold serves features of any unit.
-    scaled = columns / floor[:, None].astype(np.float32)
+    with np.errstate(over="ignore"):  # a value that wild becomes a gap
+        scaled = columns / floor[:, None].astype(np.float32)
     objective = Objective(clip=CLIP, nonneg=nonneg, tolerance=0.05)
     coding = regress(
         scaled, codes.T / unit, looseness, looseness**-2.0, objective, start / floor[:, None], widest / floor

@@ -28,7 +28,8 @@ _OPTIONS: dict[str, Any] = {
     "forceinline": True,
 }
 kernel = njit(**_OPTIONS)
-leaf = njit(**_OPTIONS | {"_nrt": False, "no_cpython_wrapper": True})
+_LEAF_OPTIONS: dict[str, Any] = {"_nrt": False, "no_cpython_wrapper": True}
+leaf = njit(**_OPTIONS, **_LEAF_OPTIONS)
 """For a kernel that makes no array, and that only kernels call. Its views need no atomic reference counts."""
 
 
