@@ -6,6 +6,7 @@ addition codes and atoms are refitted in turn. Directions that end up no stronge
 
 from __future__ import annotations
 
+from copy import copy
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -27,6 +28,7 @@ _SPARE_ATOMS = 3  # room for the atoms that one-sided outliers hold until they a
 _FAINT = 3.0
 _CLIFF = 10.0
 _LONE_LEVERAGE = 0.9
+_FEW_SAMPLES = 16
 _SAME_NOISE = 3.0
 _MANY = 32
 _PATTERN = 1.5
@@ -264,6 +266,24 @@ class _Fit:
             if gain < 0.02 and added <= rank - self.rank:
                 return
 
+    def _capped_loss(self, noise: np.ndarray) -> float:
+        size = np.abs(self.sample - self.codes @ self.fit.atoms) / noise
+        return float(np.nansum(np.minimum(size, 1.5 * CLIP) ** 2))
+
+    def without_private_atoms(self) -> _Fit:
+        """An atom that a few samples share may be a rare class, or their outliers, which hide in each other's
+        gaps. It is the latter if the fit does as well without it."""
+        squares = (self.codes[:, -1] / self.looseness) ** 2
+        if self.rank == 1 or squares.sum() ** 2 >= min(_FEW_SAMPLES, self.n_rows / 16) * (squares @ squares):
+            return self
+        trial = copy(self)
+        trial.keep(self.rank - 1)
+        trial.refit()
+        trial.refit()
+        trial.keep(trial.rank)
+        lost = trial._capped_loss(self.fit.noise) - self._capped_loss(self.fit.noise)
+        return trial.without_private_atoms() if lost < (self.worthwhile * self.edge) ** 2 else self
+
     def make_nonneg(self, rank: int) -> None:
         """Refactor the low-rank part into non-negative factors, from its most distinct samples."""
         scales = self.weighting.scales(self.fit.noise, self.size)
@@ -318,6 +338,7 @@ def fit_pilot(
     if fit.looks_like_counts():
         fit = _Fit(sample, replace(fit.rules, counts=True), rng)
         fit.grow(most)
+    fit = fit.without_private_atoms()
     rank_found = fit.rank
     strengths = np.concatenate([fit.strengths(), fit.dropped[:5] if len(fit.dropped) else fit.leftover(5)[2]])
     rank = rank or rank_found

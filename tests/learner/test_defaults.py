@@ -35,6 +35,17 @@ def test_rank_low_rank_part_and_outliers_are_found(case):
     assert np.mean((outliers != 0) != truth.is_outlier) < 0.002
 
 
+def test_outliers_that_hide_in_each_others_gaps_get_no_atom():
+    truth = plant(2000, 1500, 20, outliers=0.05, gaps=0.2, by_class=True, seed=6)
+    assert ORMF().fit(truth.data).n_components_ == 20
+
+
+def test_a_class_of_three_samples_gets_its_atom():
+    truth = plant(n=400, d=600, outliers=0.05)
+    truth.data[[50, 200, 350]] += 0.05 * np.random.default_rng(0).random(600)
+    assert ORMF().fit(truth.data).n_components_ == 5
+
+
 @settings(max_examples=6, derandomize=True, deadline=None)
 @given(st.sampled_from([1e-20, 1e-3, 6e4, 1e20]), st.integers(0, 100), st.booleans())
 def test_scaled_data_gives_the_scaled_answer(scale, seed, nonneg):
