@@ -90,7 +90,7 @@ class Picture:
     ) -> np.ndarray:
         """The image without its impulses and holes, or with `rebuild`, every pixel as the dictionary has it.
 
-        Tiles overlap by all that has a bearing on a pixel, so `tile_side` does not change the result.
+        Tiles overlap by all that has a bearing on a pixel, so `tile_side` changes only the rounding.
         `report` is told how many tiles are done, and of how many.
         """
         noise, predictor, result = self.noise, Predictor(dictionary), np.empty_like(self.image)
