@@ -6,7 +6,8 @@
 
 The input is the generated street, or with --video the start of a clip at each size, played forwards and
 backwards for as long as needed. MOG2 gets the same reader, and reads and writes on threads of their own.
-A steady rate is the extra frames of a longer run over its extra time, which leaves out every start-up cost.
+A steady rate is timed within a run, over whole segments, once the start is behind it. The runs take turns,
+and each ratio is the median of those between neighbouring runs.
 """
 
 from __future__ import annotations
@@ -88,12 +89,35 @@ def minibatches(path: Path) -> Iterator[tuple[int, np.ndarray]]:
             yield start, rows.reshape(len(rows), *source.layout.features.values())
 
 
-def decode_only(path: Path, output: Path) -> None:
-    for _ in minibatches(path):
-        pass
+class Tracker(events.Listener):
+    """The frames done, the time and the resident memory, after each step of learning."""
+
+    def __init__(self) -> None:
+        self.points: list[tuple[int, float, int]] = []
+
+    def mark(self, done: int) -> None:
+        self.points.append((done, time.perf_counter(), psutil.Process().memory_info().rss))
+
+    def progress(self, progress: events.Progress) -> None:
+        if progress.phase == "learning":
+            self.mark(progress.done)
+
+    def steady_rate(self) -> float:
+        done, clock, _ = np.array([point for point in self.points if point[0] >= SETTINGS.segment_frames]).T
+        return (done[-1] - done[0]) / (clock[-1] - clock[0])
 
 
-def mog2(path: Path, output: Path) -> None:
+def decode_only(path: Path, output: Path, tracker: Tracker) -> None:
+    for start, _ in minibatches(path):
+        tracker.mark(start)
+
+
+def ormf(path: Path, output: Path, tracker: Tracker) -> None:
+    with events.listening(tracker):
+        separate(path, output)
+
+
+def mog2(path: Path, output: Path, tracker: Tracker) -> None:
     shape = zarr.open_array(path, mode="r").shape[:3]
     config = {"write_empty_chunks": True}
     masks = zarr.create_array(
@@ -103,6 +127,7 @@ def mog2(path: Path, output: Path) -> None:
     for start, frames in minibatches(path):
         found = np.stack([cv2.medianBlur(subtractor.apply(frame), 5) for frame in frames])
         writer.submit(masks.__setitem__, slice(start, start + len(found)), found)
+        tracker.mark(start)
     writer.wait()
     writer.close()
 
@@ -118,34 +143,29 @@ def disk_bytes(folder: Path) -> int:
 
 
 def rates(clip: Clip, arguments: argparse.Namespace) -> dict[str, str]:
-    short, extra, output = arguments.warm_up, arguments.frames or 1536, clip.folder / "out.zarr"
-    runners: dict[str, Callable[[Path, Path], object]] = {
-        "decode only": decode_only,
-        "MOG2": mog2,
-        "ormf": separate,
-    }
-    times = np.empty((arguments.repeats, len(runners), 2))
+    n_frames, output = arguments.frames or 2560, clip.folder / "out.zarr"
+    runners = {"decode only": decode_only, "MOG2": mog2, "ormf": ormf}
+    whole, steady = np.empty((2, arguments.repeats, len(runners)))
     separate(clip.of_length(2 * CHUNK), output)  # loads the kernels
-    for repeat, which, longer in np.ndindex(times.shape):
+    for run in np.ndindex(whole.shape):
         shutil.rmtree(output, ignore_errors=True)
-        path = clip.of_length(short + longer * extra)
-        times[repeat, which, longer] = seconds(list(runners.values())[which], path, output)
-    typical = np.median(times, axis=0)
-    steady = dict(zip(runners, extra / (typical[:, 1] - typical[:, 0]), strict=True))
+        tracker = Tracker()
+        whole[run] = seconds(list(runners.values())[run[1]], clip.of_length(n_frames), output, tracker)
+        steady[run] = tracker.steady_rate()
+    ratios, typical = steady[:, 2] / steady[:, 1], np.median(steady, axis=0)
     stored = (
-        disk_bytes(output / name) / (short + extra) / 1e3
-        for name in ("outliers", "mask", "dictionary_history")
+        disk_bytes(output / name) / n_frames / 1e3 for name in ("outliers", "mask", "dictionary_history")
     )
-    return {f"{name}, frames/s": f"{rate:.0f}" for name, rate in steady.items()} | {
-        "steady ratio": f"{steady['ormf'] / steady['MOG2']:.2f}",
-        f"ratio over {short + extra:,} frames": f"{typical[1, 1] / typical[2, 1]:.2f}",
+    return {f"{name}, frames/s": f"{rate:.0f}" for name, rate in zip(runners, typical, strict=True)} | {
+        "steady ratio": f"{np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})",
+        f"ratio over {n_frames:,} frames": f"{np.median(whole[:, 1] / whole[:, 2]):.2f}",
         "kB a frame: outliers, mask, dictionary": ", ".join(f"{size:.1f}" for size in stored),
     }
 
 
 def stages(clip: Clip, arguments: argparse.Namespace) -> dict[str, str]:
     n_frames, loop = SETTINGS.segment_frames, zarr.open_array(clip.folder / "loop.zarr", mode="r")
-    reading = seconds(decode_only, clip.folder / "loop.zarr", clip.folder) / loop.shape[0]
+    reading = seconds(decode_only, clip.folder / "loop.zarr", clip.folder, Tracker()) / loop.shape[0]
     rows = np.asarray(loop[:]).reshape(loop.shape[0], -1)
     learner = SegmentLearner(SETTINGS, clip.shape, lambda indices: rows[indices % len(rows)], 4 * n_frames)
     frames = rows[: 2 * CHUNK]
@@ -181,18 +201,9 @@ def stages(clip: Clip, arguments: argparse.Namespace) -> dict[str, str]:
     }
 
 
-class Tracker(events.Listener):
-    def __init__(self) -> None:
-        self.points: list[tuple[int, float, int]] = []
-
-    def progress(self, progress: events.Progress) -> None:
-        self.points.append((progress.done, time.perf_counter(), psutil.Process().memory_info().rss))
-
-
 def long(clip: Clip, arguments: argparse.Namespace) -> dict[str, str]:
     n_frames, tracker = arguments.frames or 100_000, Tracker()
-    with events.listening(tracker):
-        separate(clip.of_length(n_frames), clip.folder / "out.zarr")
+    ormf(clip.of_length(n_frames), clip.folder / "out.zarr", tracker)
     done, clock, resident = np.array(tracker.points).T
     edges = np.unique(np.searchsorted(done, np.linspace(0, done[-1], 6)))
     return {
@@ -208,10 +219,9 @@ def main() -> None:
     parser.add_argument("measure", choices=list(measures))
     parser.add_argument("--video", type=Path, help="a colour clip, in place of the generated street")
     parser.add_argument("--sizes", nargs="+", help="default: 320x240 720x480 1920x1080; for long, the first")
-    parser.add_argument("--frames", type=int, help="the frames that are timed")
-    parser.add_argument("--warm-up", type=int, default=SETTINGS.look_ahead, help="frames of the shorter run")
+    parser.add_argument("--frames", type=int, help="default: 2,560; for long, 100,000")
     parser.add_argument("--loop", type=int, default=128, help="different frames in the input")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     sizes = arguments.sizes or ["320x240", "720x480", "1920x1080"][: 1 if arguments.measure == "long" else 3]
     for size in sizes:
