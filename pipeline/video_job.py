@@ -106,7 +106,7 @@ class VideoJob(Job[SeparateOptions]):
 
     def plans(self) -> Iterator[Plan]:
         layout, segment = self.source.layout, self._settings(SAMPLES).longest_segment
-        best = 32 if 32 * layout.n_features <= _BATCH_VALUES else 16
+        best = next((n for n in (64, 32) if n * layout.n_features <= _BATCH_VALUES), 16)
         frames = next((n for n in (16, 8, 4, 2) if n * layout.n_features <= _CHUNK_VALUES), 1)
         sizes = [(best, SAMPLES), (16, SAMPLES), (8, SAMPLES), (4, SAMPLES), (4, 24), (4, 16), (2, 12)]
         if segment * layout.n_features * layout.dtype.itemsize <= _MOST_HELD_BYTES:

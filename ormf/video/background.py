@@ -14,8 +14,8 @@ from ormf.recycling import Recycler
 from ormf.video import fitting, labelling, noise, regions
 from ormf.video.grid import Grid, read_only, shrink_frames
 
-GROUP = 8
-"""Frames that share one reading of the atoms."""
+GROUP = 9
+"""Frames that share one reading of the atoms. One more than a power of two, which leaves room for the halo."""
 
 _N_PROBES = 2048
 # Neighbouring cells err together, so the probes hold less evidence than their number says.
@@ -101,14 +101,16 @@ class Background:
         edges = np.linspace(0, self.grid.n_cells, min(_N_PROBES, self.grid.n_cells) + 1).astype(np.int64)
         return np.random.default_rng(0).integers(edges[:-1], edges[1:])
 
+    def probed(self, pictures: np.ndarray) -> np.ndarray:
+        """The values at the probes, in place of the last two axes."""
+        return pictures.reshape(*pictures.shape[:-2], -1).take(self.probes, axis=-1)
+
     @cached_property
     def _regression(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """For codes in grey levels, so that float32 holds the sums at any scale of the input."""
-        rank, level, per_noise = len(self.usual), self.grid.level, self.per_noise.ravel()[self.probes]
+        rank, level, per_noise = len(self.usual), self.grid.level, self.probed(self.per_noise)
         atoms = np.zeros((3, -(-rank // 4) * 4, len(self.probes)), np.float32)
-        atoms[:, :rank] = (self.atoms.reshape(rank, 3, -1)[..., self.probes] * level * per_noise).swapaxes(
-            0, 1
-        )
+        atoms[:, :rank] = (self.probed(self.atoms) * level * per_noise).swapaxes(0, 1)
         stiffness = _PRIOR_WEIGHT / np.maximum(self.spread / level, 1e-3) ** 2
         return self.probes, per_noise, atoms, self.usual / level, stiffness
 

@@ -21,7 +21,7 @@ def thumbnails(pictures: np.ndarray) -> np.ndarray:
     side = max(1, min(max(height, width) // _ACROSS, height, width))
     rows, columns = height // side, width // side
     green = pictures[:, 1, : rows * side, : columns * side]
-    bands = np.where(green == GAP, 0, green).reshape(n_pictures, rows, side, -1).sum(axis=2, dtype=np.float32)
+    bands = (green * (green != GAP)).reshape(n_pictures, rows, side, -1).sum(axis=2, dtype=np.float32)
     return bands.reshape(n_pictures, rows, columns, side).mean(axis=3) / side
 
 

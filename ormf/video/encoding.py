@@ -165,7 +165,10 @@ def trim_rims(outliers: np.ndarray, cells: np.ndarray, cell: int, masks: np.ndar
     for i in range(len(cells)):
         for row in range(n_rows):
             above, here, below = cells[i, max(row - 1, 0)], cells[i, row], cells[i, min(row + 1, n_rows - 1)]
+            covered = np.uint8(0)
             for column in range(n_columns):
+                covered = np.uint8(covered | here[column])
+            for column in range(n_columns if covered else 0):
                 if not here[column] or (
                     above[column]
                     and below[column]

@@ -68,6 +68,14 @@ def _sum_runs(values: np.ndarray, cell: int, sums: np.ndarray) -> None:
             sums[x] = total
 
 
+@leaf
+def _part_bytes(values: np.ndarray, planes: np.ndarray) -> None:
+    red, green, blue = planes[0], planes[1], planes[2]
+    for x in range(len(red)):
+        red[x], green[x] = STEPS * values[np.uint64(3 * x)], STEPS * values[np.uint64(3 * x + 1)]
+        blue[x] = STEPS * values[np.uint64(3 * x + 2)]
+
+
 @kernel
 def shrink_frames(images: np.ndarray, cell: int, gain: float, bias: float, out: np.ndarray) -> None:
     """See `reference.shrink`. In int16 the result is rounded, and a cell that holds a gap is `GAP`."""
@@ -77,6 +85,9 @@ def shrink_frames(images: np.ndarray, cell: int, gain: float, bias: float, out: 
     run_sums = np.empty(width, np.float32)
     factor, shift = np.float32(gain / cell**2), np.float32(bias)
     for i in range(n_frames):
+        if images.itemsize == 1 and channels == 3 and cell == 1 and gain == STEPS and bias == 0:
+            _part_bytes(rows[i].reshape(-1), out[i].reshape(3, -1))  # nothing to sum or round
+            continue
         for y in range(out.shape[2]):
             pixels = rows[i, y * cell]
             for j in range(len(pixels)):

@@ -19,6 +19,8 @@ from ormf.video.noise import patch_means
 _ZERO, _ONE, _THREE = np.float32(0), np.float32(1), np.float32(3)
 DARK = np.float32(24 * STEPS)
 """Added to sums over the three planes, so that the ratio of two near-black cells stays near one."""
+_SHARPEST = np.uint16(2**14)  # three of these fit 16 bits
+_STRIP, _STRETCH = 2048, 64
 
 
 class Rules(NamedTuple):
@@ -69,34 +71,57 @@ def _gains(picture: np.ndarray, background: np.ndarray, gains: np.ndarray) -> No
 
 
 @leaf
-def _evidence(
+def _whitened(white: np.ndarray, j: int, v0: float, v1: float, v2: float) -> tuple[float, float, float]:
+    z0 = v0 * white[0, j]
+    z1 = (v1 - white[1, j] * z0) * white[2, j]
+    return z0, z1, (v2 - white[3, j] * z0 - white[4, j] * z1) * white[5, j]
+
+
+@leaf
+def _colour(planes: np.ndarray, j: int) -> tuple[float, float, float]:
+    return np.float32(planes[0, j]), np.float32(planes[1, j]), np.float32(planes[2, j])
+
+
+@leaf
+def _change(
+    picture: np.ndarray, background: np.ndarray, white: np.ndarray, rules: Rules, out: np.ndarray
+) -> np.float32:
+    """The evidence of any change, in place of the patch means. Returns the sum of the squared distances."""
+    total = _ZERO
+    for j in range(len(out)):
+        (p0, p1, p2), (b0, b1, b2) = _colour(picture, j), _colour(background, j)
+        z0, z1, z2 = _whitened(white, j, p0 - b0, p1 - b1, p2 - b2)
+        zz = z0 * z0 + z1 * z1 + z2 * z2
+        distance = np.sqrt(zz)
+        backed = max(rules.threshold * rules.grainy * white[6, j], rules.backed_threshold)
+        with_patch = min(abs(out[j]) * white[7, j] - rules.patch_threshold, distance - backed)
+        changed = max(distance - rules.threshold, with_patch) * rules.slope
+        out[j] = min(max(changed, -rules.most_against), rules.most_for)
+        total += zz
+    return total
+
+
+@leaf
+def _discount_light(
     picture: np.ndarray,
     background: np.ndarray,
     white: np.ndarray,
-    patches: np.ndarray,
+    roughness: np.ndarray,
     rules: Rules,
+    start: int,
     out: np.ndarray,
-) -> np.float32:
-    """`out` holds the gains' roughness on entry. Returns the sum of the squared distances."""
-    total = _ZERO
-    for j in range(len(out)):
-        b0, b1, b2 = np.float32(background[0, j]), np.float32(background[1, j]), np.float32(background[2, j])
-        r0, r1, r2 = (
-            np.float32(picture[0, j]) - b0,
-            np.float32(picture[1, j]) - b1,
-            np.float32(picture[2, j]) - b2,
-        )
-        # The residual z and the background y, both whitened by the cell's noise.
-        z0, y0 = r0 * white[0, j], b0 * white[0, j]
-        z1, y1 = (r1 - white[1, j] * z0) * white[2, j], (b1 - white[1, j] * y0) * white[2, j]
-        z2 = (r2 - white[3, j] * z0 - white[4, j] * z1) * white[5, j]
-        y2 = (b2 - white[3, j] * y0 - white[4, j] * y1) * white[5, j]
+) -> None:
+    """Lower the evidence of cells from `start` that keep their hue and texture, and are not too dark."""
+    for k in range(len(out)):
+        j = np.uint64(start + k)
+        (p0, p1, p2), (b0, b1, b2) = _colour(picture, j), _colour(background, j)
+        z0, z1, z2 = _whitened(white, j, p0 - b0, p1 - b1, p2 - b2)
+        y0, y1, y2 = _whitened(white, j, b0, b1, b2)
         zz, zy = z0 * z0 + z1 * z1 + z2 * z2, z0 * y0 + z1 * y1 + z2 * y2
         light = zy / (y0 * y0 + y1 * y1 + y2 * y2 + np.float32(1e-3))
         tint = rules.tint * light
         hue = np.sqrt(abs(zz - light * zy) / (_ONE + tint * tint * (b0 * b0 + b1 * b1 + b2 * b2)))
-        texture = out[j] * (abs(b0 + b1 + b2) + DARK) * white[6, j] / _THREE
-        # A change of light keeps the hue and the texture, and is not too deep.
+        texture = roughness[j] * (abs(b0 + b1 + b2) + DARK) * white[6, j] / _THREE
         not_light = max(
             (max(-light, rules.glare * light) - rules.shade * min(rules.calm * white[6, j], _ONE))
             * rules.shade_slope,
@@ -105,13 +130,7 @@ def _evidence(
                 (texture - rules.texture_threshold) * rules.texture_slope,
             ),
         )
-        distance = np.sqrt(zz)
-        backed = max(rules.threshold * rules.grainy * white[6, j], rules.backed_threshold)
-        with_patch = min(abs(patches[j]) * white[7, j] - rules.patch_threshold, distance - backed)
-        changed = max(distance - rules.threshold, with_patch) * rules.slope
-        out[j] = min(max(min(changed, not_light), -rules.most_against), rules.most_for)
-        total += zz
-    return total
+        out[k] = max(min(out[k], not_light), -rules.most_against)
 
 
 @kernel
@@ -125,45 +144,63 @@ def weigh(
 ) -> float:
     """See `reference.weigh`. `scratch` holds two planes or more."""
     _, height, width = picture.shape
-    gains, patches = scratch[0], scratch[1]
-    patch_means(picture, background, gains, patches)
-    picture, background = picture.reshape(3, -1), background.reshape(3, -1)
+    gains, roughness = scratch[0], scratch[1]
+    patch_means(picture, background, gains, out)
+    picture, background, white = picture.reshape(3, -1), background.reshape(3, -1), white.reshape(8, -1)
     _gains(picture, background, gains.reshape(-1))
     for y in range(height):
-        above, below, rough = gains[max(y - 1, 0)], gains[min(y + 1, height - 1)], out[y]
+        above, below, rough = gains[max(y - 1, 0)], gains[min(y + 1, height - 1)], roughness[y]
         for x in range(width):
             rough[x] = abs(below[x] - above[x])
-        left, right, inner = gains[y], gains[y, 2:], out[y, 1:]
+        left, right, inner = gains[y], gains[y, 2:], roughness[y, 1:]
         for x in range(width - 2):
             inner[x] += abs(right[x] - left[x])
-    total = _evidence(picture, background, white.reshape(8, -1), patches.reshape(-1), rules, out.reshape(-1))
+    evidence, flat_roughness = out.reshape(-1), roughness.reshape(-1)
+    total = _change(picture, background, white, rules, evidence)
+    # Most of a picture has not changed, and its evidence cannot fall further.
+    for start in range(0, len(evidence), _STRETCH):
+        stretch, n_changed = evidence[start : start + _STRETCH], np.int32(0)
+        for j in range(len(stretch)):
+            n_changed = np.int32(n_changed + (stretch[j] > -rules.most_against))
+        if n_changed:
+            _discount_light(picture, background, white, flat_roughness, rules, start, stretch)
     return np.sqrt(total / (3 * height * width))
+
+
+@leaf
+def _contrast(difference: int) -> np.uint16:
+    """In 16 bits, which fit twice as many cells in a vector. A difference wraps only past 16 ranges of grey."""
+    return min(np.uint16(abs(np.int16(difference))), _SHARPEST)
+
+
+@leaf
+def _new_edges(seen: np.ndarray, usual: np.ndarray, start: int, step: int, edges: np.ndarray) -> None:
+    """The contrast between cells from `start` and those `step` on, as far as the background lacks it."""
+    s0, s1, s2 = seen[0, start:], seen[1, start:], seen[2, start:]
+    u0, u1, u2 = usual[0, start:], usual[1, start:], usual[2, start:]
+    t0, t1, t2, v0, v1, v2 = s0[step:], s1[step:], s2[step:], u0[step:], u1[step:], u2[step:]
+    for j in range(len(edges)):
+        g0, g1, g2 = s0[j] - t0[j], s1[j] - t1[j], s2[j] - t2[j]
+        new = _contrast(g0 - u0[j] + v0[j]) + _contrast(g1 - u1[j] + v1[j]) + _contrast(g2 - u2[j] + v2[j])
+        edges[j] = min(np.uint16(_contrast(g0) + _contrast(g1) + _contrast(g2)), np.uint16(new))
 
 
 @kernel
 def bind(picture: np.ndarray, background: np.ndarray, rules: Rules, bonds: np.ndarray) -> None:
     """See `reference.bind`."""
     _, height, width = picture.shape
-    seen, usual = picture.reshape(3, -1), background.reshape(3, -1)
+    seen, usual, strip = picture.reshape(3, -1), background.reshape(3, -1), np.empty(_STRIP, np.uint16)
+    square = rules.edge * rules.edge
     for way in range(3):
-        step, out = width + way - 1, bonds[way].reshape(-1)
+        step, flat = width + way - 1, bonds[way].reshape(-1)
         full = rules.bond * (rules.upright if way == 1 else _ONE)
-        least, span, square = (
-            full * rules.least_bond,
-            full * (_ONE - rules.least_bond),
-            rules.edge * rules.edge,
-        )
-        s0, s1, s2 = seen[0, step:], seen[1, step:], seen[2, step:]
-        u0, u1, u2 = usual[0, step:], usual[1, step:], usual[2, step:]
-        for j in range(len(s0)):
-            g0 = np.float32(seen[0, j]) - np.float32(s0[j])
-            g1 = np.float32(seen[1, j]) - np.float32(s1[j])
-            g2 = np.float32(seen[2, j]) - np.float32(s2[j])
-            new = abs(g0 - np.float32(usual[0, j]) + np.float32(u0[j]))
-            new += abs(g1 - np.float32(usual[1, j]) + np.float32(u1[j]))
-            new += abs(g2 - np.float32(usual[2, j]) + np.float32(u2[j]))
-            edge = min(abs(g0) + abs(g1) + abs(g2), new)
-            out[j] = least + span * square / (square + edge * edge)
+        least, span = full * rules.least_bond, full * (_ONE - rules.least_bond)
+        for start in range(0, len(flat) - step, _STRIP):
+            edges, out = strip[: len(flat) - step - start], flat[start:]
+            _new_edges(seen, usual, start, step, edges)
+            for j in range(len(edges)):
+                edge = np.float32(edges[j])
+                out[j] = least + span * square / (square + edge * edge)
         for x in range(width):
             bonds[way, height - 1, x] = 0
     for y in range(height):

@@ -53,11 +53,12 @@ class _Sample:
 
 def widen(cells: np.ndarray, reach: int) -> np.ndarray:
     """Dilate the last two axes by a square."""
-    cells = cells.copy()
-    for view in (cells, cells.swapaxes(-1, -2)):
-        for _ in range(reach):
-            view[..., 1:] |= view[..., :-1]
-            view[..., :-1] |= view[..., 1:]
+    for _ in range(2):
+        wider = cells.copy("K")
+        for shift in range(1, reach + 1):
+            wider[..., shift:] |= cells[..., :-shift]
+            wider[..., :-shift] |= cells[..., shift:]
+        cells = wider.swapaxes(-1, -2)
     return cells
 
 

@@ -47,9 +47,8 @@ def _fit_field(seen: np.ndarray, usual: np.ndarray, terms: np.ndarray) -> tuple[
 def add_light(background: Background, pictures: np.ndarray, codes: np.ndarray) -> Background | None:
     """The background with one more atom, if smooth light explains one of the pictures that fit worst."""
     grid, probes = background.grid, background.probes
-    seen = pictures.reshape(len(pictures), 3, -1)[..., probes]
-    atoms = background.atoms.reshape(codes.shape[1], 3, -1)[..., probes]
-    limit = _FITS / background.per_noise.ravel()[probes]
+    seen, atoms = background.probed(pictures), background.probed(background.atoms)
+    limit = _FITS / background.probed(background.per_noise)
 
     def fit_share(values: np.ndarray, fitted: np.ndarray) -> np.ndarray:
         return np.mean((np.abs(values - fitted).max(axis=-2) < limit) | (values[..., 0, :] == GAP), axis=-1)
@@ -60,7 +59,7 @@ def add_light(background: Background, pictures: np.ndarray, codes: np.ndarray) -
             break
         if cuts.likeness(cuts.thumbnails(np.stack([pictures[i], background.plate])))[0, 1] < _SAME_SCENE:
             continue
-        usual = background.plate.reshape(3, -1)[:, probes]
+        usual = background.probed(background.plate)
         y, x = np.divmod(probes, grid.shape[1])
         terms = (_basis(grid.shape[0])[y, :, None] * _basis(grid.shape[1])[x, None, :])[:, _TERMS]
         coefficients, colour = _fit_field(seen[i], usual, terms)

@@ -31,14 +31,12 @@ def _joint_codes(
     rank: int,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The leading eigenvectors, over the old atoms and then the frames, and each new atom's rough length."""
-    grid, probes, n_frames = old.grid, old.probes, len(pictures)
-    atoms = old.atoms.reshape(len(past), 3, -1)[..., probes].astype(np.float64)
-    values = pictures.reshape(n_frames, 3, -1)[..., probes]
-    per_noise = old.per_noise.ravel()[probes]
+    grid, per_noise = old.grid, old.probed(old.per_noise)
+    atoms, values = old.probed(old.atoms).astype(np.float64), old.probed(pictures)
     fitted = np.tensordot(codes, atoms, 1)
     limit = clip[:, None, None] / per_noise
     pull = np.clip(values + grid.bias - fitted, -limit, limit)
-    pull[(values == GAP) | hidden.reshape(n_frames, 1, -1)[..., probes]] = 0
+    pull[(values == GAP) | old.probed(hidden)[:, None]] = 0
     rows = np.concatenate([past[:, None, None] * atoms, fitted + pull])
     weighted = (rows * per_noise).reshape(len(rows), -1)
     energies, vectors = np.linalg.eigh(weighted @ weighted.T)
@@ -100,15 +98,20 @@ def _learn_noise(
     white: np.ndarray,
     freedom: np.ndarray,
 ) -> np.ndarray:
-    sums = np.zeros((8, *new.grid.shape), np.float32)
-    for start in range(0, len(pictures), GROUP):
-        here = slice(start, start + GROUP)
-        filled = pictures[here].copy()
-        left_out = hidden[here] | (filled[:, 0] == GAP)
-        noise.add_products(
-            filled, new.render(codes[here], filled), left_out, white, freedom[here], noise.CAP, sums
-        )
-    return sums
+    """Each group of frames has its own sums, so that the number of threads does not change the total."""
+    sums = np.zeros((-(-len(pictures) // GROUP), 8, *new.grid.shape), np.float32)
+    _ = new.atoms  # worked out once, not on each thread
+
+    def work(first: int, last: int) -> None:
+        for group in range(first, last):
+            here = slice(group * GROUP, (group + 1) * GROUP)
+            filled = pictures[here].copy()
+            left_out = hidden[here] | (filled[:, 0] == GAP)
+            backgrounds = new.render(codes[here], filled)
+            noise.add_products(filled, backgrounds, left_out, white, freedom[here], noise.CAP, sums[group])
+
+    run_ranges(work, len(sums), pictures.size)
+    return sums.sum(axis=0)
 
 
 def step(
