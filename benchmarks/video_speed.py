@@ -219,7 +219,7 @@ def main() -> None:
     parser.add_argument("measure", choices=list(measures))
     parser.add_argument("--video", type=Path, help="a colour clip, in place of the generated street")
     parser.add_argument("--sizes", nargs="+", help="default: 320x240 720x480 1920x1080; for long, the first")
-    parser.add_argument("--frames", type=int, help="default: 2,560; for long, 100,000")
+    parser.add_argument("--frames", type=int, help="1,024 or more. Default: 2,560; for long, 100,000")
     parser.add_argument("--loop", type=int, default=128, help="different frames in the input")
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()

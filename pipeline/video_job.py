@@ -108,7 +108,7 @@ class VideoJob(Job[SeparateOptions]):
         layout, segment = self.source.layout, self._settings(SAMPLES).longest_segment
         best = next((n for n in (64, 32) if n * layout.n_features <= _BATCH_VALUES), 16)
         frames = next((n for n in (16, 8, 4, 2) if n * layout.n_features <= _CHUNK_VALUES), 1)
-        sizes = [(best, SAMPLES), (16, SAMPLES), (8, SAMPLES), (4, SAMPLES), (4, 24), (4, 16), (2, 12)]
+        sizes = [(n, SAMPLES) for n in (64, 32, 16, 8, 4) if n <= best] + [(4, 24), (4, 16), (2, 12)]
         if segment * layout.n_features * layout.dtype.itemsize <= _MOST_HELD_BYTES:
             sizes.insert(0, (best, segment))
         for batch, pilot in dict.fromkeys(sizes):

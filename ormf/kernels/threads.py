@@ -73,3 +73,14 @@ def run_ranges(work: Callable[[int, int], object], n_items: int, n_entries: int 
         wait(others)
     for other in others:
         other.result()
+
+
+def share_out(work: Callable[[int, int], object], n_items: int, piece: int, n_entries: int) -> None:
+    """The same with ranges of `piece` items, which threads take in turn. Reading and writing slow some of them."""
+    starts = iter(range(0, n_items, piece))
+
+    def take(*_: int) -> None:
+        for start in starts:
+            work(start, min(start + piece, n_items))
+
+    run_ranges(take, -(-n_items // piece), n_entries)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from threading import get_ident
 
 import numpy as np
 
-from ormf.kernels.threads import run_ranges
+from ormf.kernels.threads import share_out, thread_count
 from ormf.kernels.tiles import kernel
 from ormf.recycling import Recycler
 from ormf.video import fitting, labelling, noise, regions
@@ -136,21 +137,22 @@ class Background:
         atoms, white, _ = self.atoms, self.white, self._regression  # worked out once, not on each thread
         rules = labelling.RULES, regions.Limits.for_cells(grid.n_cells)
 
-        def work(first: int, last: int) -> None:
-            buffers = empty((2, min(GROUP, last - first), 3, *grid.shape), np.int16, ("pictures", first))
-            scratch = empty((4, *grid.shape), np.float32, ("scratch", first))
-            for start in range(first, last, GROUP):
-                here = slice(start, min(start + GROUP, last))
-                pictures, backgrounds = buffers[:, : here.stop - start]
-                for frame, picture in zip(frames[here], pictures, strict=True):
-                    if frame.dtype == np.int16:
-                        picture[:] = frame
-                    else:
-                        image = read_only(grid.images(frame[None]))
-                        shrink_frames(image, grid.cell, grid.gain, grid.bias, picture[None])
-                codes[here] = self.code(pictures)
-                fitting.render(codes[here], atoms, grid.bias, grid.ceiling, pictures, backgrounds)
-                _label(pictures, backgrounds, white, *rules, scratch, kinds[here], scores[here])
+        group = min(GROUP, -(-n_frames // thread_count()))
 
-        run_ranges(work, n_frames, n_frames * frames[0].size)
+        def work(first: int, last: int) -> None:
+            here, thread = slice(first, last), get_ident()
+            buffers = empty((2, group, 3, *grid.shape), np.int16, ("pictures", thread))
+            scratch = empty((4, *grid.shape), np.float32, ("scratch", thread))
+            pictures, backgrounds = buffers[:, : last - first]
+            for frame, picture in zip(frames[here], pictures, strict=True):
+                if frame.dtype == np.int16:
+                    picture[:] = frame
+                else:
+                    image = read_only(grid.images(frame[None]))
+                    shrink_frames(image, grid.cell, grid.gain, grid.bias, picture[None])
+            codes[here] = self.code(pictures)
+            fitting.render(codes[here], atoms, grid.bias, grid.ceiling, pictures, backgrounds)
+            _label(pictures, backgrounds, white, *rules, scratch, kinds[here], scores[here])
+
+        share_out(work, n_frames, group, n_frames * frames[0].size)
         return Comparison(codes, kinds, scores)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ormf.kernels.threads import run_ranges
+from ormf.kernels.threads import run_ranges, share_out
 from ormf.kernels.tiles import add_combination, kernel, leaf, new_tile
 from ormf.learner import CUTOFF
 from ormf.recycling import Recycler
@@ -23,6 +23,7 @@ MOST_LEFT_OUT = 5.5
 RIM_SHARE = np.float32(0.35)
 """In a cell on an object's rim, a pixel is kept if its residual is this share of the cell's largest."""
 
+_ROWS_A_TURN, _FRAMES_A_TURN = 12, 2
 _ZERO, _HALF = np.float32(0), np.float32(0.5)
 
 
@@ -232,14 +233,20 @@ def encode(
         np.float32(MOST_LEFT_OUT * grid.level),
     )
     counts: list[int] = []
-    run_ranges(
+    share_out(
         lambda *rows: counts.append(split_rows(*inputs, cells, outliers, masks, *rows)),
         grid.shape[0],
+        _ROWS_A_TURN,
         outliers.size,
     )
     if cell > 1:
         residuals = grid.images(outliers)
-        run_ranges(lambda a, b: trim_rims(residuals[a:b], cells[a:b], cell, masks[a:b]), n_frames)
+        share_out(
+            lambda a, b: trim_rims(residuals[a:b], cells[a:b], cell, masks[a:b]),
+            n_frames,
+            _FRAMES_A_TURN,
+            masks.size,
+        )
         if region is not None:
             masks &= region
     return Separation(codes, outliers, seen.scores[first:last], masks, objects, sum(counts))

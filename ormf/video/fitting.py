@@ -25,7 +25,7 @@ GAINS = np.geomspace(1 / 2, 2, 33).astype(np.float32)
 GAIN_HANDICAP, WIDE_HANDICAP = 0.05, 0.2
 MOST_STRAIN = 900.0
 
-_STRIP = 1024  # values of eight atoms, which stay in the L1 cache from frame to frame
+_STRIP = 4096  # values of eight atoms, which stay in the L2 cache from frame to frame
 _ZERO, _ONE = np.float32(0), np.float32(1)
 
 

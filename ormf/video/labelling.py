@@ -60,6 +60,7 @@ class Rules(NamedTuple):
 
 
 RULES = Rules()
+_Triple = tuple[np.float32, np.float32, np.float32]
 
 
 @leaf
@@ -71,14 +72,14 @@ def _gains(picture: np.ndarray, background: np.ndarray, gains: np.ndarray) -> No
 
 
 @leaf
-def _whitened(white: np.ndarray, j: int, v0: float, v1: float, v2: float) -> tuple[float, float, float]:
+def _whitened(white: np.ndarray, j: int, v0: np.float32, v1: np.float32, v2: np.float32) -> _Triple:
     z0 = v0 * white[0, j]
     z1 = (v1 - white[1, j] * z0) * white[2, j]
     return z0, z1, (v2 - white[3, j] * z0 - white[4, j] * z1) * white[5, j]
 
 
 @leaf
-def _colour(planes: np.ndarray, j: int) -> tuple[float, float, float]:
+def _colour(planes: np.ndarray, j: int) -> _Triple:
     return np.float32(planes[0, j]), np.float32(planes[1, j]), np.float32(planes[2, j])
 
 

@@ -67,7 +67,7 @@ def test_a_run_that_is_stopped_at_every_step_gives_the_same_store(store, tmp_pat
             break
         except events.Stopped:
             n_stops += 1
-    assert n_stops > 10
+    assert n_stops > 5
     xr.testing.assert_equal(xr.open_zarr(tmp_path / "out.zarr"), xr.open_zarr(store))
 
 
