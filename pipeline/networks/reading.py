@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, Any
+from unicodedata import normalize
 
 import numpy as np
 import scipy.io
@@ -33,9 +34,14 @@ class Network:
     def nodes_of(self, labels: list[str]) -> np.ndarray:
         """The number of each node, or -1 for a label that the graph lacks."""
         # A label may come back from one of our own files, behind the apostrophe that kept it text.
-        numbers = {as_text(label): number for number, label in enumerate(self.labels)}
-        numbers.update((label, number) for number, label in enumerate(self.labels))
-        return np.array([numbers.get(label, -1) for label in labels], np.int32)
+        numbers = {_key(as_text(label)): number for number, label in enumerate(self.labels)}
+        numbers.update((_key(label), number) for number, label in enumerate(self.labels))
+        return np.array([numbers.get(_key(label), -1) for label in labels], np.int32)
+
+
+def _key(label: str) -> str:
+    """The same for a letter with an accent, whether that is stored as one character or as two."""
+    return normalize("NFC", label)
 
 
 def _one_file(location: str | os.PathLike[str]) -> File:
@@ -68,11 +74,28 @@ def read_network(
 
 def _from_list(found: EdgeList, name: str) -> Network:
     # Numbered in the order of their labels, the nodes do not depend on the order of the rows.
-    order = sorted(range(len(found.labels)), key=lambda at: (len(found.labels[at]), found.labels[at]))
-    ends = np.argsort(order).astype(np.int32)[found.pairs]
+    keys = np.array([_key(label) for label in found.labels], object)
+    _, firsts, distinct = np.unique(keys, return_index=True, return_inverse=True)
+    order = np.argsort([len(key) for key in keys[firsts]], kind="stable")
+    ends = np.argsort(order).astype(np.int32)[distinct][found.pairs]
+    labels = [found.labels[at] for at in firsts[order]]
+    if alike := _alike(labels):
+        found.notes.append(
+            f"{alike[0]!r} and {alike[1]!r} are two nodes of {name}; if they are one, write them alike"
+        )
     if found.has_more_columns:
         found.notes.append(f"Every row of {name} counts as one edge; its other columns are not used")
-    return _network(ends[:, 0], ends[:, 1], [found.labels[at] for at in order], name, found.notes)
+    return _network(ends[:, 0], ends[:, 1], labels, name, found.notes)
+
+
+def _alike(labels: list[str]) -> tuple[str, str] | None:
+    """Two labels that differ only in letter case or width. They stay apart, because many identifiers do."""
+    seen: dict[str, str] = {}
+    for label in labels:
+        other = seen.setdefault(normalize("NFKC", label).casefold(), label)
+        if other != label:
+            return other[:40], label[:40]
+    return None
 
 
 def _from_matrix(matrix: sparse.coo_array, name: str) -> Network:
@@ -92,6 +115,8 @@ def _network(
 
 def _market(handle: IO[bytes], check_size: SizeCheck) -> sparse.coo_array:
     sizes = next((line for line in handle if line.strip() and not line.startswith(b"%")), b"").split()
+    if len(sizes) < 2:
+        raise OrmfError("The matrix has no line with its size below the banner; save it again as .mtx")
     rows, columns = int(sizes[0]), int(sizes[1])
     if rows != columns:
         raise OrmfError(f"The matrix is {rows} × {columns}; an adjacency matrix must be square")

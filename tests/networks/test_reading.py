@@ -121,3 +121,23 @@ def test_an_ambiguous_matlab_file_is_refused(tmp_path):
     scipy.io.savemat(tmp_path / "two.mat", {"B": np.eye(3), "C": np.eye(4)})
     with pytest.raises(OrmfError, match="B, C"):
         read_network(tmp_path / "two.mat")
+
+
+def test_an_accent_is_the_same_in_one_character_or_two(tmp_path):
+    one, two = "Zo\u00eb", "Zoe\u0308"
+    edges = edges_of(tmp_path, f"source,target\nAnn,{two}\n{one},Bob\n")
+    assert edges == {frozenset(("Ann", two)), frozenset(("Bob", two))}
+    network = read_network(tmp_path / "edges.txt")
+    assert list(network.nodes_of([one, two])) == [network.labels.index(two)] * 2
+    assert not network.notes
+
+
+def test_labels_that_differ_in_case_stay_apart_and_are_named(tmp_path):
+    edges = edges_of(tmp_path, "source,target\nAnn,Bob\nANN,Cy\n")
+    assert edges == {frozenset(("Ann", "Bob")), frozenset(("ANN", "Cy"))}
+    assert "'ANN' and 'Ann' are two nodes" in read_network(tmp_path / "edges.txt").notes[0]
+
+
+def test_a_matrix_market_banner_alone_is_refused(tmp_path):
+    with pytest.raises(OrmfError, match="no line with its size"):
+        edges_of(tmp_path, "%%MatrixMarket matrix coordinate pattern symmetric\n")
