@@ -73,12 +73,12 @@ def read_network(
 
 
 def _from_list(found: EdgeList, name: str) -> Network:
+    first_spelling = {_key(label): label for label in reversed(found.labels)}
     # Numbered in the order of their labels, the nodes do not depend on the order of the rows.
-    keys = np.array([_key(label) for label in found.labels], object)
-    _, firsts, distinct = np.unique(keys, return_index=True, return_inverse=True)
-    order = np.argsort([len(key) for key in keys[firsts]], kind="stable")
-    ends = np.argsort(order).astype(np.int32)[distinct][found.pairs]
-    labels = [found.labels[at] for at in firsts[order]]
+    keys = sorted(first_spelling, key=lambda key: (len(key), key))
+    numbers = {key: number for number, key in enumerate(keys)}
+    ends = np.array([numbers[_key(label)] for label in found.labels], np.int32)[found.pairs]
+    labels = [first_spelling[key] for key in keys]
     if alike := _alike(labels):
         found.notes.append(
             f"{alike[0]!r} and {alike[1]!r} are two nodes of {name}; if they are one, write them alike"
