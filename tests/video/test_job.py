@@ -8,7 +8,7 @@ import xarray as xr
 from PIL import Image
 
 from ormf.errors import OrmfError
-from ormf.pipeline import apply, events, loop, open_result, separate, verify
+from ormf.pipeline import apply, events, loop, open_result, separate, verify, video_job
 from ormf.pipeline.options import SeparateOptions
 from ormf.pipeline.sources import open_source
 from ormf.pipeline.video_job import VideoJob
@@ -60,6 +60,7 @@ def test_the_store_rebuilds_the_input(street, store):
 def test_a_run_that_is_stopped_at_every_step_gives_the_same_store(store, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "COMMIT_SECONDS", 0.0)
     monkeypatch.setattr(events.stop_requested, "is_set", lambda: True)
+    monkeypatch.setattr(video_job, "_BATCH_VALUES", 0)  # small minibatches give more places to stop
     n_stops = 0
     while True:
         try:
@@ -67,7 +68,7 @@ def test_a_run_that_is_stopped_at_every_step_gives_the_same_store(store, tmp_pat
             break
         except events.Stopped:
             n_stops += 1
-    assert n_stops > 5
+    assert n_stops > 10
     xr.testing.assert_equal(xr.open_zarr(tmp_path / "out.zarr"), xr.open_zarr(store))
 
 
