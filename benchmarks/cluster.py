@@ -12,7 +12,7 @@ from distributed import LocalCluster
 from support import row, seconds, write_matrix
 
 from ormf.pipeline import events, factorize
-from ormf.pipeline.sharded_job import RemoteShards
+from ormf.pipeline.jobs.sharded import RemoteShards
 
 
 class Traffic(events.Listener):

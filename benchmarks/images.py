@@ -25,7 +25,7 @@ from scipy import ndimage
 
 from ormf.patches.picture import Picture
 from ormf.patches.restoration import cosine_dictionary
-from ormf.pipeline.images import denoise
+from ormf.pipeline.jobs.images.denoising import denoise
 
 KINDS = ("salt and pepper", "random values")
 

@@ -12,7 +12,7 @@ import xarray as xr
 import zarr
 from support import plant
 
-import ormf.pipeline.loop
+import ormf.pipeline.engine.loop
 from ormf.pipeline import factorize, verify
 
 NIGHTS, ROWS_A_NIGHT = 10, 600
@@ -20,7 +20,7 @@ OPTIONS = {"rank": 4, "half_life": 400}
 
 
 def serve_run(source: str, output: Path, started: Any) -> None:
-    ormf.pipeline.loop.COMMIT_SECONDS = 0
+    ormf.pipeline.engine.loop.COMMIT_SECONDS = 0
     started.set()
     factorize(source, output, **OPTIONS)
 

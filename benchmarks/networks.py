@@ -32,7 +32,7 @@ from ormf.motifs.graph import Graph
 from ormf.motifs.reconstruction import LOWEST, Reconstruction
 from ormf.motifs.scoring import SPAN_WEIGHTS, score_pairs
 from ormf.pipeline import networks
-from ormf.pipeline.networks.reading import read_network
+from ormf.pipeline.jobs.networks.reading import read_network
 from ormf.settings import LearnerSettings
 
 SIZE, RANK = 21, 25

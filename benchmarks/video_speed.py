@@ -29,7 +29,7 @@ from zarr.codecs import BloscCodec
 
 from ormf.kernels.threads import limit_threads, serial_blas
 from ormf.pipeline import events, separate
-from ormf.pipeline.overlap import WriteBehind, batches, read_ahead
+from ormf.pipeline.engine.overlap import WriteBehind, batches, read_ahead
 from ormf.pipeline.sources import open_source
 from ormf.video.encoding import encode
 from ormf.video.learning import SegmentLearner

@@ -6,20 +6,20 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ormf.pipeline.api import apply, factorize, separate
     from ormf.pipeline.exports.export import export
-    from ormf.pipeline.images import denoise
+    from ormf.pipeline.jobs.images.denoising import denoise
     from ormf.pipeline.report.page import write_report
-    from ormf.pipeline.result import open_result
-    from ormf.pipeline.verification import verify
+    from ormf.pipeline.store.result import open_result
+    from ormf.pipeline.store.verification import verify
 
 # Imported on demand, so that `ormf --help` is quick. A module of one of these names would hide the function.
 _HOMES = {
     "apply": "api",
-    "denoise": "images",
+    "denoise": "jobs.images.denoising",
     "export": "exports.export",
     "factorize": "api",
-    "open_result": "result",
+    "open_result": "store.result",
     "separate": "api",
-    "verify": "verification",
+    "verify": "store.verification",
     "write_report": "report.page",
 }
 __all__ = ["apply", "denoise", "export", "factorize", "open_result", "separate", "verify", "write_report"]

@@ -8,16 +8,16 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from ormf.errors import OrmfError
+from ormf.pipeline.engine.job import Job
+from ormf.pipeline.engine.run import run_job
 from ormf.pipeline.events import Outcome
-from ormf.pipeline.job import Job
 from ormf.pipeline.options import StoreOptions
-from ormf.pipeline.run import run_job
 from ormf.pipeline.store.places import place_of
 from ormf.pipeline.store.record import require_record
 
 Location = str | os.PathLike[str]
 
-_JOBS = {"matrix": "ormf.pipeline.matrix_job:MatrixJob", "video": "ormf.pipeline.video_job:VideoJob"}
+_JOBS = {"matrix": "ormf.pipeline.jobs.matrix:MatrixJob", "video": "ormf.pipeline.jobs.video:VideoJob"}
 
 
 def _job(kind: str) -> type[Job[Any]]:

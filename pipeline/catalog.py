@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ormf.pipeline.exports.options import ExportOptions
-from ormf.pipeline.images.options import DenoiseOptions
-from ormf.pipeline.networks.options import LearnOptions, ReconstructOptions, ScoreOptions
+from ormf.pipeline.jobs.images.options import DenoiseOptions
+from ormf.pipeline.jobs.networks.options import LearnOptions, ReconstructOptions, ScoreOptions
 from ormf.pipeline.options import FactorizeOptions, NoOptions, SeparateOptions, StoreOptions, VerifyOptions
 from ormf.pipeline.report.options import ReportOptions
 
@@ -72,7 +72,7 @@ JOBS = {
             "remove impulse noise from an image, or fill in missing pixels",
             {"image": "grey or colour, 8 or 16 bit", "output": "the restored image, such as out.png"},
             DenoiseOptions,
-            "ormf.pipeline.images:denoise",
+            "ormf.pipeline.jobs.images.denoising:denoise",
         ),
         Entry(
             "network learn",
@@ -104,13 +104,13 @@ _RESULT = {"result": "a result store"}
 TOOLS = {
     entry.name: entry
     for entry in (
-        Entry("info", "say what a result holds", _RESULT, NoOptions, "ormf.pipeline.info:describe"),
+        Entry("info", "say what a result holds", _RESULT, NoOptions, "ormf.pipeline.store.info:describe"),
         Entry(
             "verify",
             "check every chunk of a result, and some samples against the input",
             _RESULT,
             VerifyOptions,
-            "ormf.pipeline.verification:verify",
+            "ormf.pipeline.store.verification:verify",
         ),
         Entry(
             "report",

@@ -27,7 +27,7 @@ def free_port():
 @pytest.fixture
 def commit_often(monkeypatch):
     """A commit after every minibatch."""
-    monkeypatch.setattr("ormf.pipeline.loop.COMMIT_SECONDS", 0)
+    monkeypatch.setattr("ormf.pipeline.engine.loop.COMMIT_SECONDS", 0)
 
 
 @pytest.fixture(autouse=True)

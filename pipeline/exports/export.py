@@ -21,7 +21,7 @@ from ormf.pipeline.exports.options import PICTURES, TABLES, ExportOptions
 from ormf.pipeline.output_files import Location, checked_output
 from ormf.pipeline.report.stored import Stored
 from ormf.pipeline.report.summary import unfinished
-from ormf.pipeline.verification import input_of
+from ormf.pipeline.store.verification import input_of
 
 _FOLDER = ""
 _DEFAULTS = {".mp4": "foreground", _FOLDER: "mask", ".csv": "scores", ".parquet": "scores"}

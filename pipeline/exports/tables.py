@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ormf.pipeline.overlap import batches
+from ormf.pipeline.engine.overlap import batches
 from ormf.pipeline.report.stored import Stored
 
 Columns = dict[str, np.ndarray]

@@ -20,7 +20,7 @@ from ormf.pipeline.report.stored import Stored, as_labels
 from ormf.pipeline.report.style import Chart
 from ormf.pipeline.report.templates import render
 from ormf.pipeline.report.views import View
-from ormf.pipeline.verification import input_of
+from ormf.pipeline.store.verification import input_of
 
 _MARK = b'<meta name="generator" content="ormf report">'
 _MOST_UNUSUAL = 50

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ormf.pipeline.figures import drift
-from ormf.pipeline.overlap import batches
+from ormf.pipeline.engine.figures import drift
+from ormf.pipeline.engine.overlap import batches
 from ormf.pipeline.report.stored import Stored
 
 BINS = 1000

@@ -13,13 +13,14 @@ import numpy as np
 import xarray as xr
 
 from ormf.errors import OrmfError
-from ormf.pipeline import continuity, events
+from ormf.pipeline import events
+from ormf.pipeline.engine import continuity
+from ormf.pipeline.engine.overlap import batches
 from ormf.pipeline.output_files import Location
-from ormf.pipeline.overlap import batches
 from ormf.pipeline.sources import Source, open_source
 from ormf.pipeline.store.places import Place, place_of
 from ormf.pipeline.store.record import Record, require_record
-from ormf.pipeline.verification import input_of, mismatched_samples
+from ormf.pipeline.store.verification import input_of, mismatched_samples
 from ormf.video.events import link_events
 
 _BLOCK_VALUES = 2**20

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ormf.pipeline.figures import explained, outlier_share
+from ormf.pipeline.engine.figures import explained, outlier_share
 from ormf.pipeline.report.stored import Stored
 from ormf.pipeline.report.style import percent
 from ormf.video.settings import DEFAULT_RANK

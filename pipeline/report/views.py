@@ -11,8 +11,8 @@ import numpy as np
 
 from ormf.errors import OrmfError
 from ormf.pipeline.report.stored import Stored
-from ormf.pipeline.result import rebuild
 from ormf.pipeline.sources import Source
+from ormf.pipeline.store.result import rebuild
 
 Form = Literal["picture", "map", "motif", "line", "bars"]
 

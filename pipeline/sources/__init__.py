@@ -2,7 +2,7 @@
 
 from ormf.pipeline.sources.base import QUIET_SECONDS, Layout, Part, Source
 from ormf.pipeline.sources.extras import require
-from ormf.pipeline.sources.images import read_image
+from ormf.pipeline.sources.formats.images import read_image
 from ormf.pipeline.sources.opening import open_source
 
 __all__ = ["QUIET_SECONDS", "Layout", "Part", "Source", "open_source", "read_image", "require"]

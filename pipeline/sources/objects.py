@@ -26,7 +26,7 @@ _LABEL = "The input"
 def open_object(data: Any, request: Request) -> Source:
     library = type(data).__module__.partition(".")[0]
     if library == "zarr":
-        from ormf.pipeline.sources.zarr_stores import open_node
+        from ormf.pipeline.sources.formats.zarr_stores import open_node
 
         return open_node(data, _LABEL, request)
     if isinstance(data, pd.DataFrame):
@@ -47,7 +47,7 @@ def open_object(data: Any, request: Request) -> Source:
     if library == "scipy":
         return _sparse(data, request)
     if library == "h5py":
-        from ormf.pipeline.sources.hdf5 import as_field
+        from ormf.pipeline.sources.formats.hdf5 import as_field
 
         return _array(as_field(data), request, {})
     if isinstance(data, np.memmap) and data.mode in ("r", "r+", "w+") and hasattr(mmap, "MADV_DONTNEED"):

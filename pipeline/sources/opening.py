@@ -93,7 +93,7 @@ def _open_file(file: File, known: Part | None, request: Request) -> Source:
         )
     # A file that was opened before fails as a read does, so that it is tried again.
     with (reading if known else opening)(file.label), ExitStack() as resources:
-        source = importlib.import_module(f"ormf.pipeline.sources.{adapter}").open_file(
+        source = importlib.import_module(f"ormf.pipeline.sources.formats.{adapter}").open_file(
             file, request, resources
         )
         source.resources = resources.pop_all()

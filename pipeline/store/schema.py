@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 import xarray as xr
 
-from ormf.pipeline.plan import Plan
+from ormf.pipeline.engine.plan import Plan
 from ormf.pipeline.sources import Layout
 from ormf.pipeline.store.arrays import array_metadata
 

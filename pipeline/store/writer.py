@@ -16,7 +16,7 @@ import numpy as np
 import xarray as xr
 
 from ormf.errors import OrmfError
-from ormf.pipeline.overlap import WriteBehind
+from ormf.pipeline.engine.overlap import WriteBehind
 from ormf.pipeline.store.arrays import Slot, StoredArray
 from ormf.pipeline.store.places import ROOT, UNFINISHED, Place
 from ormf.pipeline.store.record import GROUP, Record

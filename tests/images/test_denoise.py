@@ -8,14 +8,14 @@ from scipy import ndimage
 
 from ormf.errors import OrmfError
 from ormf.pipeline import events, verify
-from ormf.pipeline.images import denoise
+from ormf.pipeline.jobs.images.denoising import denoise
 from ormf.pipeline.sources import read_image
 
 
 @pytest.fixture(autouse=True)
 def _in_a_folder_with_short_learning(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("ormf.pipeline.images.denoising._MINIBATCHES", 4)
+    monkeypatch.setattr("ormf.pipeline.jobs.images.denoising._MINIBATCHES", 4)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from stores import KillAfter, Killed, assert_same_arrays, load, rebuilt, save
 
 from ormf import OrmfError
 from ormf.pipeline import apply, events, factorize, separate
-from ormf.pipeline.cluster import Cluster
+from ormf.pipeline.engine.cluster import Cluster
 from ormf.video.scene import generate_scene
 
 pytestmark = pytest.mark.xdist_group("cluster")
@@ -26,7 +26,7 @@ def cluster():
 @pytest.fixture(params=["narrow", "wide", "larger than a worker"])
 def case(request, tmp_path, monkeypatch):
     """An input, and the low-rank part of a local run on it."""
-    monkeypatch.setattr("ormf.pipeline.cluster.WIDE_FEATURES", 5000)
+    monkeypatch.setattr("ormf.pipeline.engine.cluster.WIDE_FEATURES", 5000)
     if request.param == "larger than a worker":
         share_out = Cluster.share_out
         monkeypatch.setattr(
@@ -34,7 +34,7 @@ def case(request, tmp_path, monkeypatch):
         )
     shape = {"n": 2500, "d": 200} if request.param == "narrow" else {"n": 900, "d": 5000}
     source = save(tmp_path / "in.zarr", plant(**shape, gaps=0.02).data)
-    monkeypatch.setattr("ormf.pipeline.matrix_job._CHUNK_ENTRIES", 1)
+    monkeypatch.setattr("ormf.pipeline.jobs.matrix._CHUNK_ENTRIES", 1)
     factorize(source, tmp_path / "local.zarr")
     return source, load(tmp_path / "local.zarr")
 
@@ -94,7 +94,7 @@ def test_video_is_encoded_on_the_workers(cluster, tmp_path):
 
 
 def test_problems_are_named_before_any_work(cluster, tmp_path, free_port, monkeypatch):
-    monkeypatch.setattr("ormf.pipeline.cluster._CONNECT_SECONDS", 1)
+    monkeypatch.setattr("ormf.pipeline.engine.cluster._CONNECT_SECONDS", 1)
     data, output = np.ones((20, 5), np.float32), tmp_path / "out.zarr"
     with pytest.raises(OrmfError, match="No dask scheduler answers"):
         factorize(save(tmp_path / "in.zarr", data), output, cluster=f"tcp://127.0.0.1:{free_port()}")

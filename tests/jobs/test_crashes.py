@@ -69,7 +69,7 @@ class Nights(RuleBasedStateMachine):
     def night(self, more, deaths, reencode):
         self.length = max(self.length + more, 100)
         data, options = TRUTH.data[: self.length], OPTIONS | {"reencode": reencode}
-        with patch("ormf.pipeline.loop.COMMIT_SECONDS", 0):
+        with patch("ormf.pipeline.engine.loop.COMMIT_SECONDS", 0):
             for number in deaths:
                 with suppress(OSError), dying_at_write(number, disk_full()):
                     factorize(data, self.output, **options)

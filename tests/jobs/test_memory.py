@@ -9,7 +9,7 @@ from planted import plant
 
 from ormf import OrmfError
 from ormf.pipeline import factorize
-from ormf.pipeline.overlap import batches, read_ahead
+from ormf.pipeline.engine.overlap import batches, read_ahead
 from ormf.recycling import Recycler
 
 MEASURE = """

@@ -31,7 +31,7 @@ def read(path):
 @pytest.fixture(autouse=True)
 def _in_a_folder_with_short_learning(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("ormf.pipeline.networks.jobs._MINIBATCHES", 6)
+    monkeypatch.setattr("ormf.pipeline.jobs.networks.jobs._MINIBATCHES", 6)
 
 
 @pytest.fixture
@@ -181,5 +181,5 @@ def test_a_failed_write_keeps_the_earlier_file(tmp_path):
 
 
 def test_the_options_load_no_library():
-    script = "import sys, ormf.pipeline.images.options, ormf.pipeline.networks.options; print(*sys.modules)"
+    script = "import sys, ormf.pipeline.jobs.images.options, ormf.pipeline.jobs.networks.options; print(*sys.modules)"
     assert "numpy" not in subprocess.check_output([sys.executable, "-c", script], text=True).split()

@@ -7,7 +7,7 @@ import scipy.io
 from scipy import sparse
 
 from ormf.errors import OrmfError
-from ormf.pipeline.networks.reading import read_network
+from ormf.pipeline.jobs.networks.reading import read_network
 
 NUMBERS = [("1", "2"), ("2", "3"), ("1", "3"), ("3", "10")]
 NAMES = [("Ann", "Bob"), ("Bob", "NA"), ("Ann", "NA"), ("NA", "Zoë")]

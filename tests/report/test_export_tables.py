@@ -7,9 +7,10 @@ import xarray as xr
 from report.report_data import HOSTILE
 
 from ormf.errors import OrmfError
-from ormf.pipeline import factorize, matrix_job, open_result
+from ormf.pipeline import factorize, open_result
 from ormf.pipeline.exports import tables
 from ormf.pipeline.exports.export import export
+from ormf.pipeline.jobs import matrix as matrix_job
 from ormf.pipeline.report import stored
 
 

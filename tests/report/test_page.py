@@ -12,7 +12,7 @@ from report.report_data import HOSTILE, drawn_words
 
 from ormf.errors import OrmfError
 from ormf.pipeline import apply, denoise, factorize
-from ormf.pipeline.networks.jobs import learn
+from ormf.pipeline.jobs.networks.jobs import learn
 from ormf.pipeline.report.page import write_report
 from ormf.pipeline.report.pictures import save_panels
 

@@ -8,7 +8,8 @@ from PIL import Image, ImageOps
 from sources.source_checks import check, refused
 
 from ormf.errors import OrmfError
-from ormf.pipeline.sources import images, open_source, read_image
+from ormf.pipeline.sources import open_source, read_image
+from ormf.pipeline.sources.formats import images
 
 DEEP = np.random.default_rng(3).integers(0, 2**16, (12, 7, 9, 4), dtype=np.uint16)
 FRAMES = (DEEP >> 8).astype(np.uint8)

@@ -3,7 +3,8 @@ import pandas as pd
 import pytest
 from sources.source_checks import check, refused
 
-from ormf.pipeline.sources import csv_files, open_source
+from ormf.pipeline.sources import open_source
+from ormf.pipeline.sources.formats import csv_files
 
 X = np.round(np.random.default_rng(4).normal(size=(30, 3)) * 900, 2)
 X[4, 1] = X[0, 2] = np.nan

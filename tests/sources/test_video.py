@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from sources.source_checks import age, check, coords, refused, values
 
-from ormf.pipeline.sources import QUIET_SECONDS, open_source, video
+from ormf.pipeline.sources import QUIET_SECONDS, open_source
+from ormf.pipeline.sources.formats import video
 
 
 def numbered(number, size=(32, 64)):

@@ -8,10 +8,12 @@ import xarray as xr
 from PIL import Image
 
 from ormf.errors import OrmfError
-from ormf.pipeline import apply, events, loop, open_result, separate, verify, video_job
+from ormf.pipeline import apply, events, open_result, separate, verify
+from ormf.pipeline.engine import loop
+from ormf.pipeline.jobs import video as video_job
+from ormf.pipeline.jobs.video import VideoJob
 from ormf.pipeline.options import SeparateOptions
 from ormf.pipeline.sources import open_source
-from ormf.pipeline.video_job import VideoJob
 from ormf.video.events import link_events
 from ormf.video.scene import generate_scene
 

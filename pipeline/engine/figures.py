@@ -1,0 +1,138 @@
+"""What a run found: its figures, whether they are out of the ordinary, and the same in words."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ormf.pipeline.store.places import Place
+from ormf.pipeline.store.record import Record
+
+if TYPE_CHECKING:
+    from ormf.pipeline.engine.job import Encoded
+
+_UNUSUAL_SAMPLES = 5
+_RUNS_KEPT = 30
+_DRIFT_SAMPLES = 1024
+# A figure is out of the ordinary when it is past both its floor and this multiple of earlier runs' median.
+_ALERT_FACTOR = 3.0
+_ALERT_FLOORS = {"top_score": 3.0, "drift": 0.02}
+
+
+def begin_run(record: Record) -> None:
+    position = record.position
+    record.run = {"first": position.encoded, "versions": position.versions, "totals": {}, "unusual": []}
+
+
+def _add(totals: dict[str, float], more: dict[str, float]) -> None:
+    for name, value in more.items():
+        totals[name] = totals.get(name, 0.0) + float(value)
+
+
+def add_encoded(record: Record, encoded: Encoded, again: bool) -> None:
+    if again:
+        _add(record.run.setdefault("reencoded_totals", {}), encoded.totals)
+        return
+    _add(record.totals, encoded.totals)
+    _add(record.run["totals"], encoded.totals)
+    scores = np.nan_to_num(encoded.values["outlier_score"].ravel())
+    highest = np.argsort(-scores, kind="stable")[:_UNUSUAL_SAMPLES].tolist()
+    candidates = record.run["unusual"] + [[encoded.start + i, float(scores[i])] for i in highest]
+    record.run["unusual"] = sorted(candidates, key=lambda each: -each[1])[:_UNUSUAL_SAMPLES]
+
+
+def outlier_share(totals: dict[str, float]) -> float:
+    return totals.get("outliers", 0.0) / max(totals.get("observed", 0.0), 1)
+
+
+def explained(totals: dict[str, float]) -> float | None:
+    """The share of the sum of squares that the low-rank part accounts for, leaving the outliers out."""
+    return 1 - totals["unexplained"] / totals["energy"] if totals.get("energy") else None
+
+
+def drift(place: Place, record: Record, old: int, new: int, codes: np.ndarray) -> float:
+    """The relative size of the part of `codes` @ version `old` that version `new` cannot express."""
+    history = record.array(place, "dictionary_history")
+    rank, values = history.shape[1], history.open()
+    gram = np.zeros((2 * rank, 2 * rank))
+    width, step = (history.shape[2], history.chunks[2]) if len(history.shape) > 2 else (1, 1)
+    step = max(min(step, 2**21 * width // int(np.prod(history.shape[1:]))), 1)
+    for start in range(0, width, step):
+        where = (slice(None), slice(start, start + step))[: len(history.shape) - 1]
+        both = np.vstack(
+            [values[(version, *where)].reshape(rank, -1) for version in (old, new)], dtype=np.float64
+        )
+        gram += both @ both.T
+    own, cross = gram[:rank, :rank], gram[:rank, rank:]
+    lost = own - cross @ np.linalg.pinv(gram[rank:, rank:], rcond=1e-10, hermitian=True) @ cross.T
+    moments = codes.T.astype(np.float64) @ codes
+    return float(np.sqrt(max(np.sum(moments * lost), 0) / (np.sum(moments * own) or 1)))
+
+
+def _run_drift(place: Place, record: Record, line: int) -> float | None:
+    old, new, stop = record.run["versions"] - 1, record.position.versions - 1, record.run["first"] // line
+    if old < 0 or old == new or not stop:
+        return None
+    rows = slice(max(stop - max(_DRIFT_SAMPLES // line, 1), 0), stop)
+    codes, versions = (record.array(place, name).open()[rows] for name in ("codes", "dictionary_version"))
+    return drift(place, record, old, new, codes[versions == old]) if (versions == old).any() else None
+
+
+def end_run(place: Place, record: Record, line: int) -> dict[str, Any]:
+    """Move the run from `record.run` to `record.runs`, and return its figures."""
+    run = record.run
+    found: dict[str, Any] = {
+        "new_samples": record.position.encoded - run["first"],
+        "outlier_share": outlier_share(run["totals"]),
+        "infinite": int(run["totals"].get("infinite", 0)),
+        "unusual": run["unusual"],
+        "top_score": run["unusual"][0][1] if run["unusual"] else None,
+        "drift": _run_drift(place, record, line),
+    }
+    found["alerts"] = []
+    for name, floor in _ALERT_FLOORS.items():
+        earlier = [each[name] for each in record.runs if each[name] is not None]
+        usual = float(np.median(earlier)) if earlier else 0.0
+        if record.runs and (found[name] or 0) > max(floor, _ALERT_FACTOR * usual):
+            label = "the highest outlier score" if name == "top_score" else "the dictionary's drift"
+            found["alerts"].append(
+                f"{label} is {found[name]:.3g}" + (f", and usually {usual:.3g}" if earlier else "")
+            )
+    if found["new_samples"]:
+        record.runs = [*record.runs, found][-_RUNS_KEPT:]
+    record.run = {}
+    return found
+
+
+def shape_text(sizes: dict[str, int]) -> str:
+    return "(" + ", ".join(f"{name}: {size}" for name, size in sizes.items()) + ")"
+
+
+def describe_store(record: Record) -> dict[str, str]:
+    position, share = record.position, explained(record.totals)
+    facts = {"Samples": f"{position.encoded:,}, each of shape {shape_text(dict(record.input['features']))}"}
+    if position.encoded < position.target or position.reencoded is not None:
+        facts["Unfinished"] = (
+            f"{position.learned:,} of {position.target:,} learned; run the job again to go on"
+        )
+    if record.arrays:
+        facts["Dictionary"] = (
+            f"{record.arrays['codes']['shape'][-1]} atoms, in {position.versions:,} version(s)"
+        )
+    if share is not None:
+        facts["Explained"] = f"{share:.2%} of the sum of squares, outliers aside"
+    return facts | {"Outliers": f"{outlier_share(record.totals):.2%} of entries"}
+
+
+def describe_run(record: Record, found: dict[str, Any], labels: list[str]) -> dict[str, str]:
+    facts = {"New samples": f"{found['new_samples']:,}"}
+    if 0 < found["new_samples"] < record.position.encoded:
+        facts["New samples"] += f", with {found['outlier_share']:.2%} outliers"
+    facts |= describe_store(record)
+    if found["unusual"]:
+        pairs = zip(labels, found["unusual"], strict=True)
+        facts["Most unusual"] = ", ".join(f"{label} (score {score:.3g})" for label, (_, score) in pairs)
+    if found["drift"] is not None:
+        facts["Drift"] = f"{found['drift']:.2%} of the low-rank part since the last run"
+    return facts

@@ -1,0 +1,125 @@
+"""What the loop asks of a kind of data: how to learn from it, and how to encode it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+
+from ormf.pipeline.engine.overlap import Range, WriteBehind, read_ahead
+from ormf.pipeline.engine.plan import Cost, Plan
+from ormf.pipeline.options import StoreOptions
+from ormf.pipeline.sources import Source
+from ormf.pipeline.store.arrays import Slot
+from ormf.pipeline.store.schema import Variable
+from ormf.pipeline.store.states import StateFolder
+
+OptionsT = TypeVar("OptionsT", bound=StoreOptions)
+
+
+@dataclass(frozen=True)
+class Learned:
+    stop: int
+    """The samples before this one have been learned."""
+    ends_segment: bool
+    """The dictionary is frozen, and the samples since the last segment are to be encoded under it."""
+    loss: float = np.nan
+    outlier_share: float = np.nan
+    dictionary_change: float = np.nan
+
+
+@dataclass(frozen=True)
+class Encoded:
+    start: int
+    stop: int
+    values: dict[str, np.ndarray]
+    """`codes`, `outlier_score`, `outliers` and the job's own variables, with a sample in each row."""
+    totals: dict[str, float] = field(default_factory=dict)
+    """Sums over these samples: `observed` entries, `outliers` and `infinite` ones among all, and over
+    entries that are not outliers, the squared residual (`unexplained`) and squared value (`energy`)."""
+
+
+class Job(ABC, Generic[OptionsT]):
+    """The loop calls `learn` until a segment ends, encodes that segment, and so on to the end of the input.
+
+    It may commit after any step, and another process may then go on from what `save` wrote. The result must
+    be the same to the bit. On a cluster, each worker has a job of its own that only loads and encodes.
+    """
+
+    kind: ClassVar[str]
+    options_type: ClassVar[type[StoreOptions]]
+    plan: Plan
+    """Set by the loop before any work."""
+    known_rank: int | None = None
+    """The rank of the dictionary that the job will load, if it will. Set before `cost` is asked."""
+
+    def __init__(self, source: Source, options: OptionsT) -> None:
+        """Refuse here an input or an option that the job cannot take."""
+        self.source, self.options = source, options
+        self.state: dict[str, np.ndarray] = {}
+        """Empty until something has been learned."""
+
+    @abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """The options that shape the result, by name, as JSON values. A later run must give the same."""
+
+    @abstractmethod
+    def plans(self) -> Iterable[Plan]:
+        """Ways to run, the best first. The loop takes the first that fits the budget."""
+
+    @abstractmethod
+    def cost(self, plan: Plan) -> Cost:
+        """Count `plan.prefetch + 1` minibatches read, and two encoded: one is written while the next is made."""
+
+    @abstractmethod
+    def learn(self, start: int, stop: int) -> Generator[Learned]:
+        """Learn on from sample `start` until a segment ends, at `stop` at the latest. Read nothing past `stop`."""
+
+    @property
+    @abstractmethod
+    def rank(self) -> int:
+        """Asked once something has been learned or loaded."""
+
+    @abstractmethod
+    def write_version(self, slots: dict[str, Slot], behind: WriteBehind) -> None:
+        """Write `dictionary_history`, and the job's other variables along `version`, for the segment just ended.
+
+        An array that will never change may be left to `behind`."""
+
+    @abstractmethod
+    def encode(self, start: int, stop: int, batch: Any) -> Encoded:
+        """Encode what `read` gave, under the dictionary as it was last frozen. This changes no state."""
+
+    def read(self, start: int, stop: int, limit: int) -> Any:
+        """What `encode` needs of the input, up to sample `limit`. It runs ahead, on another thread."""
+        return self.source.read(start, stop)
+
+    def variables(self) -> dict[str, Variable]:
+        """What the job stores besides the usual variables, or in their place."""
+        return {}
+
+    def details(self) -> dict[str, Any]:
+        """JSON values for the store's attributes, such as the evidence for the rank."""
+        return {}
+
+    def save(self, folder: StateFolder) -> None:
+        folder.write("state", self.state)
+
+    def load(self, folder: StateFolder) -> None:
+        self.state = folder.read("state")
+
+    def encode_ranges(
+        self, ranges: Iterable[Range], limit: int, slot: Callable[[str, int], Slot]
+    ) -> Iterator[Encoded]:
+        """A job that writes a variable itself, through `slot(name, first sample)`, leaves it out of `values`."""
+        with closing(read_ahead(partial(self.read, limit=limit), ranges, self.plan.prefetch)) as reads:
+            for each, batch in reads:
+                yield self.encode(*each, batch)
+
+    def close(self) -> None:
+        """Release what the job holds outside this process."""

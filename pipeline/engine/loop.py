@@ -1,0 +1,169 @@
+"""The one loop: learn a segment, freeze its dictionary, encode it, and commit every so often."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from ormf.pipeline import events
+from ormf.pipeline.engine import continuity, figures
+from ormf.pipeline.engine.job import Encoded, Job, Learned
+from ormf.pipeline.engine.overlap import Range, batches
+from ormf.pipeline.sources import Part
+from ormf.pipeline.store.states import StateFolder
+from ormf.pipeline.store.writer import Writer
+
+COMMIT_SECONDS = 10.0
+"""The work that a kill can cost. Commits that take long themselves are spaced further apart."""
+
+_COORDINATE_ROWS = 2**18
+
+Encoder = Callable[["Loop", Iterable[Range]], Iterator[Encoded]]
+
+
+def encode_here(loop: Loop, ranges: Iterable[Range]) -> Iterator[Encoded]:
+    return loop.job.encode_ranges(ranges, loop.position.target, loop.writer.slot)
+
+
+class Loop:
+    def __init__(self, job: Job[Any], writer: Writer, encoder: Encoder, model: StateFolder | None) -> None:
+        """With a `model`, that state is taken as it is and nothing is learned."""
+        self.job, self.writer, self.encoder, self.model = job, writer, encoder, model
+        self.record, self.position = writer.record, writer.record.position
+        self.parts: tuple[Part, ...] = ()
+        """The input's files, where they have changed since the last commit."""
+        self._is_saved = True
+        self._deadline, self._commit_seconds = 0.0, 0.0
+        self._with_coordinates = self.position.encoded
+        if self.position.state:
+            job.load(StateFolder(writer.place, self.position.state))
+
+    @property
+    def is_done(self) -> bool:
+        return self.position.encoded == self.position.target and self.position.reencoded is None
+
+    def advance(self) -> None:
+        """One stretch of work, and its commit."""
+        position = self.position
+        self._deadline = time.monotonic() + max(COMMIT_SECONDS, COMMIT_SECONDS and 25 * self._commit_seconds)
+        while not self.is_done:
+            if position.encoded < position.frozen:
+                self._encode(position.encoded, position.frozen)
+            elif position.frozen < position.target:
+                self._learn()
+            else:
+                self._encode(position.reencoded or 0, position.encoded, again=True)
+            if self._is_time_to_commit():
+                break
+        began = time.monotonic()
+        self.commit()
+        self._commit_seconds = time.monotonic() - began
+
+    def _is_time_to_commit(self) -> bool:
+        return time.monotonic() >= self._deadline or events.stop_requested.is_set()
+
+    def _adopt_model(self, model: StateFolder) -> Generator[Learned]:
+        self.job.load(model)
+        yield Learned(self.position.target, True)
+
+    def _learn(self) -> None:
+        position, job = self.position, self.job
+        if self.model and self.record.details.get("model_state") == self.model.name:
+            position.learned = position.frozen = position.target
+            return
+        steps = self._adopt_model(self.model) if self.model else job.learn(position.learned, position.target)
+        with closing(steps):
+            for step in steps:
+                if (
+                    not self.record.arrays
+                ):  # nothing is written or discarded until the job has shown it can learn
+                    self.writer.create(job.rank)
+                position.learned, self._is_saved = step.stop, False
+                if not self.model:
+                    self._record_curves(step)
+                if step.ends_segment:
+                    self._freeze()
+                self._report("learning")
+                if step.ends_segment or self._is_time_to_commit():
+                    return
+
+    def _record_curves(self, step: Learned) -> None:
+        curves = {name: getattr(step, name) for name in ("loss", "outlier_share", "dictionary_change")}
+        values = {
+            name: np.array([value]) for name, value in (curves | {"learned_samples": step.stop}).items()
+        }
+        self.writer.append(self.position.minibatches, values)
+        self.position.minibatches += 1
+
+    def _freeze(self) -> None:
+        position, variables = self.position, self.writer.schema.variables
+        names = [name for name, variable in variables.items() if variable.along == "version"]
+        self.job.write_version(
+            {name: self.writer.slot(name, position.versions) for name in names}, self.writer.versions_behind
+        )
+        position.versions += 1
+        position.frozen = position.learned
+        self.record.details |= self.job.details() | ({"model_state": self.model.name} if self.model else {})
+
+    def _encode(self, start: int, stop: int, again: bool = False) -> None:
+        position, writer = self.position, self.writer
+
+        def ranges() -> Iterator[Range]:
+            """They end when it is time to commit, and those that are under way are then finished."""
+            for each in batches(start, stop, self.job.plan.batch):
+                yield each
+                if self._is_time_to_commit():
+                    return
+
+        for encoded in self.encoder(self, ranges()):
+            version = np.full(encoded.stop - encoded.start, position.versions - 1, np.int32)
+            writer.append(encoded.start, encoded.values | {"dictionary_version": version})
+            figures.add_encoded(self.record, encoded, again)
+            if again:
+                position.reencoded = encoded.stop
+            else:
+                position.encoded = encoded.stop
+            self._report("encoding")
+            del encoded
+        if again and position.reencoded == stop:
+            writer.switch_to_reencoded()
+            position.oldest_version = position.versions - 1
+            self.record.totals = self.record.run.pop("reencoded_totals")
+
+    def _report(self, phase: str) -> None:
+        position, first = self.position, self.record.run["first"]
+        if position.reencoded is not None:
+            events.progress("encoding again", position.reencoded or 0, position.target)
+        else:  # learning and encoding each count for half
+            done = (position.learned + position.encoded) // 2
+            events.progress(phase, done - first, position.target - first)
+
+    def saved_state(self) -> StateFolder:
+        """The job's present state, in the store."""
+        position = self.position
+        if not self._is_saved:
+            folder = self.writer.new_state()
+            self.job.save(folder)
+            position.state, self._is_saved = folder.name, True
+            if position.learned == position.frozen:
+                position.frozen_state = folder.name
+        assert position.state is not None
+        return StateFolder(self.writer.place, position.state)
+
+    def commit(self) -> None:
+        line = self.job.source.layout.line
+        for start, stop in batches(
+            self._with_coordinates // line, self.position.encoded // line, _COORDINATE_ROWS
+        ):
+            self.writer.append_coordinates(start, self.job.source.sample_coords(start, stop))
+        self._with_coordinates = self.position.encoded
+        if self.parts:
+            folder = self.writer.new_state()
+            continuity.save_parts(folder, self.parts)
+            self.record.input["parts"], self.parts = folder.name, ()
+        self.saved_state()
+        self.writer.commit()
