@@ -12,19 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from ormf.kernels.compiling import kernel, leaf
 from ormf.kernels.reference import LARGEST_SCORE
 from ormf.kernels.threads import run_ranges
-from ormf.kernels.tiles import (
-    TILE_ROWS,
-    TILE_WIDTH,
-    add_dots,
-    kernel,
-    leaf,
-    load,
-    new_tile,
-    padded,
-    subtract_product,
-)
+from ormf.kernels.tiles import TILE_ROWS, TILE_WIDTH, add_dots, load, new_tile, padded, subtract_product
 
 _SPAN = 64 * TILE_WIDTH
 _GROUP = 4 * TILE_ROWS  # samples that share one copy of a block of atoms

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from ormf.kernels.compiling import kernel, leaf
 from ormf.kernels.threads import run_ranges
-from ormf.kernels.tiles import kernel, leaf
 
 # Relative damping. It keeps a direction that the data says nothing about where it started.
 _DAMPING = 1e-6

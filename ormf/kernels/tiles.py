@@ -2,35 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
-from llvmlite import binding as llvm
-from numba import njit
 
-# From version 18, LLVM checks for overlap once for a whole nest of loops. Rows of one array then seem to
-# overlap, and the loop runs its scalar copy, up to seven times slower.
-if llvm.llvm_version_info[0] >= 18:
-    llvm.set_option("", "--hoist-runtime-checks=false")
+from ormf.kernels.compiling import kernel, leaf
 
 # 16 samples × 256 features of float32 is 16 kB, so a tile and the atoms over it stay in the L1 cache.
 TILE_ROWS = 16
 TILE_WIDTH = 256
-
-_OPTIONS: dict[str, Any] = {
-    "nogil": True,
-    "cache": True,
-    "error_model": "numpy",
-    "no_cfunc_wrapper": True,
-    # Every flag but the two that assume away NaN and infinity, which mark gaps.
-    "fastmath": {"contract", "reassoc", "arcp", "nsz"},
-    # Otherwise the run that compiles a kernel calls another copy of it than later runs do, and rounds otherwise.
-    "forceinline": True,
-}
-kernel = njit(**_OPTIONS)
-_LEAF_OPTIONS: dict[str, Any] = {"_nrt": False, "no_cpython_wrapper": True}
-leaf = njit(**_OPTIONS, **_LEAF_OPTIONS)
-"""For a kernel that makes no array, and that only kernels call. Its views need no atomic reference counts."""
 
 
 @leaf

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-from numba import njit
 from scipy import sparse
 
 from ormf.errors import OrmfError
+from ormf.kernels.compiling import compiled
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Graph:
         return patterns.reshape(count, size * size)
 
 
-@njit(nogil=True, cache=True)
+@compiled()
 def _fill_patterns(
     starts: np.ndarray, neighbours: np.ndarray, chains: np.ndarray, patterns: np.ndarray
 ) -> None:

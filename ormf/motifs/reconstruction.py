@@ -10,8 +10,8 @@ from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
-from numba import njit
 
+from ormf.kernels.compiling import compiled
 from ormf.kernels.rounds import on_threads
 from ormf.kernels.threads import run_ranges
 from ormf.motifs.coding import BATCH, Motifs
@@ -103,7 +103,7 @@ class Reconstruction:
         return parts
 
 
-@njit(nogil=True, cache=True)
+@compiled()
 def _visits_by_node(chains: np.ndarray, n_nodes: int) -> tuple[np.ndarray, np.ndarray]:
     """For each node in turn, the chains that visit it, each chain once."""
     starts = np.zeros(n_nodes + 2, np.int64)
@@ -123,7 +123,7 @@ def _visits_by_node(chains: np.ndarray, n_nodes: int) -> tuple[np.ndarray, np.nd
     return starts[:-1], visits
 
 
-@njit(nogil=True, cache=True, fastmath={"contract"})
+@compiled(fastmath={"contract"})
 def _average(
     chains: np.ndarray,
     codes: np.ndarray,

@@ -10,8 +10,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 
 import numpy as np
-from numba import njit
 
+from ormf.kernels.compiling import compiled
 from ormf.motifs.graph import Graph
 
 STRETCH = 32
@@ -92,7 +92,7 @@ def walks_along(graph: Graph, edges: np.ndarray, size: int, rng: np.random.Gener
     return chains
 
 
-@njit(nogil=True, cache=True)
+@compiled()
 def _pivot(
     starts: np.ndarray, neighbours: np.ndarray, pivot: int, draws: np.ndarray, chains: np.ndarray
 ) -> None:
@@ -107,7 +107,7 @@ def _pivot(
             chain[j] = neighbours[first + int(draws[i, j] * (last - first))]
 
 
-@njit(nogil=True, cache=True)
+@compiled()
 def _glauber(
     starts: np.ndarray, neighbours: np.ndarray, chain: np.ndarray, draws: np.ndarray, chains: np.ndarray
 ) -> None:

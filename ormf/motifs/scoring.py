@@ -11,8 +11,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
+from ormf.kernels.compiling import compiled
 from ormf.kernels.rounds import on_threads
 from ormf.motifs.coding import BATCH, Motifs
 from ormf.motifs.graph import Graph
@@ -75,7 +75,7 @@ def score_pairs(graph: Graph, motifs: Motifs, pairs: np.ndarray, seed: int = 0) 
     return result
 
 
-@njit(nogil=True, cache=True)
+@compiled()
 def _erase(patterns: np.ndarray, chains: np.ndarray, pairs: np.ndarray) -> None:
     size = chains.shape[1]
     for i in range(len(chains)):
@@ -86,7 +86,7 @@ def _erase(patterns: np.ndarray, chains: np.ndarray, pairs: np.ndarray) -> None:
                         patterns[i, a * size + b] = patterns[i, b * size + a] = 0
 
 
-@njit(nogil=True, cache=True)
+@compiled()
 def _bridge(
     starts: np.ndarray,
     neighbours: np.ndarray,
@@ -133,7 +133,7 @@ def _bridge(
             closing[node] = 0
 
 
-@njit(nogil=True, cache=True)
+@compiled()
 def _choose(options: np.ndarray, weights: np.ndarray, draw: float) -> int:
     total = 0.0
     for option in options:
@@ -145,7 +145,7 @@ def _choose(options: np.ndarray, weights: np.ndarray, draw: float) -> int:
     return chosen
 
 
-@njit(nogil=True, cache=True)
+@compiled()
 def _step(starts: np.ndarray, neighbours: np.ndarray, node: int, u: int, v: int, draw: float) -> int:
     """A random neighbour of `node` in the graph without the edge between u and v."""
     options = neighbours[starts[node] : starts[node + 1]]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import numpy as np
-from numba import njit
+
+from ormf.kernels.compiling import compiled
 
 _SWEEPS = 8  # each size only has to smooth what the size below it could not resolve
 
@@ -22,7 +23,7 @@ def fill_smoothly(image: np.ndarray, holes: np.ndarray) -> None:
     _relax(image, holes, small)
 
 
-@njit(nogil=True, cache=True)
+@compiled()
 def _halve(image: np.ndarray, holes: np.ndarray, small: np.ndarray, small_holes: np.ndarray) -> None:
     height, width, channels = image.shape
     for y in range(small.shape[0]):
@@ -39,7 +40,7 @@ def _halve(image: np.ndarray, holes: np.ndarray, small: np.ndarray, small_holes:
                     small_holes[y, x] = False
 
 
-@njit(nogil=True, cache=True)
+@compiled()
 def _relax(image: np.ndarray, holes: np.ndarray, small: np.ndarray) -> None:
     height, width, channels = image.shape
     for sweep in range(_SWEEPS + 1):

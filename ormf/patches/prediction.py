@@ -12,7 +12,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
+
+from ormf.kernels.compiling import compiled
 
 FAINT = 2.0
 """Contrast, in levels, below which a patch is shrunk rather than scaled to unit length."""
@@ -22,7 +23,7 @@ EVEN_SHARE = 0.05
 """The part of the prior variance that all atoms share equally."""
 
 _LANES = 64  # patches that are solved side by side, so that the innermost loops are vector instructions
-_kernel = njit(nogil=True, cache=True, fastmath=True, error_model="numpy")
+_kernel = compiled(fastmath=True, error_model="numpy")
 
 
 class Prediction(NamedTuple):

@@ -9,8 +9,8 @@ from threading import get_ident
 
 import numpy as np
 
+from ormf.kernels.compiling import kernel
 from ormf.kernels.threads import share_out, thread_count
-from ormf.kernels.tiles import kernel
 from ormf.recycling import Recycler
 from ormf.video import fitting, labelling, noise, regions
 from ormf.video.grid import Grid, read_only, shrink_frames
@@ -34,10 +34,7 @@ def _label(
     kinds: np.ndarray,
     scores: np.ndarray,
 ) -> None:
-    """One call for many frames, since each return to Python waits for the GIL.
-
-    numba's cache does not notice edits to the modules that this calls; touch this file after them.
-    """
+    """One call for many frames, since each return to Python waits for the GIL."""
     evidence, bonds = scratch[0], scratch[1:]
     for i in range(len(pictures)):
         scores[i] = labelling.weigh(pictures[i], backgrounds[i], white, rules, bonds, evidence)

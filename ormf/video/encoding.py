@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ormf.kernels.compiling import kernel, leaf
 from ormf.kernels.threads import run_ranges, share_out
-from ormf.kernels.tiles import add_combination, kernel, leaf, new_tile
+from ormf.kernels.tiles import add_combination, new_tile
 from ormf.learner import CUTOFF
 from ormf.recycling import Recycler
 from ormf.video import regions

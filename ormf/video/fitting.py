@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from ormf.kernels.compiling import kernel
 from ormf.kernels.small import eliminate
-from ormf.kernels.tiles import add_combination, add_dots, kernel, new_tile
+from ormf.kernels.tiles import add_combination, add_dots, new_tile
 from ormf.video.grid import GAP, LARGEST
 
 # Thresholds of Tukey's biweight, in noise levels, for one reweighted step each.

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ormf.kernels.compiling import kernel, leaf
 from ormf.kernels.threads import run_ranges
-from ormf.kernels.tiles import kernel, leaf
 
 STEPS = 8
 """Working values in one grey level. int16 then holds 16 times the range of the first frames."""

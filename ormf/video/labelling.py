@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ormf.kernels.tiles import kernel, leaf
+from ormf.kernels.compiling import kernel, leaf
 from ormf.video.grid import STEPS
 from ormf.video.noise import patch_means
 

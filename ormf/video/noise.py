@@ -10,7 +10,7 @@ from __future__ import annotations
 import numpy as np
 from scipy import ndimage
 
-from ormf.kernels.tiles import kernel
+from ormf.kernels.compiling import kernel
 from ormf.video.grid import STEPS
 
 PAIRS = ((0, 0), (0, 1), (0, 2), (1, 1), (1, 2), (2, 2))

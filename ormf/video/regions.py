@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ormf.kernels.tiles import kernel, leaf
+from ormf.kernels.compiling import kernel, leaf
 from ormf.video.grid import STEPS
 
 SPECK, SWAY, LIGHT, GHOST, DOUBTFUL, OBJECT = 1, 2, 3, 4, 5, 6
