@@ -1,6 +1,6 @@
 """Jobs from files to stores, in this process. `ormf.flows` runs the same jobs under Prefect."""
 
-from importlib import import_module
+import pkgutil
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -11,21 +11,16 @@ if TYPE_CHECKING:
     from ormf.pipeline.store.result import open_result
     from ormf.pipeline.store.verification import verify
 
-# Imported on demand, so that `ormf --help` is quick. A module of one of these names would hide the function.
-_HOMES = {
-    "apply": "api",
-    "denoise": "jobs.images.denoising",
-    "export": "exports.export",
-    "factorize": "api",
-    "open_result": "store.result",
-    "separate": "api",
-    "verify": "store.verification",
-    "write_report": "report.page",
-}
 __all__ = ["apply", "denoise", "export", "factorize", "open_result", "separate", "verify", "write_report"]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    # Imported on demand, so that `ormf --help` is quick. A module of one of these names would hide the function.
+    if name in __all__:
+        from ormf.pipeline.catalog import JOBS, TOOLS
+
+        targets = [entry.target for entry in (JOBS | TOOLS).values()]
+        for target in [*targets, "ormf.pipeline.store.result:open_result"]:
+            if target.endswith(f":{name}"):
+                return pkgutil.resolve_name(target)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""The jobs. The command line, the Prefect flows and job files are all made from this list."""
+"""The jobs. The Python functions, the command line, the Prefect flows and job files are all made from this list."""
 
 from __future__ import annotations
 
@@ -24,6 +24,10 @@ class Entry:
     target: str
     """`module:function`. It takes the paths and then the options by keyword, tells `events.progress` how far
     it is, and returns an `events.Outcome`."""
+    kind: str | None = None
+    """Of the store that the engine learns for this job, as its record names it."""
+    learner: str | None = None
+    """`module:class` of the `engine.job.Job` that learns that kind."""
 
     @property
     def identifier(self) -> str:
@@ -49,6 +53,8 @@ JOBS = {
             {"input": _DATA, "output": _STORE},
             FactorizeOptions,
             "ormf.pipeline.api:factorize",
+            kind="matrix",
+            learner="ormf.pipeline.jobs.matrix:MatrixJob",
         ),
         Entry(
             "separate",
@@ -59,6 +65,8 @@ JOBS = {
             },
             SeparateOptions,
             "ormf.pipeline.api:separate",
+            kind="video",
+            learner="ormf.pipeline.jobs.video:VideoJob",
         ),
         Entry(
             "apply",
@@ -79,24 +87,31 @@ JOBS = {
             "learn a dictionary of a network's motifs",
             _GRAPH | {"model": "the result store to write, such as model.zarr"},
             LearnOptions,
-            "ormf.pipeline.networks:learn",
+            "ormf.pipeline.jobs.networks.jobs:learn",
         ),
         Entry(
             "network reconstruct",
             "rebuild a network from a dictionary of motifs",
             _MOTIFS | _GRAPH | {"output": "the kept edges, as CSV: source,target,weight"},
             ReconstructOptions,
-            "ormf.pipeline.networks:reconstruct",
+            "ormf.pipeline.jobs.networks.jobs:reconstruct",
         ),
         Entry(
             "network score",
             "score pairs of nodes, to find missing edges or suspicious ones",
             _MOTIFS | _GRAPH | {"pairs": "CSV: source,target", "output": "CSV: source,target,score"},
             ScoreOptions,
-            "ormf.pipeline.networks:score",
+            "ormf.pipeline.jobs.networks.jobs:score",
         ),
     )
 }
+
+
+def job_type(kind: str) -> Any:
+    """The `engine.job.Job` class for a kind of store, or None where the engine does not run that kind."""
+    learners = {entry.kind: entry.learner for entry in JOBS.values()}
+    return pkgutil.resolve_name(learner) if (learner := learners.get(kind)) else None
+
 
 _RESULT = {"result": "a result store"}
 
@@ -121,8 +136,9 @@ TOOLS = {
         ),
         Entry(
             "export",
-            "write a result as a video, as frames or as a table",
-            _RESULT | {"output": "an .mp4, .csv or .parquet file, or a folder for PNG frames"},
+            "write part of a result for other programs",
+            _RESULT
+            | {"output": "such as events.csv, tracks.csv, overlay.mp4, clips/, background.png or cleaned.nc"},
             ExportOptions,
             "ormf.pipeline.exports.export:export",
         ),

@@ -57,11 +57,11 @@ import numba, numpy as np
 def checks():
     @numba.njit
     def add(a, b):
-        for i in range(a.shape[0]):
+        for i in range(len(a)):
             for j in range(a.shape[1]):
                 a[i, j] += b[i, j]
     add(np.ones((2, 2)), np.ones((2, 2)))
-    return len(add.inspect_llvm(add.signatures[0]).splitlines())
+    return add.inspect_llvm(add.signatures[0]).count("memcheck")  # LLVM's name for a check of overlap
 
 before = checks()
 from ormf.kernels.tiles import new_tile
