@@ -82,3 +82,8 @@ class SeparateOptions(StoreOptions, LearningOptions):
     roi: str | None = option(
         None, "look only here: X,Y,WIDTH,HEIGHT, or an image that is black elsewhere", "AREA"
     )
+    keep: str = option(
+        "all",
+        "what to store: masks leaves out the outliers and keeps a small background (default: all)",
+        "all|masks",
+    )
