@@ -46,7 +46,7 @@ _ADAPTERS = {suffix: adapter for adapter, suffixes in _SUFFIXES.items() for suff
 def open_source(
     input: Any,
     *,
-    var: str | None = None,
+    var: str | Sequence[str] | None = None,
     sample_dims: Sequence[str] = (),
     known_parts: Sequence[Part] = (),
 ) -> Source:
@@ -57,6 +57,7 @@ def open_source(
     """
     if isinstance(input, Source):
         return input
+    var = (var if var is None or isinstance(var, str) else ",".join(var)) or None
     request = Request(var, (sample_dims,) if isinstance(sample_dims, str) else tuple(map(str, sample_dims)))
     if not isinstance(input, str | os.PathLike):
         from ormf.pipeline.sources.objects import open_object

@@ -220,3 +220,11 @@ def test_spliced_recordings_keep_time_going_forwards(tmp_path):
     first, second = write(tmp_path / "1.ts", range(60)), write(tmp_path / "2.ts", range(60, 120))
     first.write_bytes(first.read_bytes() + second.read_bytes())
     np.testing.assert_allclose(check(first, decoded(first)).found_coords["time"], np.arange(120) / 25)
+
+
+def test_tags_need_not_be_utf_8(tmp_path):
+    path = write(tmp_path / "x.avi", range(5), codec="mpeg4")
+    frames = decoded(path)
+    assert b"Lavf" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"Lavf", b"L\xe4vf"))
+    check(path, frames)

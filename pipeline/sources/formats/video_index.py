@@ -17,6 +17,8 @@ from ormf.pipeline.sources.files import File, UnreadableError
 from ormf.pipeline.sources.threads import THREADS
 
 REFERENCE_FRAMES = 16  # the most that H.264 and HEVC keep
+# Before version 19, PyAV refuses a file whose tags are not UTF-8 unless it is told otherwise.
+ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 _NO_STAMP = -(2**63)
 _TS_PACKET_BYTES = 188, 192, 204  # plain, on Blu-ray and AVCHD, and with error correction
 
@@ -54,11 +56,11 @@ def decode(file: File, threads: int, found: Pass, stamp: int | None = None) -> G
         handle = f"file:{file.path}" if file.is_local else stack.enter_context(file.open())
         # A playlist may pose as a video, and must not make FFmpeg fetch what it lists.
         options = {"protocol_whitelist": "file"}
-        container = stack.enter_context(av.open(handle, mode="r", options=options, metadata_errors="ignore"))
-        stream: Any = container.streams.best("video")
+        container = stack.enter_context(av.open(handle, "r", container_options=options, **ANY_TAGS))
+        stream: Any = max(container.streams.video, key=_worth, default=None)
         if stream is None or stream.codec_context is None:
             raise UnreadableError(f"{file.label} holds no video that can be decoded; give a video file")
-        stream.thread_type, stream.thread_count = "AUTO", threads
+        stream.codec_context.thread_type, stream.codec_context.thread_count = "AUTO", threads
         found.tick, found.rate = float(stream.time_base), float(stream.guessed_rate or 25)
         found.claimed_frames = stream.frames
         found.claimed_end = ((container.duration or 0) + min(container.start_time or 0, 0)) / av.time_base
@@ -91,6 +93,13 @@ def decode(file: File, threads: int, found: Pass, stamp: int | None = None) -> G
             yield from frames
             if packet is None:
                 return
+
+
+def _worth(stream: Any) -> tuple[bool, int]:
+    """The main picture is the largest that is not cover art."""
+    codec = stream.codec_context
+    is_cover = av.stream.Disposition.attached_pic in stream.disposition
+    return not is_cover, codec.width * codec.height if codec else 0
 
 
 def stamp_of(frame: Any) -> int:
