@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from fnmatch import fnmatch
@@ -15,16 +14,14 @@ from typing import Any
 from ormf.errors import OrmfError
 from ormf.kernels.threads import serial_blas
 from ormf.pipeline.events import Outcome
-from ormf.pipeline.exports import movies, table_files, tables
+from ormf.pipeline.exports import movies, naming, table_files, tables
 from ormf.pipeline.exports.frames import Frames
-from ormf.pipeline.exports.options import PICTURES, TABLES, ExportOptions
+from ormf.pipeline.exports.options import FOLDER, TABLE, ExportOptions
 from ormf.pipeline.output_files import Location, checked_output
 from ormf.pipeline.report.stored import Stored
 from ormf.pipeline.report.summary import unfinished
 from ormf.pipeline.store.verification import input_of
 
-_FOLDER = ""
-_DEFAULTS = {".mp4": "foreground", _FOLDER: "mask", ".csv": "scores", ".parquet": "scores"}
 _MOST_OUTLIERS = 5_000_000
 _RATES = 0.01, 1000
 
@@ -36,39 +33,14 @@ def export(result: Location, output: Location, **options: Any) -> Outcome:
         raise OrmfError(f"--top must be a whole number from 1 to {_MOST_OUTLIERS:,}, not {given.top}.")
     if given.fps is not None and not (isinstance(given.fps, Real) and _RATES[0] <= given.fps <= _RATES[1]):
         raise OrmfError(f"--fps must be a number from {_RATES[0]} to {_RATES[1]}, not {given.fps}.")
-    path = Path(output).expanduser()
-    suffix = _FOLDER if os.fspath(output).endswith(("/", os.sep)) else path.suffix.lower()
-    what = _what(given.what, path, suffix)
+    what, suffix = naming.choose(output, given.what)
     if not stored.n_samples:
         raise OrmfError(f"{stored.place.label} has no encoded samples yet; run its job again until it ends.")
-    write = _export_pictures if what in PICTURES else _export_table
+    write = _export_table if suffix in TABLE else _export_pictures
     with serial_blas():
         path, facts, rows, notes = write(stored, output, suffix, what, given)
     facts = {"Exported": what} | facts
     return Outcome(str(path), facts, {"what": what, "rows": rows}, (*unfinished(stored), *notes))
-
-
-def _what(given: str | None, path: Path, suffix: str) -> str:
-    if suffix not in _DEFAULTS:
-        raise OrmfError(
-            f"Cannot export to {path.name}; end its name in .mp4, .csv or .parquet, or in / for PNG frames."
-        )
-    if given is None:
-        name = re.sub(r"[^a-z]+", "-", f" {path.stem.lower()} ")
-        fitting = TABLES if _DEFAULTS[suffix] in TABLES else PICTURES
-        named = [each for each in fitting if re.search(f"-{each.removesuffix('s')}s?-", name)]
-        named = ["scores"] if named == ["scores", "outliers"] else named
-        if len(named) > 1:
-            raise OrmfError(f"{path.name} names both {named[0]} and {named[1]}; choose one with --what.")
-        return [*named, _DEFAULTS[suffix]][0]
-    typed = re.sub(r"[\s_]+", "-", str(given).strip().lower()).removesuffix("s")
-    what = next((each for each in PICTURES + TABLES if each.removesuffix("s") == typed), None)
-    if what is None:
-        raise OrmfError(f"There is no {given!r} to export; choose from {', '.join(PICTURES + TABLES)}.")
-    if (what in TABLES) != (_DEFAULTS[suffix] in TABLES):
-        remedy = "a .csv or .parquet file" if what in TABLES else "an .mp4 file or a folder"
-        raise OrmfError(f"Cannot write the {what} to {path.name}; name {remedy}.")
-    return what
 
 
 def _checked(stored: Stored, output: Location, is_ours: Callable[[bytes], bool]) -> Path:
@@ -88,7 +60,7 @@ def _export_pictures(
 ) -> _Written:
     if stored.is_drawn or not stored.holds_pictures or stored.line != 1:
         raise OrmfError(f"{stored.place.label} does not hold frames; export its scores, codes or outliers.")
-    if suffix == _FOLDER:
+    if suffix == FOLDER:
         # A file that could be inside the folder stands for it.
         path = _checked(stored, f"{os.fspath(output)}/.frames", lambda head: False).parent
         movies.check_folder(path)
@@ -99,7 +71,7 @@ def _export_pictures(
     facts, notes = {"Frames": f"{stored.n_samples:,}"}, []
     with stored.input() if what == "side-by-side" else nullcontext() as source:
         frames = Frames(stored, what, source)
-        if suffix == _FOLDER:
+        if suffix == FOLDER:
             movies.write_folder(path, frames, what, stored.n_samples)
         else:
             times, rate = movies.timing(stored, given.fps)
@@ -117,8 +89,8 @@ def _export_pictures(
 def _export_table(stored: Stored, output: Location, suffix: str, what: str, given: ExportOptions) -> _Written:
     _checked(stored, output, lambda head: True)
     pieces: Iterator[tables.Columns]
-    if what in ("scores", "codes"):
-        pieces = tables.scores(stored) if what == "scores" else tables.codes(stored)
+    if what in ("scores", "codes", "dictionary"):
+        pieces = getattr(tables, what)(stored)
     else:
         pieces = iter([stored.event_table() if what == "events" else tables.outliers(stored, given.top)])
     first = next(pieces)

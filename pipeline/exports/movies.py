@@ -50,9 +50,9 @@ def timing(stored: Stored, fps: float | None) -> tuple[Iterator[float], float | 
 
 def is_our_movie(path: Path) -> bool:
     try:
-        with path.open("rb") as file, av.open(file, "r", format="mp4", metadata_errors="replace") as movie:
+        with path.open("rb") as file, av.open(file, "r", format="mp4") as movie:
             return movie.metadata.get("comment") == _MARK
-    except av.FFmpegError:
+    except (av.FFmpegError, UnicodeError):
         return False
 
 

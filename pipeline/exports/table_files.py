@@ -17,6 +17,7 @@ from ormf.pipeline.sources.extras import require
 from ormf.pipeline.spreadsheet import as_text
 
 _MARK = b"ormf export"
+_ATOMS = re.compile(rb"(,atom_\d+)+")
 _CSV_CELLS = 2**18
 
 
@@ -42,7 +43,7 @@ def _cells(values: np.ndarray) -> list[Any]:
 def is_our_csv(head: bytes, columns: Columns) -> bool:
     """CSV has no room for a mark, so it takes the very header that we would write, at any rank."""
     header = _csv_rows([map(as_text, columns)])
-    return re.sub(rb"(,atom_\d+)+", b"", head).startswith(re.sub(rb"(,atom_\d+)+", b"", header))
+    return _ATOMS.sub(b",atoms", head).startswith(_ATOMS.sub(b",atoms", header))
 
 
 def write_csv(path: Path, pieces: Iterable[Columns]) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ormf.pipeline import events
 from ormf.pipeline.engine.overlap import batches
 from ormf.pipeline.report.stored import Stored
 
@@ -51,7 +52,23 @@ def codes(stored: Stored) -> Iterator[Columns]:
     for labels, lines in _by_sample(stored, "codes"):
         versions = {"dictionary_version": stored["dictionary_version"][lines].ravel()}
         values = stored["codes"][lines].reshape(-1, stored.rank)
-        yield _joined(labels, versions | {f"atom_{atom}": each for atom, each in enumerate(values.T)})
+        yield _joined(labels, versions | _by_atom(values.T))
+
+
+def _by_atom(values: np.ndarray) -> Columns:
+    return {f"atom_{atom}": each.ravel() for atom, each in enumerate(values)}
+
+
+def dictionary(stored: Stored) -> Iterator[Columns]:
+    """The latest version, with a row for each feature."""
+    width, *others = sizes = tuple(stored.features.values())
+    inner, version = math.prod(others), stored.record.position.versions - 1
+    for start, stop in batches(0, width, max(_MOST_POINTS // (stored.rank * inner), 1)):
+        events.checkpoint("exporting", start * inner, width * inner, "features")
+        atoms = stored["dictionary_history"][version, :, start:stop]
+        steps = np.unravel_index(np.arange(start * inner, stop * inner), sizes)
+        labels = _labels(stored, dict(zip(stored.features, steps, strict=True)))
+        yield _joined(labels, _by_atom(stored.where_observed(atoms, version, (slice(start, stop),))))
 
 
 def outliers(stored: Stored, top: int) -> Columns:

@@ -110,6 +110,12 @@ class Stored:
             yield lines
         events.progress("exporting", self.n_samples, self.n_samples)
 
+    def where_observed(self, values: np.ndarray, version: int, features: tuple[slice, ...]) -> np.ndarray:
+        """NaN where no sample had a value, such as land in a map of the sea."""
+        if "noise_history" not in self:
+            return values
+        return np.where(np.isnan(self["noise_history"][(version, *features)]), np.nan, values)
+
     def first_line_of(self, version: int) -> int:
         """Versions never fall from one sample to the next."""
         versions, rest = self["dictionary_version"], (0,) * (len(self.samples) - 1)

@@ -97,23 +97,16 @@ class View:
         values = np.moveaxis(values, kept, range(len(kept)))
         return values.reshape(values.shape[: len(kept)]).astype(np.float32)
 
-    def _observed(self, values: np.ndarray, version: int) -> np.ndarray:
-        """NaN where no sample had a value, such as land in a map of the sea."""
-        if "noise_history" in self.stored:
-            noise = np.asarray(self.stored["noise_history"][(version, *self._selection)])
-            values = np.where(np.isnan(noise), np.nan, values)
-        return values
-
     def atoms(self, numbers: list[int]) -> list[np.ndarray]:
         version, history = self.stored.record.position.versions - 1, self.stored["dictionary_history"]
         atoms = history.oindex[(version, np.array(numbers), *self._selection)]
-        return [self._arranged(atom) for atom in self._observed(atoms, version)]
+        return [self._arranged(atom) for atom in self.stored.where_observed(atoms, version, self._selection)]
 
     def split(self, sample: int, source: Source | None) -> Split:
         stored, index = self.stored, self.stored.index(sample)
         version, codes = int(stored["dictionary_version"][index]), stored["codes"][index]
         low_rank = rebuild(codes[None], np.array([version]), stored["dictionary_history"], self._selection)
-        low_rank = self._arranged(self._observed(low_rank[0], version))
+        low_rank = self._arranged(stored.where_observed(low_rank[0], version, self._selection))
         outliers = self._arranged(np.asarray(stored["outliers"][(*index, *self.window.values())]))
         thinned = outliers[(slice(None, None, self.step),) * len(self.dims)]
         true = self._read_input(sample, source) if source else None

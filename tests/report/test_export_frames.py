@@ -37,6 +37,14 @@ def test_a_movie_shows_the_truth_at_the_clips_own_times(clip, tmp_path, what):
     assert data.index(b"moov") < data.index(b"mdat")
 
 
+@pytest.mark.parametrize("name", ["foreground.mp4", "events.csv", "dictionary.parquet"])
+def test_an_export_is_repeated_to_the_same_file(clip, tmp_path, name):
+    export(clip[2], tmp_path / name)
+    first = (tmp_path / name).read_bytes()
+    export(clip[2], tmp_path / name)
+    assert (tmp_path / name).read_bytes() == first
+
+
 def test_an_array_is_scaled_and_takes_a_given_rate(field, tmp_path):
     outcome = export(field[1], tmp_path / "background.mp4")
     assert "--fps" in outcome.notes[0] and play(tmp_path / "background.mp4")[2] == pytest.approx(80 / 25)

@@ -8,7 +8,7 @@ from report.report_data import HOSTILE
 
 from ormf.errors import OrmfError
 from ormf.pipeline import factorize, open_result
-from ormf.pipeline.exports import tables
+from ormf.pipeline.exports import naming, tables
 from ormf.pipeline.exports.export import export
 from ormf.pipeline.jobs import matrix as matrix_job
 from ormf.pipeline.report import stored
@@ -30,6 +30,34 @@ def test_codes_and_scores_keep_dates_and_every_digit(field, tmp_path, suffix, mo
     np.testing.assert_array_equal(pd.to_datetime(codes["time"]), field[0]["time"])
     np.testing.assert_array_equal(codes.iloc[:, 2:].astype("float32"), result["codes"])
     np.testing.assert_array_equal(scores["outlier_score"].astype("float32"), result["outlier_score"])
+
+
+def test_the_dictionary_times_the_codes_is_the_data(field, tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "_MOST_POINTS", 100)
+    for name in "dictionary.csv", "dictionary.csv", "codes.csv":
+        export(field[1], tmp_path / name)
+    atoms = read(tmp_path / "dictionary.csv").set_index(["lon", "lat"])
+    data = field[0].to_series().unstack(["lon", "lat"])[atoms.index]
+    product = read(tmp_path / "codes.csv")[atoms.columns].to_numpy() @ atoms.to_numpy().T
+    np.testing.assert_allclose(product[:40], data[:40], atol=0.1)  # land is NaN in both
+
+
+@pytest.mark.parametrize(
+    ("name", "what"),
+    [
+        ("out.csv", "scores"),
+        ("Outlier_Scores.CSV", "scores"),
+        ("2020 atoms.parquet", "dictionary"),
+        ("event.csv", "events"),
+        ("clip1.mp4", "foreground"),
+        ("race-track.mp4", "foreground"),
+        ("road-events-mask.mp4", "mask"),
+        ("clip_masks/", "mask"),
+        ("v1.background/", "background"),
+    ],
+)
+def test_a_name_says_what_is_written(name, what):
+    assert naming.choose(name, None)[0] == what
 
 
 def test_outliers_name_their_place_and_formulas_stay_text(table, tmp_path):
@@ -95,6 +123,10 @@ def test_events_have_frames_times_and_a_box(clip, tmp_path):
         ("out.csv", {"what": "all"}, "choose from"),
         ("out.csv", {"top": 0}, "--top"),
         ("codes and scores.csv", {}, "--what"),
+        ("tracks.csv", {}, "no tracks"),
+        ("mask.csv", {}, "like mask.mp4"),
+        ("noise.csv", {}, "no noise"),
+        ("dictionary.mp4", {}, "like dictionary.csv"),
         ("out.mp4", {}, "does not hold frames"),
     ],
 )
