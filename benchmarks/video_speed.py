@@ -31,8 +31,8 @@ from ormf.kernels.threads import limit_threads, serial_blas
 from ormf.pipeline import events, separate
 from ormf.pipeline.engine.overlap import WriteBehind, batches, read_ahead
 from ormf.pipeline.sources import open_source
+from ormf.video.background.learning import SegmentLearner
 from ormf.video.encoding import encode
-from ormf.video.learning import SegmentLearner
 from ormf.video.scene import stream_scene
 from ormf.video.settings import VideoSettings
 

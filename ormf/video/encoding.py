@@ -12,10 +12,10 @@ from ormf.kernels.threads import run_ranges, share_out
 from ormf.kernels.tiles import add_combination, new_tile
 from ormf.learner import CUTOFF
 from ormf.recycling import Recycler
-from ormf.video import regions
-from ormf.video.background import Background
-from ormf.video.fitting import pad_codes
+from ormf.video.background.fitting import pad_codes
+from ormf.video.background.model import Background
 from ormf.video.grid import read_only
+from ormf.video.masks import regions
 
 HALO = 1
 """Frames on each side of a range that its masks depend on."""

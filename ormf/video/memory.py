@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from ormf.kernels.threads import thread_count
-from ormf.video.background import GROUP
+from ormf.video.background.model import GROUP
 from ormf.video.encoding import HALO, outlier_dtype
 from ormf.video.grid import Grid
 from ormf.video.settings import VideoSettings

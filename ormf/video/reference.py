@@ -8,11 +8,12 @@ from __future__ import annotations
 import numpy as np
 from scipy import ndimage
 
-from ormf.video import fitting, noise, regions
+from ormf.video.background import fitting, noise
 from ormf.video.encoding import RIM_SHARE
 from ormf.video.grid import GAP
-from ormf.video.labelling import DARK, Rules
-from ormf.video.regions import Limits
+from ormf.video.masks import regions
+from ormf.video.masks.labelling import DARK, Rules
+from ormf.video.masks.regions import Limits
 
 _CORNERS = np.ones((3, 3), bool)
 

@@ -22,10 +22,10 @@ from ormf.pipeline.store.schema import FEATURES, Variable
 from ormf.pipeline.store.states import StateFolder
 from ormf.recycling import Recycler
 from ormf.video import memory
-from ormf.video.background import Background
+from ormf.video.background.learning import SegmentLearner
+from ormf.video.background.model import Background
 from ormf.video.encoding import HALO, encode, outlier_dtype
-from ormf.video.learning import SegmentLearner
-from ormf.video.regions import N_OBJECTS, OBJECT_FIELDS
+from ormf.video.masks.regions import N_OBJECTS, OBJECT_FIELDS
 from ormf.video.settings import DEFAULT_ABSORB_AFTER, DEFAULT_RANK, SAMPLES, VideoSettings
 
 _MOST_CHANNELS = 4

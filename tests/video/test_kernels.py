@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from ormf.video import encoding, fitting, labelling, noise, reference, regions
+from ormf.video import encoding, reference
+from ormf.video.background import fitting, noise
 from ormf.video.grid import GAP, STEPS, read_only, shrink_frames
+from ormf.video.masks import labelling, regions
 
 SHAPES = [(1, 1), (1, 9), (7, 1), (3, 4), (37, 53), (48, 80)]
 RULES = labelling.RULES

@@ -7,8 +7,8 @@ import pytest
 from scipy import ndimage
 
 from ormf.kernels.threads import limit_threads
+from ormf.video.background.learning import SegmentLearner
 from ormf.video.encoding import encode
-from ormf.video.learning import SegmentLearner
 from ormf.video.scene import generate_scene
 from ormf.video.settings import VideoSettings
 

@@ -12,8 +12,9 @@ import numpy as np
 from ormf.kernels.compiling import kernel
 from ormf.kernels.threads import share_out, thread_count
 from ormf.recycling import Recycler
-from ormf.video import fitting, labelling, noise, regions
+from ormf.video.background import fitting, noise
 from ormf.video.grid import Grid, read_only, shrink_frames
+from ormf.video.masks import labelling, regions
 
 GROUP = 9
 """Frames that share one reading of the atoms. One more than a power of two, which leaves room for the halo."""

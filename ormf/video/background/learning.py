@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ormf.video import cuts, lighting, plate, update
-from ormf.video.background import Background, Comparison
+from ormf.video.background import cuts, lighting, plate, update
+from ormf.video.background.model import Background, Comparison
 from ormf.video.grid import Grid
-from ormf.video.regions import GHOST, LIGHT, OBJECT
+from ormf.video.masks.regions import GHOST, LIGHT, OBJECT
 from ormf.video.settings import VideoSettings
 
 ReadRows = Callable[[np.ndarray], np.ndarray]

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ormf.kernels.compiling import kernel, leaf
+from ormf.video.background.noise import patch_means
 from ormf.video.grid import STEPS
-from ormf.video.noise import patch_means
 
 _ZERO, _ONE, _THREE = np.float32(0), np.float32(1), np.float32(3)
 DARK = np.float32(24 * STEPS)

@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 from scipy import ndimage
 
-from ormf.video import mosaic, noise
-from ormf.video.background import Background
+from ormf.video.background import mosaic, noise
+from ormf.video.background.model import Background
 from ormf.video.grid import GAP, STEPS, Grid
 
 _ALIKE = 12 * STEPS

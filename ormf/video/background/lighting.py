@@ -11,8 +11,8 @@ from dataclasses import replace
 import numpy as np
 from numpy.polynomial.legendre import legvander
 
-from ormf.video import cuts
-from ormf.video.background import Background
+from ormf.video.background import cuts
+from ormf.video.background.model import Background
 from ormf.video.grid import GAP, STEPS
 
 _DEGREE = 4

@@ -11,8 +11,8 @@ import numpy as np
 
 from ormf.kernels import fused
 from ormf.kernels.threads import limit_threads, run_ranges
-from ormf.video import noise
-from ormf.video.background import GROUP, Background
+from ormf.video.background import noise
+from ormf.video.background.model import GROUP, Background
 from ormf.video.grid import GAP
 
 CLIP = 6.0

@@ -1,0 +1,1 @@
+"""What to learn from, and how the background follows light and the camera."""

@@ -1,0 +1,1 @@
+"""Which cells and pixels of a frame are foreground."""
