@@ -75,6 +75,7 @@ class _Flow(Flow[..., Outcome]):
 
 def _signature(entry: Entry) -> inspect.Signature:
     parameter, types = inspect.Parameter, get_type_hints(entry.options)
+    types |= dict.fromkeys(entry.options.repeatable(), tuple[str, ...] | str | None)
     paths = [parameter(name, parameter.POSITIONAL_OR_KEYWORD, annotation=str | Path) for name in entry.paths]
     options = [
         parameter(each.name, parameter.KEYWORD_ONLY, default=each.default, annotation=types[each.name])

@@ -76,10 +76,8 @@ def _parse(values: dict[str, Any], file: Path) -> ScheduledJob:
         raise OrmfError("overwrite would discard the result at every run; remove it")
     if issubclass(entry.options, StoreOptions):
         values.setdefault("live", True)
-    if "sample_dim" in values:
-        given = values["sample_dim"]
-        values["sample_dim"] = [str(each) for each in (given if isinstance(given, list) else [given])]
-    entry.options.parse(values)
+    options = entry.options.parse(values)
+    values |= {name: list(getattr(options, name)) for name in options.repeatable() if name in values}
     TypeAdapter(entry.options).validate_python(values)
     memory_budget(values.get("memory"))
     return ScheduledJob(name, entry, paths | values, schedule)

@@ -15,6 +15,17 @@ def option(default: Any, help: str, metavar: str | tuple[str, ...] | None = None
 
 @dataclass(frozen=True)
 class NoOptions:
+    def __post_init__(self) -> None:
+        """An option that may be repeated also takes one value, or none."""
+        for name in self.repeatable():
+            given = getattr(self, name)
+            several = () if given is None else given if isinstance(given, list | tuple) else [given]
+            object.__setattr__(self, name, tuple(map(str, several)))
+
+    @classmethod
+    def repeatable(cls) -> list[str]:
+        return [each.name for each in fields(cls) if each.default == ()]
+
     @classmethod
     def parse(cls, given: dict[str, Any]) -> Self:
         known = [each.name for each in fields(cls)]
@@ -51,7 +62,9 @@ class LearningOptions(Options):
 class StoreOptions(Options):
     """For jobs that read samples and write a result store."""
 
-    var: str | None = option(None, "the variable to read, where the input holds several", "NAME")
+    var: tuple[str, ...] = option(
+        (), "the variable to read, where the input holds several; may be repeated", "NAME"
+    )
     sample_dim: tuple[str, ...] = option(
         (),
         "the dimension that runs over samples; may be repeated (default: time, else the first)",

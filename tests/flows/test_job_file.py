@@ -38,6 +38,12 @@ def test_a_job_file_as_people_type_it(tmp_path, text):
     }
 
 
+@pytest.mark.parametrize(("typed", "names"), [('"wind"', ["wind"]), ('["u", "v"]', ["u", "v"])])
+def test_a_repeatable_option_takes_one_value_or_several(tmp_path, typed, names):
+    parameters = read(tmp_path, f"{PLAIN}var = {typed}\nsample_dim = 1\n").parameters
+    assert (parameters["var"], parameters["sample_dim"]) == (names, ["1"])
+
+
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
