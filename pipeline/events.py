@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -25,6 +26,13 @@ class Progress:
     done: int
     total: int
     unit: str = "samples"
+
+    @property
+    def percent(self) -> float:
+        return 100 * self.done / max(self.total, 1)
+
+    def __str__(self) -> str:
+        return f"{self.phase}, {self.percent:.0f}% of {self.total:,} {self.unit}"
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,18 @@ class Listener:
     def stretch(self, work: Callable[[], T]) -> T:
         """Run a bounded stretch of work. It ends in a commit, and may be called again if it raises OSError."""
         return work()
+
+
+class Periodic(Listener):
+    """Passes progress on to `show`, at most once in so many `seconds`."""
+
+    def __init__(self, show: Callable[[Progress], object], seconds: float) -> None:
+        self._show, self._seconds, self._shown = show, seconds, time.monotonic()
+
+    def progress(self, progress: Progress) -> None:
+        if time.monotonic() - self._shown >= self._seconds:
+            self._show(progress)
+            self._shown = time.monotonic()
 
 
 _listeners: ContextVar[tuple[Listener, ...]] = ContextVar("ormf_listeners", default=())

@@ -2,44 +2,44 @@
 
 from __future__ import annotations
 
+import gc
 import os
-import signal
-import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any
 
 from ormf.errors import OrmfError
+from ormf.flows.cli import stopping, terminal
 from ormf.flows.cli.arguments import build_parser
 from ormf.flows.server import check_server, configured_server
-from ormf.pipeline import events
 from ormf.pipeline.catalog import JOBS, Entry
+from ormf.pipeline.events import Outcome
 from ormf.pipeline.options import StoreOptions
 
 
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Libraries make objects that never die. Searching them for cycles took a quarter of a short run."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
-def _stop_at_next_commit(_number: int, _frame: object) -> None:
-    if events.stop_requested.is_set():
-        raise KeyboardInterrupt
-    events.stop_requested.set()
-    os.write(2, b"ormf: stopping after this minibatch; press Ctrl-C again to stop at once.\n")
-
-
-def _flow(job: str) -> Any:
+def _flow(job: str) -> Callable[..., Outcome]:
     # The terminal gets our own one line on a failure. Prefect's log still goes to its server.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_ENABLED", "true")
     os.environ.setdefault("PREFECT_SERVER_LOGGING_LEVEL", "CRITICAL")
+    if not configured_server():
+        terminal.say("Starting Prefect's temporary server ...")
     from ormf.flows.definitions import flow_for
 
     if configured_server():
         check_server()
-    else:
-        _say("Starting Prefect's temporary server ...")
     return flow_for(job)
 
 
@@ -47,58 +47,56 @@ def _run(entry: Entry, given: dict[str, Any]) -> None:
     paths = [given[name] for name in entry.paths]
     options = {each.name: given[each.name] for each in fields(entry.options) if each.name in given}
     is_real_job = entry.name in JOBS and not options.get("dry_run")
-    function = (
-        _flow(entry.name) if is_real_job and (given["prefect"] or configured_server()) else entry.function
-    )
-    if is_real_job and issubclass(entry.options, StoreOptions):
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, _stop_at_next_commit)
-    from ormf.flows.cli import terminal
-
-    with terminal.progress_bar():
+    with terminal.showing_progress(entry.name):
+        is_flow = is_real_job and (given["prefect"] or configured_server())
+        with _importing():
+            function = _flow(entry.name) if is_flow else entry.function
         outcome = function(*paths, **options)
-    with suppress(BrokenPipeError):  # a reader such as `head` may have left
-        print(terminal.summary(outcome))
+    terminal.say(terminal.summary(outcome))
 
 
 def _dispatch(given: dict[str, Any]) -> None:
     if given["command"] == "demo":
-        from ormf.flows.cli.demo import run_demo
+        with terminal.showing_progress("demo"):
+            from ormf.flows.cli.demo import run_demo
 
-        run_demo(given["folder"], _flow("separate"))
+            outcome = run_demo(given["folder"], _flow("separate"))
+        terminal.say(terminal.summary(outcome))
     elif given["command"] == "schedule":
+        terminal.say("ormf schedule: starting")
         from ormf.flows.schedule import serve
 
-        serve(given["job_file"], given["port"], _say)
+        serve(given["job_file"], given["port"], terminal.say)
     else:
         _run(given["entry"], given)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Without `arguments` it is the command, and has the process to itself."""
     parser = build_parser()
     given = vars(parser.parse_args(arguments))
     if given["command"] is None:
         parser.print_help()
         return 0
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if arguments is None:
+        stopping.start_watchdog()
     try:
-        _dispatch(given)
+        with stopping.on_signals(
+            commits="entry" in given and issubclass(given["entry"].options, StoreOptions)
+        ):
+            _dispatch(given)
     except OrmfError as error:
-        _say(f"ormf: {' '.join(str(error).split())}")
+        terminal.complain(str(error))
         return 1
     except OSError as error:
         from ormf.pipeline.sources.files import redact
 
-        _say(
-            f"ormf: {redact(' '.join(str(error).split()))}. Nothing committed is lost; mend this and run again."
-        )
+        terminal.complain(f"{redact(str(error))}. Nothing committed is lost; mend this and run again.")
         return 1
     except KeyboardInterrupt:
-        _say("ormf: stopped. Nothing committed is lost; run the same command to go on.")
-        return 130
+        stopping.say_stopped()
+        return stopping.STATUS
     finally:
-        events.stop_requested.clear()
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+        if arguments is None:
+            gc.freeze()  # or Python walks every object of every library on its way out
     return 0

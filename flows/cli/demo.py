@@ -10,7 +10,6 @@ import numpy as np
 import xarray as xr
 
 from ormf.errors import OrmfError
-from ormf.flows.cli import terminal
 from ormf.pipeline.events import Outcome
 from ormf.pipeline.report.pictures import save_panels
 from ormf.video.scene import generate_scene
@@ -28,7 +27,7 @@ def _write_scene(path: Path) -> None:
     )
 
 
-def run_demo(folder: str, separate: Callable[..., Outcome]) -> None:
+def run_demo(folder: str, separate: Callable[..., Outcome]) -> Outcome:
     home = Path(folder).expanduser().resolve()
     scene, result, picture = home / "scene.zarr", home / "result.zarr", home / "demo.png"
     if not (home / _MARK).exists() and (
@@ -37,9 +36,8 @@ def run_demo(folder: str, separate: Callable[..., Outcome]) -> None:
         raise OrmfError(f"{home} already holds files that the demo would replace; give another folder.")
     home.mkdir(parents=True, exist_ok=True)
     (home / _MARK).touch()
-    with terminal.progress_bar():
-        _write_scene(scene)
-        outcome = separate(scene, result, overwrite=True)
-        picture.unlink(missing_ok=True)
-        save_panels(result, picture)
-    print(terminal.summary(replace(outcome, facts=outcome.facts | {"Picture": str(picture)})))
+    _write_scene(scene)
+    outcome = separate(scene, result, overwrite=True)
+    picture.unlink(missing_ok=True)
+    save_panels(result, picture)
+    return replace(outcome, facts=outcome.facts | {"Picture": str(picture)})

@@ -1,59 +1,36 @@
-"""What a person at a terminal sees of a job: a progress bar, and a closing summary."""
+"""What the command says: that it has started, how far it is, and a closing summary."""
 
 from __future__ import annotations
 
+import os
 import shlex
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    Progress,
-    ProgressColumn,
-    Task,
-    TaskProgressColumn,
-    TextColumn,
-    TimeRemainingColumn,
-)
-from rich.text import Text
+import sys
+from contextlib import AbstractContextManager
 
 from ormf.pipeline import events
 from ormf.pipeline.events import Outcome
 
 
-class _Rate(ProgressColumn):
-    def render(self, task: Task) -> Text:
-        return Text(f"{task.speed:,.0f} {task.fields['unit']}/s" if task.speed else "")
+def say(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # a reader such as `head` has left, and the job goes on
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-class _Bar(events.Listener):
-    def __init__(self, bar: Progress) -> None:
-        self.bar, self.scale = bar, (0, "")
-        self.task = bar.add_task("opening", total=None, unit="")
-
-    def progress(self, progress: events.Progress) -> None:
-        if (progress.total, progress.unit) != self.scale:
-            self.scale = progress.total, progress.unit
-            self.bar.reset(self.task, total=progress.total, completed=progress.done, unit=progress.unit)
-        self.bar.update(self.task, completed=progress.done, description=progress.phase)
+def complain(problem: str) -> None:
+    print(f"ormf: {' '.join(problem.split())}", file=sys.stderr, flush=True)
 
 
-@contextmanager
-def progress_bar() -> Iterator[None]:
-    console = Console(stderr=True)
-    columns = (
-        TextColumn("{task.description:<10}"),
-        BarColumn(),
-        TaskProgressColumn(),
-        _Rate(),
-        TimeRemainingColumn(),
-    )
-    bar = Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal, refresh_per_second=4
-    )
-    with bar, events.listening(_Bar(bar)):
-        yield
+def showing_progress(command: str) -> AbstractContextManager[None]:
+    """A bar on a terminal. A pipe or a log gets a line at once, and another every so often."""
+    if not sys.stdout.isatty():
+        say(f"ormf {command}: starting")
+    if sys.stderr.isatty():
+        from ormf.flows.cli.bar import progress_bar
+
+        return progress_bar()
+    return events.listening(events.Periodic(lambda progress: say(f"ormf {command}: {progress}"), seconds=10))
 
 
 def _printable(text: str) -> str:
