@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext
 from fnmatch import fnmatch
 from itertools import chain
@@ -18,6 +18,7 @@ from ormf.pipeline.exports import movies, naming, table_files, tables
 from ormf.pipeline.exports.frames import Frames
 from ormf.pipeline.exports.options import FOLDER, TABLE, ExportOptions
 from ormf.pipeline.output_files import Location, checked_output
+from ormf.pipeline.report.footage import USUAL_RATE
 from ormf.pipeline.report.stored import Stored
 from ormf.pipeline.report.summary import unfinished
 from ormf.pipeline.store.verification import input_of
@@ -74,9 +75,9 @@ def _export_pictures(
         if suffix == FOLDER:
             movies.write_folder(path, frames, what, stored.n_samples)
         else:
-            times, rate = movies.timing(stored, given.fps)
-            size = movies.write_movie(path, frames, times, rate or movies.USUAL_RATE)
-            facts["Frames"] += f" of {size}, at {rate or movies.USUAL_RATE:.4g} a second"
+            times, rate = movies.timing(stored, given.fps, range(stored.n_samples))
+            size = movies.write_movie(path, frames, times, rate or USUAL_RATE)
+            facts["Frames"] += f" of {size}, at {rate or USUAL_RATE:.4g} a second"
             notes += ["The source has no frame rate of its own; give --fps to set one"] * (rate is None)
     if what == "side-by-side":
         facts["Left to right"] = f"{'input' if source else 'background + outliers'}, background, foreground"
@@ -88,11 +89,9 @@ def _export_pictures(
 
 def _export_table(stored: Stored, output: Location, suffix: str, what: str, given: ExportOptions) -> _Written:
     _checked(stored, output, lambda head: True)
-    pieces: Iterator[tables.Columns]
-    if what in ("scores", "codes", "dictionary"):
-        pieces = getattr(tables, what)(stored)
-    else:
-        pieces = iter([stored.event_table() if what == "events" else tables.outliers(stored, given.top)])
+    pieces = (
+        iter([tables.outliers(stored, given.top)]) if what == "outliers" else getattr(tables, what)(stored)
+    )
     first = next(pieces)
     if suffix == ".csv":
         path = _checked(stored, output, lambda head: table_files.is_our_csv(head, first))

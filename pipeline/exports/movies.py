@@ -16,9 +16,9 @@ from PIL import Image, PngImagePlugin
 
 from ormf.errors import OrmfError
 from ormf.pipeline.output_files import replacing
+from ormf.pipeline.report import footage
 from ormf.pipeline.report.stored import Stored
 
-USUAL_RATE = 25.0
 _MARK = "ormf export"
 _TICKS = 120_000  # in a second: a whole number for a frame at 24, 25, 30 or 60, and at 1000/1001 of these
 _LONGEST_SIDE = 4096  # the most that hardware decoders of H.264 take
@@ -28,24 +28,19 @@ _FRAME_NAME = re.compile(r"[a-z-]+_\d+\.png")
 _PNG_HEAD = 256
 
 
-def _seconds(stored: Stored, name: str, steps: slice) -> np.ndarray | None:
-    values = stored.coordinate(name, steps)
-    if values.dtype.kind in "Mm":
-        return np.asarray((values - stored.coordinate(name, slice(1))) / np.timedelta64(1, "s"))
-    is_seconds = re.search(r" \((s|secs?|seconds?)\)$", stored.titled(name)) and values.dtype.kind in "iuf"
-    return values.astype(float) - stored.coordinate(name, slice(1)) if is_seconds else None
-
-
-def timing(stored: Stored, fps: float | None) -> tuple[Iterator[float], float | None]:
-    """When each frame is shown, and the mean rate: None if the source has no timing to follow."""
-    rate, count = stored.record.input["attrs"].get("frame_rate"), stored.n_samples
-    for name in stored.coordinates(next(iter(stored.samples))) if fps is None and count > 1 else ():
-        last = _seconds(stored, name, slice(count - 1, count))
-        if last is not None and last[0] > 0 and (rate or last[0] / (count - 1) <= _SLOWEST_STEP):
-            blocks = (_seconds(stored, name, lines) for lines in stored.blocks(name))
-            return itertools.chain.from_iterable(blocks), (count - 1) / last[0]  # type: ignore[arg-type]
+def timing(stored: Stored, fps: float | None, frames: range) -> tuple[Iterator[float], float | None]:
+    """When each of `frames` is shown, and the mean rate: None if the source has no timing to follow."""
+    rate, ends = stored.record.input["attrs"].get("frame_rate"), np.array([frames[0], frames[-1]])
+    for name in footage.frame_labels(stored) if fps is None else ():
+        span = footage.seconds_by(stored, name, ends)
+        if span is None or name in footage.PLACE_IN_FOLDER:  # a movie does not wait between recordings
+            continue
+        if span[1] > span[0] and (rate or (span[1] - span[0]) / (len(frames) - 1) <= _SLOWEST_STEP):
+            lines = stored.blocks(name, frames.start, frames.stop)
+            blocks = (footage.seconds_by(stored, name, each) - span[0] for each in lines)
+            return itertools.chain.from_iterable(blocks), (len(frames) - 1) / (span[1] - span[0])
     rate = fps or rate
-    return (frame / float(rate or USUAL_RATE) for frame in range(count)), rate and float(rate)
+    return (frame / float(rate or footage.USUAL_RATE) for frame in range(len(frames))), rate and float(rate)
 
 
 def is_our_movie(path: Path) -> bool:

@@ -16,12 +16,14 @@ _SYNONYMS = {
     "components": "dictionary",
     "loadings": "dictionary",
     "topics": "dictionary",
+    "trajectories": "tracks",
+    "objects": "tracks",
     "low-rank": "background",
     "lowrank": "background",
 }
 # People call a recording a clip or an event, and film race tracks.
 _ORDINARY_WORDS = ("clip", "event", "track")
-_NOT_EXPORTED = ("noise", "loss", "residual", "residuals", "tracks")
+_NOT_EXPORTED = ("noise", "loss", "residual", "residuals")
 
 
 def choose(output: Location, given: str | None) -> tuple[str, str]:

@@ -17,6 +17,7 @@ FORMATS = {
     "dictionary": TABLE,
     "outliers": TABLE,
     "events": TABLE,
+    "tracks": TABLE,
 }
 
 

@@ -41,9 +41,13 @@ def _cells(values: np.ndarray) -> list[Any]:
 
 
 def is_our_csv(head: bytes, columns: Columns) -> bool:
-    """CSV has no room for a mark, so it takes the very header that we would write, at any rank."""
-    header = _csv_rows([map(as_text, columns)])
-    return _ATOMS.sub(b",atoms", head).startswith(_ATOMS.sub(b",atoms", header))
+    """CSV has no room for a mark, so it takes the very header that we would write, at any rank.
+
+    A table of events may end at `pixels`, as the first release wrote it."""
+    header = _ATOMS.sub(b",atoms", _csv_rows([map(as_text, columns)]))
+    return _ATOMS.sub(b",atoms", head).startswith(
+        (header, re.sub(rb",pixels,track\b.*", b",pixels\r", header))
+    )
 
 
 def write_csv(path: Path, pieces: Iterable[Columns]) -> int:

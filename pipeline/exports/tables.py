@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ormf.pipeline import events
 from ormf.pipeline.engine.overlap import batches
+from ormf.pipeline.events import checkpoint
+from ormf.pipeline.report import footage
 from ormf.pipeline.report.stored import Stored
+from ormf.video.tracks import TRACK_FIELDS
 
 Columns = dict[str, np.ndarray]
 
@@ -64,11 +66,38 @@ def dictionary(stored: Stored) -> Iterator[Columns]:
     width, *others = sizes = tuple(stored.features.values())
     inner, version = math.prod(others), stored.record.position.versions - 1
     for start, stop in batches(0, width, max(_MOST_POINTS // (stored.rank * inner), 1)):
-        events.checkpoint("exporting", start * inner, width * inner, "features")
+        checkpoint("exporting", start * inner, width * inner, "features")
         atoms = stored["dictionary_history"][version, :, start:stop]
         steps = np.unravel_index(np.arange(start * inner, stop * inner), sizes)
         labels = _labels(stored, dict(zip(stored.features, steps, strict=True)))
         yield _joined(labels, _by_atom(stored.where_observed(atoms, version, (slice(start, stop),))))
+
+
+def events(stored: Stored) -> Iterator[Columns]:
+    yield footage.event_table(stored)
+
+
+def tracks(stored: Stored) -> Iterator[Columns]:
+    """Track by track. The centre is that of the box, with the middle of the first pixel at 0."""
+    empty = np.empty((0, 1 + len(TRACK_FIELDS)), np.int64)
+    held, count = [empty], 0
+    for number, track in enumerate(footage.tracks(stored), 1):
+        checkpoint("exporting", int(track[0, 0]), stored.n_samples, "frames")
+        held.append(np.c_[np.full(len(track), number), track])
+        if (count := count + len(track)) >= _MOST_ROWS:
+            yield _track_columns(stored, np.vstack(held))
+            held, count = [empty], 0
+    yield _track_columns(stored, np.vstack(held))
+
+
+def _track_columns(stored: Stored, rows: np.ndarray) -> Columns:
+    track, frame, top, left, bottom, right, area, touching = rows.T
+    found = {"track": track, "frame": frame, "x": (left + right - 1) / 2, "y": (top + bottom - 1) / 2}
+    found |= {"left": left, "top": top, "width": right - left, "height": bottom - top, "area": area}
+    found["touching"] = touching.astype(bool)
+    return found | _joined(
+        {name: stored.coordinate(name, frame) for name in footage.frame_labels(stored)}, found
+    )
 
 
 def outliers(stored: Stored, top: int) -> Columns:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import xarray as xr
 
@@ -43,6 +43,21 @@ class Result(xr.Dataset):  # type: ignore[no-untyped-call, unused-ignore]
         from ormf.pipeline.report import summary, templates
 
         return templates.render("notebook.html", **summary.headline(self._stored())) + super()._repr_html_()
+
+    def modes(self, weights: xr.DataArray | None = None) -> xr.Dataset:
+        """The principal components (EOFs) of the low-rank part, which is `mean + scores @ patterns`.
+
+        `weights` multiply the centred features first, as `np.sqrt(np.cos(np.deg2rad(result.lat)))` does for area.
+        """
+        from ormf.pipeline.report.modes import modes
+
+        return modes(self._stored(), self, weights)
+
+    def to_netcdf(self, *arguments: Any, **options: Any) -> Any:  # type: ignore[override, unused-ignore]
+        """As xarray's, with nested attributes written as JSON text."""
+        from ormf.pipeline.exports.netcdf import portable
+
+        return portable(self).to_netcdf(*arguments, **options)
 
     def plot_atoms(self) -> Chart:
         """The most used atoms of the latest dictionary."""
@@ -95,4 +110,6 @@ class Result(xr.Dataset):  # type: ignore[no-untyped-call, unused-ignore]
         """What moved in a video: when, where and how large."""
         import pandas as pd
 
-        return pd.DataFrame(self._stored().event_table())
+        from ormf.pipeline.report import footage
+
+        return pd.DataFrame(footage.event_table(self._stored()))

@@ -14,7 +14,7 @@ from ormf.errors import OrmfError
 from ormf.pipeline import events
 from ormf.pipeline.events import Outcome
 from ormf.pipeline.output_files import Location, checked_output, replacing
-from ormf.pipeline.report import charts, pictures, series, summary
+from ormf.pipeline.report import charts, footage, pictures, series, summary
 from ormf.pipeline.report.options import ReportOptions
 from ormf.pipeline.report.stored import Stored, as_labels
 from ormf.pipeline.report.style import Chart
@@ -78,7 +78,7 @@ def _unusual(view: View, scores: series.Scores) -> Section:
 
 def _events(stored: Stored) -> Section:
     first = max(stored.n_samples - _EVENT_FRAMES, 0)
-    columns = stored.event_table(first)
+    columns = footage.event_table(stored, footage.tracks(stored, first))
     count = len(columns["pixels"])
     words = f"{count:,} in {f'the last {_EVENT_FRAMES:,} frames' if first else 'all'}. "
     words += "An event is something that moved, with whatever it touched. Its box holds its whole path, "

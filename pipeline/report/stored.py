@@ -21,7 +21,6 @@ from ormf.pipeline.sources import Source, open_source
 from ormf.pipeline.store.places import Place, place_of
 from ormf.pipeline.store.record import Record, require_record
 from ormf.pipeline.store.verification import input_of, mismatched_samples
-from ormf.video.events import link_events
 
 _BLOCK_VALUES = 2**20
 _TOUCHED_CHECKED = 4
@@ -96,12 +95,12 @@ class Stored:
     def index(self, sample: int) -> tuple[int, ...]:
         return tuple(map(int, np.unravel_index(sample, tuple(self.samples.values()))))
 
-    def blocks(self, name: str, first_line: int = 0) -> list[slice]:
+    def blocks(self, name: str, first_line: int = 0, stop: int | None = None) -> list[slice]:
         """Ranges of lines that end on the chunks of a variable, and are small enough to read at once."""
         array = self.record.array(self.place, name)
         chunk = array.chunks[0]
         step = chunk * max(_BLOCK_VALUES // (chunk * math.prod(array.shape[1:])), 1)
-        return [slice(*each) for each in batches(first_line, self.n_lines, step)]
+        return [slice(*each) for each in batches(first_line, self.n_lines if stop is None else stop, step)]
 
     def walk(self, name: str) -> Iterator[slice]:
         """`blocks` for a long pass, which tells its progress and stops when asked to."""
@@ -151,24 +150,6 @@ class Stored:
                 (text,) = as_labels(self.coordinate(name, slice(step, step + 1)))
                 words.append(f"{name} {text}" + " s" * self.titled(name).endswith(" (s)"))
         return ", ".join(words)
-
-    def event_table(self, first_frame: int = 0) -> dict[str, np.ndarray]:
-        """The columns of a video's table of events, in the order in which they began."""
-        if "objects" not in self:
-            raise OrmfError(
-                f"{self.place.label} has no events, which come from `ormf separate`; use its scores instead."
-            )
-        objects = self["objects"]
-        linked = link_events(objects[lines] for lines in self.blocks("objects", first_frame))
-        rows = ((e.start, e.end, e.left, e.top, e.right - e.left, e.bottom - e.top, e.size) for e in linked)
-        table: np.ndarray = np.fromiter(rows, np.dtype((np.int64, 7)))
-        table = table[np.argsort(table[:, 0], kind="stable")]
-        ends = {"first": table[:, 0] + first_frame, "last": table[:, 1] + first_frame}
-        columns = {f"{end}_frame": frames for end, frames in ends.items()}
-        for name in self.coordinates(next(iter(self.samples))):
-            title = "frame_label" if name == "frame" else name
-            columns |= {f"{end}_{title}": self.coordinate(name, frames) for end, frames in ends.items()}
-        return columns | dict(zip(("x", "y", "width", "height", "pixels"), table[:, 2:].T, strict=True))
 
     @contextmanager
     def input(self, is_hurried: bool = False) -> Iterator[Source | None]:

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from report.report_data import HOSTILE
+from report.report_data import CLIP_TIMES, HOSTILE
 
 from ormf.errors import OrmfError
 from ormf.pipeline import factorize, open_result
@@ -106,10 +106,24 @@ def test_no_outliers_give_an_empty_table(tmp_path, suffix):
 
 
 def test_events_have_frames_times_and_a_box(clip, tmp_path):
+    (tmp_path / "events.csv").write_bytes(
+        b"first_frame,last_frame,first_time,last_time,x,y,width,height,pixels\r\n"
+    )
     export(clip[2], tmp_path / "events.csv")
     ((_, event),) = read(tmp_path / "events.csv").iterrows()
     assert event["first_frame":"last_time"].tolist() == pytest.approx([20, 39, 0.8, 2.6])
     assert event["x":"height"].tolist() == pytest.approx([4, 18, 52, 14], abs=2)
+
+
+def test_tracks_give_the_centre_in_each_frame(clip, tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "_MOST_ROWS", 7)
+    export(clip[2], tmp_path / "tracks.csv")
+    found = read(tmp_path / "tracks.csv")
+    assert set(found["track"]) == {1} and found["frame"].tolist() == list(range(20, 40))
+    truth = [np.argwhere(mask).mean(axis=0) for mask in clip[1][20:40]]
+    np.testing.assert_allclose(found[["y", "x"]], truth, atol=0.25)
+    np.testing.assert_allclose(found[["width", "area"]], np.tile([14, 196], (20, 1)), rtol=0.1)
+    np.testing.assert_allclose(found["time"], CLIP_TIMES[20:40])
 
 
 @pytest.mark.parametrize(
@@ -123,7 +137,7 @@ def test_events_have_frames_times_and_a_box(clip, tmp_path):
         ("out.csv", {"what": "all"}, "choose from"),
         ("out.csv", {"top": 0}, "--top"),
         ("codes and scores.csv", {}, "--what"),
-        ("tracks.csv", {}, "no tracks"),
+        ("tracks.csv", {}, "no events or tracks"),
         ("mask.csv", {}, "like mask.mp4"),
         ("noise.csv", {}, "no noise"),
         ("dictionary.mp4", {}, "like dictionary.csv"),

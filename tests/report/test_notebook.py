@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -31,6 +32,15 @@ def test_each_plot_shows_itself(table, name):
 
 def test_events_are_a_data_frame(clip):
     assert open_result(clip[2]).events()[["first_frame", "last_frame"]].values.tolist() == [[20, 39]]
+
+
+def test_a_result_goes_to_netcdf_whole(field, table, clip, tmp_path):
+    for path in field[1], table[1], clip[2]:
+        result = open_result(path)
+        result.to_netcdf(tmp_path / "out.nc")
+        with xr.open_dataset(tmp_path / "out.nc") as written:
+            xr.testing.assert_equal(written, xr.Dataset(result.data_vars, result.coords))
+            assert json.loads(written.attrs["settings"]) == result.attrs["settings"]
 
 
 def test_options_import_nothing_heavy():

@@ -1,8 +1,11 @@
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from known_paths import idf1, objects_of, particles, street
 
-from ormf.video.events import LONGEST_GAP, Event, link_events
+from ormf.video.events import Event, link_events
+from ormf.video.tracks import LONGEST_GAP, link_tracks
 
 
 def table(n_frames, *paths):
@@ -41,6 +44,42 @@ def test_a_short_gap_is_bridged_and_a_flicker_is_dropped():
     frames = [0, 1, 2, 3 + LONGEST_GAP, 50, 51, 52, 90]
     events = link_events([table(100, dict.fromkeys(frames, (5, 5)))])
     assert [(event.start, event.end) for event in events] == [(0, 3 + LONGEST_GAP), (50, 52)]
+
+
+def test_objects_that_cross_keep_their_tracks():
+    masks = np.zeros((90, 30, 110), bool)
+    for time, mask in enumerate(masks):
+        mask[5:20, 5 + time : 17 + time] = mask[8:23, 95 - time : 107 - time] = True
+    rightwards, leftwards = link_tracks([objects_of(masks)])
+    np.testing.assert_array_equal(rightwards[:, :3], [[time, 5, 5 + time] for time in range(90)])
+    np.testing.assert_array_equal(leftwards[:, :3], [[time, 8, 95 - time] for time in range(90)])
+    assert np.flatnonzero(leftwards[:, 6]).tolist() == list(range(39, 52))
+
+
+@pytest.mark.parametrize("post", [4, 30, 60])
+def test_an_object_keeps_its_track_behind_a_post(post):
+    masks = np.zeros((90, 20, 200), bool)
+    for time, mask in enumerate(masks):
+        mask[5:15, 2 * time : 20 + 2 * time] = True
+    masks[..., 80 : 80 + post] = False
+    assert list(link_events([objects_of(masks)])) == [Event(0, 89, 5, 0, 15, 198, 200)]
+
+
+def test_a_small_fast_object_is_one_event():
+    objects = np.array([[[9, 10 * time, 11, 10 * time + 3, 6]] for time in range(30)])
+    assert list(link_events([objects])) == [Event(0, 29, 9, 0, 11, 293, 6)]
+
+
+@pytest.mark.parametrize(("scene", "within"), [(street, 10), (particles, 3.5)])
+def test_tracks_follow_known_paths(scene, within):
+    _, masks, paths = scene(20, n_frames=200)
+    tracks = enumerate(link_tracks([objects_of(masks)]))
+    found = [
+        (n, t, (y0 + y1 - 1) / 2, (x0 + x1 - 1) / 2)
+        for n, rows in tracks
+        for t, y0, x0, y1, x1 in rows[:, :5]
+    ]
+    assert idf1(paths, np.array(found), within) > 0.9
 
 
 @settings(derandomize=True, max_examples=30, deadline=None)
