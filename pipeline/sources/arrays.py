@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -22,7 +24,7 @@ from ormf.pipeline.sources.boxes import (
     tiles,
     within,
 )
-from ormf.pipeline.sources.fields import Decoder, Field, coordinate, default_dims, described, sample_axes
+from ormf.pipeline.sources.fields import Field, coordinate, decoded, default_dims, described, sample_axes
 from ormf.pipeline.sources.files import reading
 from ormf.pipeline.sources.threads import IN_FLIGHT_BYTES, THREADS, in_threads
 
@@ -36,19 +38,19 @@ class ArraySource(Source):
     """Each read is a small dask graph over just its own chunks, so its cost does not grow with the array."""
 
     def __init__(
-        self,
-        stored: Field,
-        label: str,
-        sample_dims: Sequence[str] = (),
-        coords: Mapping[str, Field] | None = None,
-        *,
-        threads: int = THREADS,
-        held_bytes: int = 0,
+        self, stored: Field, label: str, sample_dims: Sequence[str] = (), *, threads: int = THREADS
     ) -> None:
-        """`held_bytes` is memory that the array's library keeps."""
+        """With one thread, the array's library is never called twice at once, whoever reads."""
         self.stored, self.label, self.identity = stored, label, ""
-        self._held_bytes = held_bytes
-        self.decode = Decoder(stored, label)
+        if stored.dtype.kind not in "biuf":
+            kinds = {"c": "complex numbers", "M": "dates", "m": "durations"}
+            raise OrmfError(
+                f"{label} holds {kinds.get(stored.dtype.kind, 'text or records')}; ormf needs real numbers"
+            )
+        self._values = decoded(stored)
+        is_masked = np.ma.isMaskedArray(getattr(stored.array, "_meta", stored.array))
+        dtype = np.dtype(self._values.dtype)
+        is_small = dtype.kind == "u" and dtype.itemsize <= 2 and not is_masked
         shape = stored.shape
         dims = stored.dims or default_dims(len(shape))
         if len(set(dims)) < len(dims):
@@ -59,12 +61,12 @@ class ArraySource(Source):
         if stored.dims is None:
             names = default_dims(len(shape)) if len(axes) == 1 else [f"dim_{axis}" for axis in self.order]
             dims = tuple(names[self.order.index(axis)] for axis in range(len(shape)))
-        coords = coords or {}
+        coords = stored.coords
         self.growing = {name: c for name, c in coords.items() if dims[axes[0]] in (c.dims or ())}
         self.layout = Layout(
             samples={dims[axis]: shape[axis] for axis in axes},
             features={dims[axis]: shape[axis] for axis in rest},
-            dtype=self.decode.dtype,
+            dtype=np.dtype(f"u{dtype.itemsize}" if is_small else "float32"),
             coords={name: coordinate(c, {}) for name, c in coords.items() if name not in self.growing},
             attrs=described(stored.attrs),
         )
@@ -82,9 +84,9 @@ class ArraySource(Source):
         if stored.chunks:
             self.tile_values = min(self.tile_values, _TILE_CHUNKS * math.prod(self.chunks))
         # A tile is held as stored bytes, decompressed, and as selected; then comes decoding.
-        self._tile_bytes = max(self.tile_values, math.prod(self.chunks)) * (
-            3 * itemsize + self.decode.scratch
-        )
+        decoding = 0 if self._values is stored.array else 3 * dtype.itemsize
+        self._tile_bytes = max(self.tile_values, math.prod(self.chunks)) * (3 * itemsize + decoding)
+        self._band_lock = threading.Lock()
         self.threads = max(1, min(threads, IN_FLIGHT_BYTES // self._tile_bytes))
         self._budget(BAND_BYTES)
 
@@ -93,8 +95,10 @@ class ArraySource(Source):
         band_bytes = self.chunk_samples * self.layout.n_features * self.layout.dtype.itemsize
         self.needs_restaging = self.chunk_samples > 1 and band_bytes > most_band_bytes
         self._keeps_band = self.chunk_samples > 1 and not self.needs_restaging
-        self.overhead_bytes = self._held_bytes + self.threads * self._tile_bytes
-        self.overhead_bytes += band_bytes if self._keeps_band else 0
+        self.band_bytes = band_bytes if self._keeps_band else 0
+        self.turns = threading.Semaphore(self.threads)
+        """Bounds the tiles in flight, however many threads read."""
+        self.overhead_bytes = self.stored.held_bytes + self.threads * self._tile_bytes + self.band_bytes
         if self.stored.chunks:
             self.overhead_bytes += min(self._tile_bytes, _RETAINED_BYTES)
 
@@ -108,10 +112,15 @@ class ArraySource(Source):
 
     def read(self, start: int, stop: int, features: slice = ALL_FEATURES) -> np.ndarray:
         out, features = self._allocate(start, stop, features)
+        self.read_into(out, start, features)
+        return out
+
+    def read_into(self, out: np.ndarray, start: int, features: slice) -> None:
+        """Fill `out`, whose rows may lie apart, with the samples from `start`."""
         if not self._keeps_band or out.shape[1] < self.layout.n_features:
             self._read_into(out, start, features)
-            return out
-        at = start
+            return
+        at, stop = start, start + len(out)
         while at < stop:
             first, end = self._band_around(at)
             if at == first and end <= stop:
@@ -121,7 +130,6 @@ class ArraySource(Source):
                 end = min(end, stop)
                 out[at - start : end - start] = self._load_band(at)[at - first : end - first]
             at = end
-        return out
 
     def read_rows(self, indices: Indices) -> np.ndarray:
         if not self.needs_restaging:
@@ -143,7 +151,7 @@ class ArraySource(Source):
 
     def sample_coords(self, start: int, stop: int) -> dict[str, xr.Variable]:
         steps = {self.layout.sample_dim: slice(start, stop)}
-        with reading(self.label):
+        with self.turns, reading(self.label):
             return {name: coordinate(stored, steps) for name, stored in self.growing.items()}
 
     def close(self) -> None:
@@ -156,12 +164,13 @@ class ArraySource(Source):
 
     def _load_band(self, sample: int) -> np.ndarray:
         first, end = self._band_around(sample)
-        if self._band is None or self._band[0] != first:
-            self._band = None
-            band, features = self._allocate(first, end, ALL_FEATURES)
-            self._read_into(band, first, features)
-            self._band = first, band
-        return self._band[1]
+        with self._band_lock:
+            if self._band is None or self._band[0] != first:
+                self._band = None
+                band, features = self._allocate(first, end, ALL_FEATURES)
+                self._read_into(band, first, features)
+                self._band = first, band
+            return self._band[1]
 
     def _read_into(self, out: np.ndarray, start: int, features: slice) -> None:
         stored_order = np.argsort(self.order).tolist()
@@ -181,12 +190,24 @@ class ArraySource(Source):
         )
 
     def _fill_tile(self, tile: Box, target: np.ndarray) -> None:
-        with reading(self.label):
-            if self.stored.read_into and self.decode.changes_nothing:
+        with self.turns, reading(self.label):
+            if (
+                self.stored.read_into
+                and self._values is self.stored.array
+                and self.stored.dtype == target.dtype
+            ):
                 self.stored.read_into(tile, target)
-                return
-            raw = self.stored.array[tile]
-        self.decode(np.asanyarray(raw), target)
+            else:
+                copy_values(self._values[tile], target)
+
+
+def copy_values(values: Any, target: np.ndarray) -> None:
+    """Masked values become gaps, and ones too large for the target infinite."""
+    values = np.asanyarray(values)
+    with np.errstate(over="ignore"):
+        target[...] = np.ma.getdata(values)
+    if np.ma.is_masked(values):
+        target[np.ma.getmaskarray(values)] = np.nan
 
 
 def _pages(stored: Field, sample_axis: int) -> list[int]:

@@ -72,6 +72,11 @@ class Part:
     modified_ns: int
     seconds: float | None = field(default=None, compare=False)
     """How long a clip lasts, which gives later clips their times without decoding this one."""
+    first_time: float | None = field(default=None, compare=False)
+    last_time: float | None = field(default=None, compare=False)
+    """When its samples were taken, if it says. Dates are seconds since 1970 in their own calendar."""
+    memo: Any = field(default=None, compare=False)
+    """JSON values that spare its adapter a pass over the file while it stays unchanged."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +84,10 @@ class Request:
     """What an adapter is asked to open in a file."""
 
     var: str | None = None
+    """Several names have commas between them."""
     sample_dims: tuple[str, ...] = ()
+    is_part: bool = False
+    """Whether the file is joined to others."""
     known: Part | None = None
     """What counting this very file gave before."""
     indexes: dict[Any, Any] = field(default_factory=dict)
@@ -89,14 +97,14 @@ class Request:
 class Source(ABC):
     """An input, read lazily as a matrix with one sample in each row.
 
-    One thread at a time reads a source, mostly forwards, though any range may be asked for.
+    Several threads may read a source at once. Any range may be asked for, and going forwards is cheapest.
     """
 
     layout: Layout
     identity: str
     """The absolute path or URL, without credentials, and the variable. Empty for an object in memory."""
     parts: tuple[Part, ...] = ()
-    """The files of a folder or glob, in the order in which they are joined. A lone video lists itself."""
+    """The files of a folder or glob, in the order in which they are joined. A lone video or text table lists itself."""
     chunk_samples: int = 1
     """How many samples are stored together, so that reading one of them decodes them all."""
     chunk_features: int | None = None
@@ -105,6 +113,10 @@ class Source(ABC):
     """The most memory that `read` holds besides its result: decoders, caches and chunks in flight."""
     notes: tuple[str, ...] = ()
     """What the user should be told, one line each: a damaged file, or rows that are not written yet."""
+    alerts: tuple[str, ...] = ()
+    """What is wrong in the input and was set aside, one line each: a file, or cells that are no numbers."""
+    memo: Any = None
+    """What to keep as the `memo` of a single file's `Part`."""
     needs_restaging: bool = False
     """Whether `chunk_samples` whole samples are too many to keep, so that each small read decodes them."""
     unsettled: int = 0
@@ -112,7 +124,7 @@ class Source(ABC):
     modified: float | None = None
     """When the last of the data was written, as a Unix time. Known where `unsettled` is not zero."""
     variable: str | None = None
-    """The variable that is read, where the format names its variables."""
+    """The variables that are read, with commas between them, where the format names its variables."""
     seconds: float | None = None
     """How long a single video lasts."""
     is_damaged: bool = False
@@ -134,6 +146,9 @@ class Source(ABC):
 
     def shrink(self) -> None:  # noqa: B027 - most sources have nothing to give up
         """Trade speed for memory. This may lower `overhead_bytes` and set `needs_restaging`."""
+
+    def conform(self, layout: Layout) -> None:  # noqa: B027 - most sources have just one layout
+        """Give the features of `layout`, if the format can be converted to them as a clip can be scaled."""
 
     def sample_coords(self, start: int, stop: int) -> dict[str, xr.Variable]:
         """The coordinates that run along `layout.sample_dim`, for steps `start:stop` of that dimension."""

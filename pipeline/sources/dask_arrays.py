@@ -5,7 +5,9 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +16,7 @@ import numpy as np
 from dask.optimization import cull
 
 from ormf.errors import OrmfError
-from ormf.pipeline.sources.arrays import ArraySource
+from ormf.pipeline.sources.arrays import ArraySource, copy_values
 from ormf.pipeline.sources.boxes import Box, within
 from ormf.pipeline.sources.fields import Field
 
@@ -26,15 +28,14 @@ _TASK_BYTES = 4096  # a fused task with its keys and arguments
 
 
 class DaskSource(ArraySource):
-    def __init__(
-        self, stored: Field, label: str, sample_dims: Sequence[str], coords: Mapping[str, Field]
-    ) -> None:
+    def __init__(self, stored: Field, label: str, sample_dims: Sequence[str]) -> None:
         array = stored.array
         if any(math.isnan(size) for size in array.shape):
             raise OrmfError("The dask array's shape is unknown; call compute_chunk_sizes() on it first")
         blocks = max(min(_FEWEST_BLOCKS, array.npartitions), array.npartitions // _MOST_WINDOWS)
-        chunked = Field(array, stored.dims, stored.attrs, array.chunksize)
-        super().__init__(chunked, label, sample_dims, coords, held_bytes=blocks * _TASK_BYTES)
+        chunked = replace(stored, chunks=array.chunksize, held_bytes=blocks * _TASK_BYTES)
+        super().__init__(chunked, label, sample_dims)
+        self._graph_lock = threading.Lock()
         self._edges = [[0, *itertools.accumulate(sizes)] for sizes in array.chunks]
         self._numblocks = array.numblocks
         self._window_bands = max(1, blocks * array.numblocks[self.order[0]] // array.npartitions)
@@ -46,14 +47,15 @@ class DaskSource(ArraySource):
         return edges[band] * line, edges[band + 1] * line
 
     def _fill(self, box: Box, target: np.ndarray) -> None:
-        axis, name = self.order[0], self.stored.array.name
+        axis, name = self.order[0], self._values.name
         spans = [
             range(bisect.bisect_right(edges, side.start) - 1, bisect.bisect_left(edges, side.stop))
             for edges, side in zip(self._edges, box, strict=True)
         ]
         for window, bands in itertools.groupby(spans[axis], lambda band: band // self._window_bands):
             blocks = list(itertools.product(*spans[:axis], bands, *spans[axis + 1 :]))
-            graph, _ = cull(self._optimised(window), [(name, *block) for block in blocks])
+            with self._graph_lock:
+                graph, _ = cull(self._optimised(window), [(name, *block) for block in blocks])
             placing: dict[Any, Any] = {
                 ("place", *block): (partial(self._place, block, box, target), (name, *block))
                 for block in blocks
@@ -62,7 +64,7 @@ class DaskSource(ArraySource):
 
     def _optimised(self, window: int) -> dict[Any, Any]:
         if self._window[0] != window:
-            array, axis = self.stored.array, self.order[0]
+            array, axis = self._values, self.order[0]
             spans = [range(count) for count in self._numblocks]
             spans[axis] = spans[axis][window * self._window_bands : (window + 1) * self._window_bands]
             keys = [(array.name, *block) for block in itertools.product(*spans)]
@@ -76,4 +78,4 @@ class DaskSource(ArraySource):
             slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(whole, box, strict=True)
         )
         values = values.toarray() if hasattr(values, "toarray") else np.asanyarray(values)
-        self.decode(values[within(shared, whole)], target[within(shared, box)])
+        copy_values(values[within(shared, whole)], target[within(shared, box)])

@@ -1,21 +1,28 @@
-"""Stored arrays with their names and attributes, and what the CF conventions say that they mean."""
+"""Stored arrays with their names and attributes. xarray applies the CF conventions to them."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import dask
 import numpy as np
 import xarray as xr
+from xarray.core import indexing
 
 from ormf.errors import OrmfError
+from ormf.pipeline.sources.boxes import Box
+from ormf.pipeline.sources.views import View
 
 _GAP_ATTRS = ("_FillValue", "missing_value")
-_STORAGE_ATTRS = {*_GAP_ATTRS, "scale_factor", "add_offset", "coordinates", "bounds", "grid_mapping"}
+_PACKING_ATTRS = {"scale_factor": 1, "add_offset": 0}
+_STORAGE_ATTRS = {*_GAP_ATTRS, *_PACKING_ATTRS, "coordinates", "bounds", "grid_mapping"}
 _LONGEST_ATTR = 2000  # characters; some instruments keep whole documents in attributes
-_MOST_LISTED = 20
+_LONGEST_COORDINATE = 1 << 28
 
 
 @dataclass
@@ -29,53 +36,62 @@ class Field:
     """The shape of the blocks that are decoded whole, if there are any."""
     order: str | None = None
     """C or F: how the values lie in their file, if they are in one and not in chunks."""
-    read_into: Callable[[tuple[slice, ...], np.ndarray], object] | None = None
+    read_into: Callable[[Box, np.ndarray], object] | None = None
     """Where the library can put a selection straight into an array, which spares a copy."""
+    coords: dict[str, Field] = field(default_factory=dict)
+    """The coordinates that the format attaches to the array."""
+    fill: Any = None
+    """What the array reads as where it was made longer and not yet written."""
+    held_bytes: int = 0
+    """Memory that the array's library keeps."""
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.array.shape)
 
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.array.dtype)
 
-class Decoder:
-    """Turns stored numbers into the values that `Source.read` returns."""
 
-    def __init__(self, stored: Field, label: str) -> None:
-        dtype = np.dtype(stored.array.dtype)
-        if dtype.kind not in "biuf":
-            kind = {"c": "complex numbers", "M": "dates", "m": "durations"}.get(dtype.kind, "text or records")
-            raise OrmfError(f"{label} holds {kind}; ormf needs real numbers")
-        attrs = stored.attrs
-        self._gaps = gap_values(attrs, dtype)
-        self._scale = float(np.ravel(attrs.get("scale_factor", 1))[0])
-        self._offset = float(np.ravel(attrs.get("add_offset", 0))[0])
-        self._unsigned = dtype.kind == "i" and str(attrs.get("_Unsigned")).lower() == "true"
-        self._packed = (self._scale, self._offset) != (1, 0)
-        masked = np.ma.isMaskedArray(getattr(stored.array, "_meta", stored.array))
-        small = (dtype.kind == "u" or self._unsigned) and dtype.itemsize <= 2
-        plain = small and not (self._gaps or self._packed or masked)
-        self.dtype = np.dtype(f"u{dtype.itemsize}" if plain else "float32")
-        self.scratch = 8 * self._packed + bool(self._gaps)
-        """Bytes of working memory for each value."""
-        self.changes_nothing = dtype == self.dtype and not self.scratch
+class _Lazy(xr.backends.BackendArray):
+    def __init__(self, array: Any) -> None:
+        self.array, self.shape, self.dtype = array, tuple(array.shape), np.dtype(array.dtype)
 
-    def __call__(self, raw: np.ndarray, out: np.ndarray) -> None:
-        stored = values = np.ma.getdata(raw)
-        if self._unsigned:
-            values = values.view(values.dtype.str.replace("i", "u"))
-        if self._packed:
-            values = np.multiply(values, self._scale, dtype=np.float64)
-            values += self._offset
-        with np.errstate(over="ignore"):
-            out[...] = values
-        for gap in self._gaps:
-            out[stored == gap] = np.nan
-        if np.ma.is_masked(raw):
-            out[np.ma.getmaskarray(raw)] = np.nan
+    def __getitem__(self, key: Any) -> Any:
+        support = indexing.IndexingSupport.BASIC
+        return indexing.explicit_indexing_adapter(key, self.shape, support, self.array.__getitem__)
+
+
+def decoded(stored: Field) -> Any:
+    """The array unpacked and with NaN for its gaps, lazily. It is `stored.array` itself if nothing applies."""
+    attrs: dict[str, Any] = {
+        name: np.float64(np.ravel(stored.attrs.get(name, neutral))[0])
+        for name, neutral in _PACKING_ATTRS.items()
+    }
+    attrs = {} if attrs == _PACKING_ATTRS else attrs
+    gaps = np.array(gap_values(stored.attrs, stored.dtype), stored.dtype.newbyteorder("="))
+    if (
+        stored.dtype.kind == "i"
+        and str(described({"is": stored.attrs.get("_Unsigned")})["is"]).lower() == "true"
+    ):
+        attrs["_Unsigned"], gaps = "true", gaps.view(f"u{gaps.itemsize}")
+    if len(gaps):
+        attrs["missing_value"] = gaps
+    if not attrs:
+        return stored.array
+    is_dask = dask.is_dask_collection(stored.array)
+    data = stored.array if is_dask else indexing.LazilyIndexedArray(_Lazy(stored.array))
+    encoded = xr.Variable([f"axis {n}" for n in range(len(stored.shape))], data, attrs)
+    with warnings.catch_warnings(action="ignore"):  # that there are several marks of a gap
+        variable = xr.decode_cf(xr.Dataset({"values": encoded})).variables["values"]
+    return (
+        variable.data if is_dask else View(variable.shape, variable.dtype, lambda box: variable[box].values)
+    )
 
 
 def gap_values(attrs: Mapping[str, Any], dtype: np.dtype[Any]) -> list[Any]:
-    """The stored values that stand for a gap, apart from NaN."""
+    """The stored values that stand for a gap, apart from NaN. Files often declare them in another type."""
     gaps = []
     for declared in (value for name in _GAP_ATTRS for value in np.ravel(attrs.get(name, []))):
         try:
@@ -96,7 +112,7 @@ def described(attrs: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in attrs.items():
         if str(name).startswith("_") or name in _STORAGE_ATTRS:
             continue
-        plain = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+        plain = np.squeeze(value).tolist() if isinstance(value, np.ndarray | np.generic) else value
         plain = plain.decode(errors="replace") if isinstance(plain, bytes) else plain
         try:
             text = json.dumps(plain, allow_nan=False)
@@ -107,26 +123,46 @@ def described(attrs: Mapping[str, Any]) -> dict[str, Any]:
     return kept
 
 
+def holds_dates(stored: Field) -> bool:
+    return stored.dtype.kind == "M" or " since " in str(stored.attrs.get("units"))
+
+
 def coordinate(stored: Field, steps: Mapping[str, slice]) -> xr.Variable:
-    """A coordinate in memory, cut to `steps`. Times that NumPy cannot hold stay numbers with units."""
-    dims = stored.dims or ()
-    values = np.asarray(stored.array[tuple(steps.get(dim, slice(None)) for dim in dims)])
-    attrs = described(stored.attrs)
+    """A coordinate in memory, cut to `steps`. Dates that NumPy cannot hold stay numbers with units."""
+    dims, attrs = stored.dims or (), described(stored.attrs)
+    if not steps and math.prod(stored.shape) > _LONGEST_COORDINATE:
+        raise OrmfError(
+            f"The input has {math.prod(stored.shape):,} labels along {dims[0]}; give a part of it"
+        )
+    is_plain = stored.dtype.kind not in "fiu" or not (
+        stored.dtype.kind == "f" or "scale_factor" in stored.attrs
+    )
+    array = stored.array if is_plain else decoded(stored)
+    values = np.asarray(array[tuple(steps.get(dim, slice(None)) for dim in dims)])
     if values.dtype.kind in "OST":
         return xr.Variable(dims, as_text(values), attrs)
-    packing = {name: stored.attrs[name] for name in ("scale_factor", "add_offset") if name in stored.attrs}
-    if values.dtype.kind == "f" and (gaps := gap_values(stored.attrs, values.dtype)):
-        values = np.where(np.isin(values, gaps), np.nan, values)
-    variable = xr.Variable(dims, values, attrs | packing)
-    if not packing and " since " not in str(attrs.get("units")):
-        return variable
-    dataset = xr.Dataset({"values": variable})
+    if values.dtype.kind in "fiu" and values.size and holds_dates(stored):
+        first = np.nan_to_num(np.asarray(array[tuple(slice(0, 1) for _ in dims)])).item()
+        if (dates := _dates(values, math.floor(first), attrs)) is not None:
+            return xr.Variable(
+                dims, dates, {k: v for k, v in attrs.items() if k not in ("units", "calendar")}
+            )
+    return xr.Variable(dims, values, attrs)
+
+
+def _dates(counts: np.ndarray, first: int, attrs: dict[str, Any]) -> np.ndarray | None:
+    """Only the `first` count decides the type, so that every part of a coordinate has the same one."""
+    coder = xr.coders.CFDatetimeCoder(use_cftime=False, time_unit="us")
     try:
-        dates = xr.coders.CFDatetimeCoder(use_cftime=False)
-        decoded = xr.decode_cf(dataset, decode_times=dates, decode_timedelta=False).load()
+        with warnings.catch_warnings(action="ignore"):
+            start, second = coder.decode(xr.Variable("time", [first, first + 1], attrs)).values
     except (ValueError, OverflowError):
-        decoded = xr.decode_cf(dataset, decode_times=False, decode_timedelta=False)
-    return xr.Variable(dims, decoded["values"].values, decoded["values"].attrs)
+        return None
+    step = np.timedelta64(second - start)
+    steps = (counts.astype(np.float64 if counts.dtype.kind == "f" else np.int64) - first) * step.astype(
+        np.int64
+    )
+    return start + np.round(steps).astype(step.dtype)
 
 
 def as_text(values: np.ndarray) -> np.ndarray:
@@ -168,60 +204,3 @@ def require_first_axis(dims: Sequence[str], asked: Sequence[str], label: str) ->
 def refuse_var(var: str | None, label: str) -> None:
     if var is not None:
         raise OrmfError(f"{label} holds one array, and no variable {var!r}; leave out --var")
-
-
-def choose(shapes: Mapping[str, Sequence[int]], likely: Iterable[str], var: str | None, label: str) -> str:
-    """The variable that `--var` names, or else the only likely one."""
-    likely = list(likely)
-    if var is not None:
-        name = var.strip("/")
-        alike = [other for other in shapes if other.lower() == name.lower()]
-        if name in shapes or len(alike) == 1:
-            return name if name in shapes else alike[0]
-    elif len(likely) == 1:
-        return likely[0]
-    if not likely and (var is None or not shapes):
-        raise OrmfError(f"{label} holds no numeric array with two or more dimensions; give another input")
-    names = likely or list(shapes)
-    listed = ", ".join(f"{name} ({' × '.join(map(str, shapes[name]))})" for name in names[:_MOST_LISTED])
-    listed += f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
-    problem = "holds several variables" if var is None else f"has no variable {var!r}"
-    raise OrmfError(f"{label} {problem}; choose with --var from {listed}")
-
-
-def choose_field(fields: Mapping[str, Field], var: str | None, label: str) -> tuple[str, dict[str, Field]]:
-    """The variable to read from a file of several, and its coordinates."""
-    helpers = {
-        _beside(name, helper)
-        for name, stored in fields.items()
-        for attr in ("coordinates", "bounds", "climatology")
-        for helper in _named(stored, attr)
-    }
-    likely = [
-        name
-        for name, stored in fields.items()
-        if sum(size != 1 for size in stored.shape) >= 2 or (len(stored.shape) >= 2 and len(fields) == 1)
-        if np.dtype(stored.array.dtype).kind in "biufc" and name not in helpers
-        if not name.endswith(("_bnds", "_bounds"))
-    ]
-    if not likely:
-        likely = [name for name, stored in fields.items() if len(stored.shape) >= 2 and name not in helpers]
-    name = choose({name: stored.shape for name, stored in fields.items()}, likely, var, label)
-    dims = fields[name].dims or ()
-    coords = {}
-    for other in (*dims, *_named(fields[name], "coordinates")):
-        found = fields.get(_beside(name, other), fields.get(other))
-        if found is None or found is fields[name] or found.dims is None:
-            continue
-        if set(found.dims) <= set(dims):
-            coords[other] = found
-    return name, coords
-
-
-def _named(stored: Field, attr: str) -> list[str]:
-    return str(described({"names": stored.attrs.get(attr, "")}).get("names", "")).split()
-
-
-def _beside(name: str, other: str) -> str:
-    group, slash, _ = name.rpartition("/")
-    return group + slash + other

@@ -24,6 +24,7 @@ ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
 
 # Hidden files, editors' locks, and the names under which producers write before they rename.
 _TEMPORARY = re.compile(r"^[.~]|~$|\.(temp|crdownload)$|\.(tmp|part|partial)(\.\w+)?$", re.IGNORECASE)
+_STREAM_URL = re.compile(r"^(rtsps?|rtmp\w*|s?rtp|srt|udp|tcp|mms\w?)://|\.(m3u8|mpd)($|\?)", re.IGNORECASE)
 _natural = natsort_keygen(alg=ns.IGNORECASE | ns.PATH)
 
 # The most that fsspec keeps of a remote file. Its default for S3 is 50 MB.
@@ -93,6 +94,8 @@ def modified_ns(info: dict[str, Any]) -> int:
 def locate(location: str | os.PathLike[str]) -> tuple[File, list[File] | None]:
     """What `location` names and, if it is a glob, the folder before its first wildcard and the matches."""
     text = os.fspath(location)
+    if _is_stream(text):
+        raise _not_a_file(text)
     if "://" not in text:
         fs, path = LocalFileSystem(), os.path.abspath(Path(text).expanduser())  # noqa: PTH100 - keeps links
         label = path
@@ -107,7 +110,24 @@ def locate(location: str | os.PathLike[str]) -> tuple[File, list[File] | None]:
     folder = File(fs, path.rstrip("/"), label, is_folder=True)
     if "http" in fs.protocol and "?" not in path and folder.is_zarr:  # a web server has no folders
         return folder, None
-    return _described(fs, path, label, fs.info(path)), None
+    info = fs.info(path)
+    if "http" in fs.protocol and info["size"] is None:
+        raise _not_a_file(text)
+    return _described(fs, path, label, info), None
+
+
+def _is_stream(text: str) -> bool:
+    if "://" in text:
+        return bool(_STREAM_URL.search(text))
+    path = Path(text)
+    return text == "-" or (path.exists() and not path.is_file() and not path.is_dir())
+
+
+def _not_a_file(text: str) -> OrmfError:
+    return OrmfError(
+        f"{redact(text)} is a pipe or a live stream, which cannot be read twice; record it to a folder of "
+        "clips (ffmpeg -f segment) or to files, and give that"
+    )
 
 
 def children(folder: File) -> list[File]:
@@ -127,7 +147,8 @@ def _listed(container: File, infos: dict[str, dict[str, Any]]) -> list[File]:
     files = []
     for path in sorted(infos, key=lambda path: (_natural(path), path)):
         label = path if container.is_local else redact(fs.unstrip_protocol(path))
-        if path.rstrip("/") != container.path.rstrip("/"):
+        is_special = infos[path]["type"] == "other" and not infos[path].get("islink")  # a pipe or a socket
+        if path.rstrip("/") != container.path.rstrip("/") and not is_special:
             files.append(_described(fs, path, label, infos[path]))
     return files
 

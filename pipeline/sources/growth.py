@@ -14,11 +14,14 @@ import numpy as np
 
 from ormf.pipeline.sources.arrays import BAND_BYTES, ArraySource
 from ormf.pipeline.sources.boxes import Box, tiles
+from ormf.pipeline.sources.fields import holds_dates
 from ormf.pipeline.sources.files import File
 
 # This runs before the memory plan, so it leaves alone a chunk that the plan might refuse.
 _LARGEST_CHUNK_BYTES = 64 << 20
-_TIMES_AT_ONCE = 1 << 16
+# It gives up on an empty end that is larger than this, so that a huge declared shape opens at once.
+_MOST_TAIL_BYTES, _MOST_TAIL_CHUNKS = 1 << 30, 4096
+_TIMES_AT_ONCE, _MOST_TAIL_TIMES = 1 << 16, 1 << 24
 
 
 @dataclass(frozen=True)
@@ -47,20 +50,20 @@ def leave_out(source: ArraySource, steps: int, reason: str) -> None:
         source.keep(steps)
 
 
-def follow_coordinates(source: ArraySource, time_fill: Any) -> None:
+def follow_coordinates(source: ArraySource) -> None:
     """Leave out the steps that a coordinate has not reached."""
     dim = source.layout.sample_dim
     steps = min([n_steps(source), *(c.shape[(c.dims or ()).index(dim)] for c in source.growing.values())])
     times = source.growing.get(dim)
-    if times is not None and time_fill is not None and len(times.shape) == 1:
-        is_time = dim.lower() == "time" or " since " in str(times.attrs.get("units"))
-        if (is_time or times.array.dtype.kind == "M") and times.array.dtype.kind in "iufM":
-            steps = _timed_steps(times.array, steps, time_fill)
+    if times is not None and (dim.lower() == "time" or holds_dates(times)):
+        is_clock = len(times.shape) == 1 and times.dtype.kind in "iufM"
+        if is_clock and times.fill is not None:
+            steps = _timed_steps(times.array, steps, times.fill)
     leave_out(source, steps, f"have no {dim} yet")
 
 
 def _timed_steps(times: Any, steps: int, fill: Any) -> int:
-    for end in range(steps, 0, -_TIMES_AT_ONCE):
+    for end in range(steps, max(0, steps - _MOST_TAIL_TIMES), -_TIMES_AT_ONCE):
         first = max(0, end - _TIMES_AT_ONCE)
         values = np.asarray(times[(slice(first, end),)])
         written = np.flatnonzero(~is_fill(values, fill))
@@ -76,14 +79,20 @@ def _timed_steps(times: Any, steps: int, fill: Any) -> int:
     return steps
 
 
-def find_tail(source: ArraySource, fill: Any) -> Tail:
+def find_tail(source: ArraySource) -> Tail:
     """Read back from the end as far as the last value. That is usually one chunk."""
-    steps, axis = n_steps(source), source.order[0]
+    steps, axis, fill = n_steps(source), source.order[0], source.stored.fill
     if math.prod(source.chunks) * source.stored.array.dtype.itemsize > _LARGEST_CHUNK_BYTES:
         return Tail(steps, None)
-    end, reach = steps, source.chunks[axis]
+    counts = [-(-size // chunk) for size, chunk in zip(source.stored.shape, source.chunks, strict=True)]
+    band_chunks = math.prod(counts[:axis] + counts[axis + 1 :])
+    band_bytes = band_chunks * math.prod(source.chunks) * source.stored.dtype.itemsize
+    most_bands = min(_MOST_TAIL_BYTES // band_bytes, _MOST_TAIL_CHUNKS // band_chunks)
+    end, length = steps, source.chunks[axis]
     while end > 0:
-        first = max(0, end - reach + -end % source.chunks[axis])
+        first = max(0, end - length + -end % source.chunks[axis])
+        if steps - first > most_bands * source.chunks[axis]:
+            return Tail(end, None)
         last: tuple[int, ...] | None = None
         for tile in tiles(_slab(source, first, end), source.chunks, source.tile_values):
             filled = ~is_fill(np.asarray(source.stored.array[tile]), fill)
@@ -97,7 +106,7 @@ def find_tail(source: ArraySource, fill: Any) -> Tail:
                     break
         if last is not None:
             return Tail(_complete_steps(source, fill, last[axis] + 1), last)
-        end, reach = first, 2 * reach
+        end, length = first, 2 * length
     return Tail(0, None)
 
 
@@ -126,11 +135,10 @@ def _complete_steps(source: ArraySource, fill: Any, steps: int) -> int:
     return first + count if complete[:count].all() else steps
 
 
-def settle_file(source: ArraySource, fill: Any, time_fill: Any, file: File) -> None:
+def settle_file(source: ArraySource, file: File) -> None:
     """For an array that can grow inside one file, where nothing says which part was written when."""
-    follow_coordinates(source, time_fill)
-    if fill is not None:
-        source.unsettled = (n_steps(source) - find_tail(source, fill).complete) * source.layout.line
+    if source.stored.fill is not None:
+        source.unsettled = (n_steps(source) - find_tail(source).complete) * source.layout.line
         source.modified = file.modified_ns / 1e9
 
 

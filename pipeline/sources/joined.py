@@ -1,29 +1,34 @@
-"""The files of a folder or a glob, joined end to end along their first sample dimension."""
+"""The files of a folder or a glob, joined in order of time along their first sample dimension."""
 
 from __future__ import annotations
 
 import bisect
 import itertools
+import math
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 import xarray as xr
 
 from ormf.errors import OrmfError
 from ormf.pipeline.sources.base import ALL_FEATURES, QUIET_SECONDS, Indices, Layout, Part, Source, runs
-from ormf.pipeline.sources.extras import require
 from ormf.pipeline.sources.files import File, UnreadableError
+from ormf.pipeline.sources.tables import is_time_name
 from ormf.pipeline.sources.threads import IN_FLIGHT_BYTES, THREADS, in_threads
+from ormf.pipeline.sources.times import as_dates, calendar_of, in_seconds, in_units_of, time_in_name
 
 _PART_BYTES = 1024  # a file's name, path and details, as Python objects
+_END_STEPS = 16  # looked at for a time at each end of a file, in case some have none
 
 
 class JoinedSource(Source):
-    """Keeps one file open at a time."""
+    """Keeps one file open at a time, which threads take turns to read."""
 
     def __init__(
         self,
@@ -32,98 +37,117 @@ class JoinedSource(Source):
         known_parts: Sequence[Part],
         are_clips: bool,
     ) -> None:
-        self._open_file, self._are_clips = open_file, are_clips
-        self._names, self._files = list(files), list(files.values())
-        self._current: tuple[int, Source] | None = None
+        self._open_file, self._are_clips, self._files = open_file, are_clips, files
+        self._lock = threading.RLock()
+        self._current: tuple[str, Source] | None = None
         self._shrunk = False
         self._first: Layout | None = None
-        self._parts: list[Part] = []
-        known = {(part.name, part.n_bytes, part.modified_ns): part for part in known_parts}
-        for number, (name, file) in enumerate(files.items()):
-            # A folder's size and time say nothing of the chunks inside it.
-            checkable = file.modified_ns and not file.is_folder
-            part = known.get((name, file.n_bytes, file.modified_ns)) if checkable else None
-            if number and self._first is None:
-                self._source(0)  # new files are compared with the first
-            # A clip's length is needed, and a last table or array may end in rows that are unsettled.
-            if part is None or (part.seconds is None and (are_clips or number == len(files) - 1)):
-                part = self._survey(number)
-            if part is None:
-                break
-            self._parts.append(part)
-        if self._first is None:
-            self._source(0)
+        self._parts: dict[str, Part] = {}
+        self._count(known_parts)
+        self.parts = self._in_order()
+        if self._first is None or self._first_name != self.parts[0].name:
+            self.close()
+            self._first = None  # the earliest file sets the units of time and the size of frames
+            self._source(self.parts[0].name)
         assert self._first is not None
-        self.parts = tuple(self._parts)
         self._starts: list[int] = [0, *itertools.accumulate(part.n_samples for part in self.parts)]
         first = self._first
         self.layout = replace(
             first, samples=first.samples | {first.sample_dim: self._starts[-1] // first.line}
         )
+        if not are_clips:  # the last table or array may end in rows that are unsettled
+            last = self._source(self.parts[-1].name)
+            self.unsettled, self.modified = last.unsettled, last.modified
+            self.notes += last.notes
+        self.notes = tuple(dict.fromkeys(self.notes))
         self.overhead_bytes += len(files) * _PART_BYTES
-        self._clip_starts: list[float] = [
-            0.0,
-            *itertools.accumulate(part.seconds or 0.0 for part in self.parts),
-        ]
+        self._clip_starts = [0.0, *itertools.accumulate(part.seconds or 0.0 for part in self.parts)]
 
-    def _survey(self, number: int) -> Part | None:
-        """Count a file's samples. None means that it is the last, and is still being written."""
-        file = self._files[number]
-        is_last = 0 < number == len(self._files) - 1
-        is_fresh = is_last and time.time() - file.modified_ns / 1e9 < QUIET_SECONDS
-        waiting = f"{file.label} is not fully written; it is left for a later run"
-        try:
-            source = self._source(number)
-            count = source.layout.n_samples
-            if is_last and count == 1:
-                source.read(0, 1)  # an image's header may be all that there is of it
-        except UnreadableError:
-            if not is_last:
-                raise
-            self.notes += (
-                waiting if is_fresh else f"{file.label} is damaged and left out; replace or remove it",
-            )
-            return None
-        if is_fresh and (source.is_damaged or (self._are_clips and file.has_changed())):
-            self.notes += (waiting,)
-            return None
-        self.notes += source.notes
-        self.unsettled, self.modified = source.unsettled, source.modified
-        return Part(self._names[number], count, file.n_bytes, file.modified_ns, source.seconds)
+    def _count(self, known_parts: Sequence[Part]) -> None:
+        """Find each file's `Part`. One that cannot be read is set aside, unless none can."""
+        for part in known_parts:
+            file = self._files.get(part.name)
+            # A folder's size and time say nothing of the chunks inside it.
+            is_checkable = file and file.modified_ns and not file.is_folder
+            if file and is_checkable and (file.n_bytes, file.modified_ns) == (part.n_bytes, part.modified_ns):
+                self._parts[part.name] = part
+        if self._parts:
+            self._source(next(iter(self._parts)))  # new files are compared with it
+        names = list(self._files)
+        latest = {names[-1], max(reversed(names), key=lambda name: self._files[name].modified_ns)}
+        errors = []
+        for name in [name for name in names if name not in self._parts]:
+            file, is_latest = self._files[name], name in latest and len(names) > 1
+            is_fresh = is_latest and time.time() - file.modified_ns / 1e9 < QUIET_SECONDS
+            waiting = f"{file.label} is not fully written; it is left for a later run"
+            try:
+                source = self._source(name)
+                if is_latest and source.layout.n_samples == 1:
+                    source.read(0, 1)  # an image's header may be all that there is of it
+            except UnreadableError as error:
+                errors.append(error)
+                self.notes += (waiting,) if is_fresh else ()
+                self.alerts += () if is_fresh else (f"{error}. It is left out until it is replaced",)
+                continue
+            if is_fresh and self._parts and (source.is_damaged or (self._are_clips and file.has_changed())):
+                self.notes += (waiting,)
+                continue
+            self.notes, self.alerts = self.notes + source.notes, self.alerts + source.alerts
+            stamp = source.layout.n_samples, file.n_bytes, file.modified_ns
+            self._parts[name] = Part(name, *stamp, source.seconds, *_time_span(source), source.memo)
+        if not self._parts:
+            raise errors[0]
 
-    def _source(self, number: int) -> Source:
-        if self._current is not None and self._current[0] == number:
+    def _in_order(self) -> tuple[Part, ...]:
+        """By time where every file tells it, and otherwise by name. Files without samples come last."""
+        by_name = [self._parts[name] for name in self._files if name in self._parts]
+        filled = [part for part in by_name if part.n_samples]
+        if all(part.first_time is not None for part in filled):
+            by_time = sorted(filled, key=lambda part: part.first_time or 0.0)
+            # Plain numbers may count from the start of each file, and then the files overlap.
+            apart = all((a.last_time or 0.0) < (b.first_time or 0.0) for a, b in itertools.pairwise(by_time))
+            if apart or self._are_clips or any(map(calendar_of, self._first_coords.values())):
+                filled = by_time
+        return (*filled, *(part for part in by_name if not part.n_samples))
+
+    def _source(self, name: str) -> Source:
+        if self._current is not None and self._current[0] == name:
             return self._current[1]
         self.close()
-        source = self._open_file(
-            self._files[number], self._parts[number] if number < len(self._parts) else None
-        )
-        self._current = number, source
+        source = self._open_file(self._files[name], self._parts.get(name))
+        self._current = name, source
         if self._shrunk:
             source.shrink()
         try:
-            self._admit(number, source)
+            self._admit(name, source)
         except BaseException:
             self.close()
             raise
         return source
 
-    def _admit(self, number: int, source: Source) -> None:
-        if self._first is None:
-            self._first, self._first_name = source.layout, self._names[number]
+    def _admit(self, name: str, source: Source) -> None:
+        label, count = self._files[name].label, source.layout.n_samples
+        coords = {} if self._are_clips else source.sample_coords(0, min(1, count))
+        if self._first is None or not self._first.n_samples:
+            self._first, self._first_name, self._first_coords = source.layout, name, coords
             self.variable, self.chunk_features = source.variable, source.chunk_features
-            self._first_coords = (
-                {} if self._are_clips else source.sample_coords(0, min(1, source.layout.n_samples))
-            )
-        if difference := _difference(source.layout, self._first):
+        source.conform(self._first)
+        difference = _difference(source.layout, self._first)
+        for key in self._first_coords.keys() & coords.keys() if count else ():
+            this, first = calendar_of(coords[key]), calendar_of(self._first_coords[key])
+            if this != first:
+                difference = (
+                    f"its {key} has {f'the {this}' if this else 'no'} calendar, not {first or 'none'}"
+                )
+        if difference:
             raise OrmfError(
-                f"{self._files[number].label} cannot be joined to {self._first_name}: {difference}; "
+                f"{label} cannot be joined to {self._first_name}: {difference}; "
                 "remove it, or narrow the input with a glob"
             )
         if source.variable != self.variable:
-            raise OrmfError(f"{self._files[number].label} does not hold {self.variable}; choose with --var")
-        if number < len(self._parts) and source.layout.n_samples < self._parts[number].n_samples:
-            raise OrmfError(f"{self._files[number].label} got shorter while it was read; run again")
+            raise OrmfError(f"{label} does not hold {self.variable}; choose with --var")
+        if name in self._parts and count < self._parts[name].n_samples:
+            raise OrmfError(f"{label} got shorter while it was read; run again")
         self.chunk_samples = max(self.chunk_samples, source.chunk_samples)
         self.overhead_bytes = max(self.overhead_bytes, source.overhead_bytes)
         self.needs_restaging |= source.needs_restaging
@@ -140,7 +164,11 @@ class JoinedSource(Source):
     def read(self, start: int, stop: int, features: slice = ALL_FEATURES) -> np.ndarray:
         out, features = self._allocate(start, stop, features)
         for number, first, end in self._pieces(start, stop):
-            piece = self._source(number).read(first, end, features)
+            # The only file is never closed to open another, so its readers need not take turns.
+            with self._lock:
+                source = self._source(self.parts[number].name)
+                piece = source.read(first, end, features) if len(self.parts) > 1 else None
+            piece = source.read(first, end, features) if piece is None else piece
             if len(piece) == len(out):
                 return piece
             at = self._starts[number] + first - start
@@ -150,48 +178,61 @@ class JoinedSource(Source):
     def read_rows(self, indices: Indices) -> np.ndarray:
         rows = np.asarray(indices, dtype=np.int64)
         out = np.empty((len(rows), self.layout.n_features), self.layout.dtype)
-        numbers = np.array([bisect.bisect_right(self._starts, row) - 1 for row in rows.tolist()])
+        numbers = np.searchsorted(self._starts, rows, side="right") - 1
         for run in runs(numbers):
             number = int(numbers[run.start])
-            out[run] = self._source(number).read_rows(rows[run] - self._starts[number])
+            with self._lock:
+                out[run] = self._source(self.parts[number].name).read_rows(rows[run] - self._starts[number])
         return out
 
     def sample_coords(self, start: int, stop: int) -> dict[str, xr.Variable]:
         dim, line = self.layout.sample_dim, self.layout.line
-        pieces = list(self._pieces(start * line, stop * line))
-        if self._are_clips:
-            times = [
-                self._source(number).sample_coords(first, end)["time"].values + self._clip_starts[number]
-                for number, first, end in pieces
-            ]
-            return {"time": xr.Variable(dim, np.concatenate([[], *times]), {"units": "s"})}
-        if not self._first_coords:
-            names = np.array([self._names[number] for number, _, _ in pieces], dtype=str)
-            counts = [(end - first) // line for _, first, end in pieces]
-            return {"file": xr.Variable(dim, np.repeat(names, counts))} if dim == "frame" else {}
-        found = [self._coords_of(number, first // line, end // line) for number, first, end in pieces]
-        return {
-            name: xr.Variable.concat([like.isel({dim: slice(0)}), *(coords[name] for coords in found)], dim)
-            for name, like in self._first_coords.items()
-        }
+        pieces = list(self._pieces(start * line, stop * line)) or [(0, 0, 0)]
+        with self._lock:
+            found = [self._coords_of(number, first // line, end // line) for number, first, end in pieces]
+        return {name: xr.Variable.concat([coords[name] for coords in found], dim) for name in found[0]}
 
     def _coords_of(self, number: int, start: int, stop: int) -> dict[str, xr.Variable]:
-        coords = self._source(number).sample_coords(start, stop)
-        for name, like in self._first_coords.items():
-            if name not in coords:
-                raise OrmfError(
-                    f"{self._files[number].label} lacks the coordinate {name}; add it or remove it"
-                )
-            coords[name] = _in_units_of(coords[name], like)
-        return coords
+        part, dim = self.parts[number], self.layout.sample_dim
+        labels: dict[str, Any] = {}
+        coords = self._source(part.name).sample_coords(start, stop) if self._first_coords else {}
+        if self._are_clips:
+            seconds = self._source(part.name).sample_coords(start, stop)["time"].values
+            coords = {"time": xr.Variable(dim, seconds + self._clip_starts[number], {"units": "s"})}
+            labels = {"clip": part.name, "clip_frame": np.arange(start, stop)}
+            if self._has_clock:
+                labels["clock"] = as_dates(seconds + (np.nan if part.first_time is None else part.first_time))
+        elif not self._first_coords and dim in ("frame", "file"):
+            labels = {"file": part.name}
+            if self._has_clock:
+                labels["clock"] = as_dates(time_in_name(self._files[part.name].label))
+        for name in self._first_coords.keys() - coords.keys():
+            raise OrmfError(
+                f"{self._files[part.name].label} lacks the coordinate {name}; add it or remove it"
+            )
+        coords |= {name: in_units_of(coords[name], like) for name, like in self._first_coords.items()}
+        taken = {*coords, *self.layout.coords, *self.layout.samples, *self.layout.features}
+        labels |= {key: _partitions(part.name).get(key, "") for key in self._keys if key not in taken}
+        kept = {name: coords[name] for name in (self._first_coords or coords)}
+        return kept | {name: xr.Variable(dim, np.full(stop - start, value)) for name, value in labels.items()}
+
+    @cached_property
+    def _has_clock(self) -> bool:
+        if self._are_clips:
+            return any(part.first_time is not None for part in self.parts)
+        return all(part.n_samples == 1 and time_in_name(self._files[part.name].label) for part in self.parts)
+
+    @cached_property
+    def _keys(self) -> list[str]:
+        return list(_partitions(self.parts[0].name))
 
     def shrink(self) -> None:
         self._shrunk = True
         if self.chunk_samples > 1:
             self.close()
             self.overhead_bytes = 0
-            for number in range(len(self.parts)):
-                self._source(number)
+            for part in self.parts:
+                self._source(part.name)
             self.overhead_bytes += len(self.parts) * _PART_BYTES
 
     def close(self) -> None:
@@ -205,8 +246,9 @@ class FrameFolder(JoinedSource):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._frame_bytes = self._source(0).overhead_bytes
+        self._frame_bytes = self._source(self.parts[0].name).overhead_bytes
         self._threads = max(1, min(THREADS, IN_FLIGHT_BYTES // self._frame_bytes))
+        self._turns = threading.Semaphore(self._threads)
         self.overhead_bytes += (self._threads - 1) * self._frame_bytes
 
     def read(self, start: int, stop: int, features: slice = ALL_FEATURES) -> np.ndarray:
@@ -219,12 +261,13 @@ class FrameFolder(JoinedSource):
 
     def shrink(self) -> None:
         self.overhead_bytes -= (self._threads - 1) * self._frame_bytes
-        self._threads = 1
+        self._threads, self._turns = 1, threading.Semaphore()
 
     def _decode_into(self, out: np.ndarray, numbers: Indices, features: slice) -> np.ndarray:
         def decode(row: int, number: int) -> None:
-            with self._open_file(self._files[number], self.parts[number]) as frame:
-                self._admit(number, frame)
+            part = self.parts[number]
+            with self._turns, self._open_file(self._files[part.name], part) as frame:
+                self._admit(part.name, frame)
                 out[row] = frame.read(0, 1, features)[0]
 
         in_threads([partial(decode, row, number) for row, number in enumerate(numbers)], self._threads)
@@ -247,13 +290,19 @@ def _difference(this: Layout, first: Layout) -> str | None:
     return None
 
 
-def _in_units_of(times: xr.Variable, like: xr.Variable) -> xr.Variable:
-    """Times of a model calendar are numbers, and each file may count them from a date of its own."""
-    units, wanted = times.attrs.get("units", ""), like.attrs.get("units", "")
-    if " since " not in str(wanted):
-        return times
-    values = times.values
-    if units != wanted:
-        cftime, calendar = require("cftime", "hdf5"), like.attrs.get("calendar", "standard")
-        values = cftime.date2num(cftime.num2date(values, units, calendar), wanted, calendar)
-    return xr.Variable(times.dims, np.asarray(values, np.float64), like.attrs)
+def _time_span(source: Source) -> tuple[float | None, float | None]:
+    """The times of a file's earliest and latest samples, which are taken to be at its ends."""
+    dim, steps = next(iter(source.layout.samples.items()))
+    seconds = []
+    for start, stop in {(0, min(_END_STEPS, steps)), (max(steps - _END_STEPS, 0), steps)}:
+        coords = source.sample_coords(start, stop)
+        times = coords.get("clock", coords.get(dim))
+        if times is not None and (calendar_of(times) or (is_time_name(dim) and times.dtype.kind in "iuf")):
+            seconds += [each for each in in_seconds(times).ravel().tolist() if math.isfinite(each)]
+    return min(seconds, default=None), max(seconds, default=None)
+
+
+def _partitions(name: str) -> dict[str, str]:
+    """What folders such as `site=north/` say of the files in them."""
+    pairs = [folder.partition("=") for folder in name.split("/")[:-1]]
+    return {key: unquote(value) for key, equals, value in pairs if equals and key.isidentifier()}

@@ -6,18 +6,16 @@ import mmap
 from dataclasses import replace
 from typing import Any
 
-import dask
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from ormf.errors import OrmfError
-from ormf.pipeline.sources.arrays import ArraySource
 from ormf.pipeline.sources.base import Request, Source
 from ormf.pipeline.sources.boxes import Box
-from ormf.pipeline.sources.dask_arrays import DaskSource
-from ormf.pipeline.sources.fields import Field, choose_field, default_dims
+from ormf.pipeline.sources.fields import Field, default_dims
 from ormf.pipeline.sources.tables import label_values, open_frame
+from ormf.pipeline.sources.variables import open_array, open_variables
 from ormf.pipeline.sources.views import View
 
 _LABEL = "The input"
@@ -32,11 +30,12 @@ def open_object(data: Any, request: Request) -> Source:
     if isinstance(data, pd.DataFrame):
         return open_frame(data, _LABEL, request)
     if isinstance(data, xr.Dataset):
-        fields = {str(name): _field(array.variable) for name, array in data.data_vars.items()}
-        data = data[choose_field(fields, request.var, _LABEL)[0]]
+        fields = {str(name): _labelled(array) for name, array in data.data_vars.items()}
+        source = open_variables(fields, request, _LABEL)
+        source.variable = None  # an object has no identity to add it to
+        return source
     if isinstance(data, xr.DataArray):
-        coords = {str(name): _coordinate(array.variable) for name, array in data.coords.items()}
-        return _array(_field(data.variable), request, coords)
+        return open_array(_labelled(data), request, _LABEL)
     if isinstance(data, list | tuple):
         try:
             data = np.asarray(data)
@@ -49,10 +48,10 @@ def open_object(data: Any, request: Request) -> Source:
     if library == "h5py":
         from ormf.pipeline.sources.formats.hdf5 import as_field
 
-        return _array(as_field(data), request, {})
+        return open_array(as_field(data), request, _LABEL)
     if isinstance(data, np.memmap) and data.mode in ("r", "r+", "w+") and hasattr(mmap, "MADV_DONTNEED"):
-        return _array(_mapped(data), request, {})
-    return _array(Field(np.asarray(data) if isinstance(data, np.matrix) else data), request, {})
+        return open_array(_mapped(data), request, _LABEL)
+    return open_array(Field(np.asarray(data) if isinstance(data, np.matrix) else data), request, _LABEL)
 
 
 def _sparse(matrix: Any, request: Request) -> Source:
@@ -63,8 +62,8 @@ def _sparse(matrix: Any, request: Request) -> Source:
     by_rows = sparse.along_rows(default_dims(2), request.sample_dims, _LABEL)
     ready = matrix.format == ("csr" if by_rows else "csc")
     held_bytes = 0 if ready else matrix.nnz * sparse.CONVERSION_BYTES_PER_VALUE
-    stored = Field(sparse.loaded(matrix.shape, matrix.dtype, lambda: matrix, by_rows))
-    return ArraySource(stored, _LABEL, request.sample_dims, threads=1, held_bytes=held_bytes)
+    stored = Field(sparse.loaded(matrix.shape, matrix.dtype, lambda: matrix, by_rows), held_bytes=held_bytes)
+    return open_array(stored, request, _LABEL)
 
 
 def _mapped(array: Any) -> Field:
@@ -78,10 +77,9 @@ def _mapped(array: Any) -> Field:
     return Field(View(array.shape, array.dtype, read), order="F" if np.isfortran(array) else "C")
 
 
-def _array(stored: Field, request: Request, coords: dict[str, Field]) -> Source:
-    if dask.is_dask_collection(stored.array):
-        return DaskSource(stored, _LABEL, request.sample_dims, coords)
-    return ArraySource(stored, _LABEL, request.sample_dims, coords, threads=1)
+def _labelled(array: xr.DataArray) -> Field:
+    coords = {str(name): _coordinate(each.variable) for name, each in array.coords.items()}
+    return replace(_field(array.variable), coords=coords)
 
 
 def _values(variable: xr.Variable) -> View:

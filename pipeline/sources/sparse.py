@@ -31,8 +31,8 @@ def loaded(shape: Sequence[int], dtype: Any, load: Callable[[], Any], by_rows: b
 
 def compressed(
     data: Any, indices: Any, indptr: Any, shape: Sequence[int], stored_by_rows: bool, by_rows: bool
-) -> tuple[Field, int]:
-    """A CSR or CSC matrix whose arrays stay in their file, and the memory that reading it holds."""
+) -> Field:
+    """A CSR or CSC matrix whose arrays stay in their file."""
     n_major, n_minor = map(int, shape if stored_by_rows else shape[::-1])
 
     def lines(first: int, end: int) -> Any:
@@ -55,9 +55,9 @@ def compressed(
 
     conversion_bytes = data.shape[0] * CONVERSION_BYTES_PER_VALUE + 8 * (n_major + n_minor)
     if stored_by_rows != by_rows and conversion_bytes <= BAND_BYTES // 2:
-        return Field(loaded(shape, data.dtype, whole, by_rows)), conversion_bytes
+        return Field(loaded(shape, data.dtype, whole, by_rows), held_bytes=conversion_bytes)
     view = View((n_major, n_minor), data.dtype, read)
     held_bytes = max(_TILE_BYTES, n_minor * CONVERSION_BYTES_PER_VALUE)
     if stored_by_rows:
-        return Field(view, chunks=(1, n_minor)), held_bytes
-    return Field(transposed(view), chunks=(n_minor, 1)), held_bytes
+        return Field(view, chunks=(1, n_minor), held_bytes=held_bytes)
+    return Field(transposed(view), chunks=(n_minor, 1), held_bytes=held_bytes)

@@ -74,9 +74,9 @@ def table_source(
     fields = {name: Field(array, (dim,)) for name, array in coords.items()}
     if columns is not None:
         fields["feature"] = Field(columns, ("feature",))
-    values.dims = dim, "feature"
+    values.dims, values.coords, values.held_bytes = (dim, "feature"), fields, held_bytes
     asked = [dim if name in coords else name for name in request.sample_dims]
-    source = ArraySource(values, label, asked, fields, threads=1, held_bytes=held_bytes)
+    source = ArraySource(values, label, asked, threads=1)
     if len(coords) > 1:
         source.notes = (f"These columns are taken as labels, not as features: {', '.join(coords)[:200]}",)
     return source

@@ -26,6 +26,36 @@ def transposed(array: Any) -> View:
     return View(array.shape[::-1], array.dtype, lambda box: array[box[::-1]].T)
 
 
+def with_axis(array: Any, axis: int) -> View:
+    """The array with one more axis, of length 1."""
+
+    def read(box: Box) -> np.ndarray:
+        return np.expand_dims(array[box[:axis] + box[axis + 1 :]], axis)
+
+    return View((*array.shape[:axis], 1, *array.shape[axis:]), array.dtype, read)
+
+
+def rearranged(array: Any, axes: Sequence[int]) -> View:
+    """The array with only `axes`, in that order. The others have length 1."""
+
+    def read(box: Box) -> np.ndarray:
+        sides = dict(zip(axes, box, strict=True))
+        values = array[tuple(sides.get(axis, slice(0, 1)) for axis in range(len(array.shape)))]
+        return np.moveaxis(values, axes, range(len(axes))).reshape(extent(box))
+
+    return View([array.shape[axis] for axis in axes], array.dtype, read)
+
+
+def spelled(letters: Any) -> View:
+    """Text that is stored as one letter in each cell of its last axis."""
+    dtype = f"S{letters.shape[-1]}"
+
+    def read(box: Box) -> np.ndarray:
+        return np.ascontiguousarray(letters[(*box, slice(None))]).view(dtype)[..., 0]
+
+    return View(letters.shape[:-1], dtype, read)
+
+
 def deferred(shape: Sequence[int], dtype: Any, load: Callable[[], Any]) -> View:
     """An array that can only be loaded whole, which is put off so that a plan can refuse it first."""
     loaded: list[Any] = []

@@ -26,16 +26,20 @@ def create(path, data, version=3, fill=0.0, shape=None):
     return array
 
 
+def settled(path):
+    with open_source(path) as source:
+        return source.layout.n_samples - source.unsettled
+
+
 def series(rows, data=X):
     times = pd.date_range("2020-01-01", periods=40)
     return xr.Dataset({"x": (("time", "place"), data[rows])}, {"time": times[rows]})
 
 
 @both_formats
-@pytest.mark.parametrize("fill", [0.0, np.nan])
 @pytest.mark.parametrize("written", [16, 20])
-def test_rows_of_a_resized_array_wait_until_they_are_written(tmp_path, version, fill, written):
-    array = create(tmp_path, X[:written], version, fill)
+def test_rows_of_a_resized_array_wait_until_they_are_written(tmp_path, version, written):
+    array = create(tmp_path, X[:written], version, np.nan)
     array.resize((40, 6))
     source = check(tmp_path, X[:written])
     assert "not written yet" in source.notes[0]
@@ -57,9 +61,10 @@ def test_zeros_are_data(tmp_path, version):
     check(tmp_path, data)
 
 
-def test_zeros_that_stay_unwritten_are_data_in_the_end(tmp_path):
-    create(tmp_path, X[:20]).resize((40, 6))
-    age(tmp_path, QUIET_SECONDS + 1)
+@pytest.mark.parametrize("seconds", [0, QUIET_SECONDS + 1])
+def test_last_rows_of_zeros_are_read_whatever_the_times_of_the_files(tmp_path, seconds):
+    create(tmp_path, X[:20]).resize((40, 6))  # the metadata is newest, as it is in some copies
+    age(tmp_path, seconds)
     assert check(tmp_path, np.vstack([X[:20], np.zeros((20, 6))])).unsettled == 20
 
 
@@ -80,19 +85,18 @@ def test_a_consolidated_store_is_finished(tmp_path, version, last):
     data = X.copy()
     data[20:] = last
     series(slice(40), data).to_zarr(tmp_path, zarr_format=version, encoding={"x": {"chunks": (8, 3)}})
-    source = check(tmp_path, data)
-    assert (source.notes, source.unsettled) == ((), 0)
+    assert not check(tmp_path, data).notes
 
 
 @both_formats
-def test_stale_consolidated_metadata_hides_no_row_and_shows_no_hole(tmp_path, version):
+def test_stale_consolidated_metadata_hides_no_row_and_settles_no_hole(tmp_path, version):
     series(slice(16)).to_zarr(tmp_path, zarr_format=version, encoding={"x": {"chunks": (8, 3)}})
     group = zarr.open_group(tmp_path, use_consolidated=False)
     group["time"].append(np.arange(16, 40))
     group["x"].resize((40, 6))
-    check(tmp_path, X[:16])
+    assert settled(tmp_path) == 16
     group["x"][16:24], group["x"][32:] = X[16:24], X[32:]
-    check(tmp_path, X[:24])
+    assert settled(tmp_path) == 24
     group["x"][24:32] = X[24:32]
     assert check(tmp_path, X).found_coords["time"][-1] == np.datetime64("2020-02-09")
 
@@ -124,8 +128,7 @@ def test_netcdf_records_wait_for_their_times_and_values(tmp_path):
     assert check(tmp_path / "x.nc", X[:10]).unsettled == 0
     with netCDF4.Dataset(tmp_path / "x.nc", "a") as root:
         root["time"][10:15] = np.arange(10, 15)
-    with open_source(tmp_path / "x.nc") as source:
-        assert (source.layout.n_samples, source.unsettled) == (15, 3)
+    assert settled(tmp_path / "x.nc") == 12
 
 
 def test_only_an_hdf5_dataset_that_can_grow_has_unsettled_rows(tmp_path):
@@ -135,3 +138,17 @@ def test_only_an_hdf5_dataset_that_can_grow_has_unsettled_rows(tmp_path):
         root.create_dataset("growing", data=data, maxshape=(None, 6))
     assert check(tmp_path / "x.h5", data, var="fixed").unsettled == 0
     assert check(tmp_path / "x.h5", data, var="growing").unsettled == 4
+
+
+@pytest.mark.parametrize(("shape", "chunks"), [((100, 10**11), (10, 1000)), ((10**10, 50), (1000, 50))])
+def test_a_huge_declared_shape_is_opened_without_reading_it(tmp_path, monkeypatch, shape, chunks):
+    zarr.create_array(tmp_path, shape=shape, chunks=chunks, dtype="f4")
+
+    def read(array, box):
+        counted.append(np.prod([side.stop - side.start for side in box]))
+        assert 4 * sum(counted) <= 1 << 30
+        return np.zeros([side.stop - side.start for side in box], "f4")
+
+    counted = []
+    monkeypatch.setattr(zarr.Array, "__getitem__", read)
+    assert open_source(tmp_path).layout.n_samples == shape[0]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tifffile
 from PIL import Image, ImageOps
-from sources.source_checks import check, refused
+from sources.source_checks import age, check, refused
 
 from ormf.errors import OrmfError
 from ormf.pipeline.sources import open_source, read_image
@@ -75,7 +75,8 @@ def test_a_frame_of_another_size_or_a_broken_one_is_named(tmp_path):
     Image.fromarray(FRAMES[0, :5, :, 0]).save(tmp_path / "frame_4.png")
     refused(tmp_path, r"frame_4.png cannot be joined to frame_1.png: its size is \(y 5, x 9\), not \(y 7")
     (tmp_path / "frame_4.png").write_bytes((tmp_path / "frame_3.png").read_bytes()[:60])
-    refused(tmp_path, "frame_4.png is damaged")
+    age(tmp_path, 3600)
+    assert "frame_4.png" in check(tmp_path, np.delete(FRAMES[..., 0], 3, axis=0)).alerts[0]
     with pytest.raises(OrmfError, match="frame_4"):
         read_image(tmp_path / "frame_4.png")
 

@@ -1,3 +1,5 @@
+import os
+import struct
 from fractions import Fraction
 
 import av
@@ -21,8 +23,9 @@ def numbers(frames):
     return (stripes @ 2 ** np.arange(8)).tolist()
 
 
-def write(path, frames, times=None, codec="libx264", rotation=0, size=(32, 64), pixels="yuv420p", **muxing):
+def write(path, frames, times=None, codec="libx264", size=(32, 64), pixels="yuv420p", tags=None, **muxing):
     with av.open(path, "w", options=muxing) as container:
+        container.metadata.update(tags or {})
         stream = container.add_stream(codec, rate=25)
         stream.height, stream.width, stream.pix_fmt = *size, pixels
         stream.codec_context.gop_size = 12
@@ -32,8 +35,6 @@ def write(path, frames, times=None, codec="libx264", rotation=0, size=(32, 64), 
             stream.options = {"x264-params": "b-adapt=0:scenecut=0"}
         if times is not None:
             stream.codec_context.time_base = Fraction(1, 1000)
-        if rotation:
-            stream.set_display_rotation(rotation)
         for place, number in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(numbered(number, size))
             frame.pts = place if times is None else times[place]
@@ -105,11 +106,20 @@ def test_a_changing_frame_rate_gives_true_times(tmp_path, suffix):
         assert not source.notes
 
 
-@pytest.mark.parametrize("degrees", [90, -90, 180])
-def test_rotation_is_applied(tmp_path, degrees):
-    path = write(tmp_path / "x.mp4", range(5), rotation=degrees)
-    source = check(path, np.rot90(decoded(path), degrees // 90, axes=(1, 2)))
-    assert source.layout.features["y"] == (32 if degrees == 180 else 64)
+@pytest.mark.parametrize("swapped", [False, True])
+@pytest.mark.parametrize("signs", [(1, 1), (1, -1), (-1, 1), (-1, -1)])
+def test_turns_and_mirroring_are_applied(tmp_path, swapped, signs):
+    path = write(tmp_path / "x.mp4", range(5))
+    frames, matrix = decoded(path), np.diag(signs)[:: -1 if swapped else 1]
+    data = bytearray(path.read_bytes())
+    (a, b), (c, d) = matrix << 16
+    struct.pack_into(">5i", data, data.index(b"tkhd") + 44, a, b, 0, c, d)
+    path.write_bytes(data)
+    y, x = np.mgrid[:32, :64]
+    new_x, new_y = np.moveaxis(np.stack([x, y], -1) @ matrix, -1, 0)  # as ISO 14496-12 defines it
+    shown = np.empty((5, np.ptp(new_y) + 1, np.ptp(new_x) + 1, 3))
+    shown[:, new_y - new_y.min(), new_x - new_x.min()] = frames
+    assert check(path, shown).layout.features["y"] == shown.shape[1]
 
 
 @pytest.mark.parametrize(("pixels", "dtype"), [("gray", np.uint8), ("gray16le", np.uint16)])
@@ -202,18 +212,57 @@ def test_a_half_written_last_clip_waits(tmp_path, suffix):
     assert "temporary name" in source.notes[1]
     age(last, QUIET_SECONDS + 1)
     source = open_source(tmp_path)
-    assert "damaged" in source.notes[0]
+    assert f"2.{suffix}" in (*source.alerts, *source.notes)[0]
     assert (source.layout.n_samples > 10) == (suffix == "mkv")  # an MP4 has its index at its end
     last.write_bytes(data)
     assert numbers(values(tmp_path)) == list(range(70))
 
 
-def test_a_change_of_size_is_refused(tmp_path):
-    first, second = write(tmp_path / "1.ts", range(9)), write(tmp_path / "2.ts", range(9), size=(48, 64))
-    refused(tmp_path, r"2.ts cannot be joined to 1.ts: its size is \(y 48")
+def test_a_change_of_size_is_scaled_to_the_first(tmp_path):
+    first, second = write(tmp_path / "1.ts", range(9)), write(tmp_path / "2.ts", range(9, 18), size=(64, 128))
+    assert numbers(values(tmp_path)) == list(range(18))
     first.write_bytes(first.read_bytes() + second.read_bytes())
-    refused(first, "changes from 64×32 to 64×48 at frame 9")
+    assert numbers(values(first)) == list(range(18))
+    assert "scaled" in check(first, values(first)).notes[-1]
     refused(second, "leave out --sample-dim", sample_dims=["y"])
+
+
+def test_a_recorder_s_folder(tmp_path):
+    names = ["2024-05-01/night_23.59.58.rec", "2024-05-02/day_09.05.00.rec", "2024-05-02/a_10.00.00.rec"]
+    for number, name in enumerate(names):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        write(tmp_path / "x.mp4", range(10 * number, 10 * number + 10)).rename(tmp_path / name)
+        (tmp_path / name).with_suffix(".idx").write_text("an index\n" * 100)
+        (tmp_path / name).with_suffix(".jpg").write_text("a snapshot")
+    (tmp_path / "2024-05-01/cut_12.00.00.rec").write_bytes((tmp_path / names[0]).read_bytes()[:900])
+    age(tmp_path, 3600)
+    with open_source(tmp_path) as source:
+        assert numbers(source.read(0, 30)) == list(range(30))
+        assert "cut_12.00.00.rec" in source.alerts[0]
+        found = coords(source)
+    np.testing.assert_allclose(found["time"], np.arange(30) / 25)
+    assert (found["clip"][::10].tolist(), found["clip_frame"].tolist()) == (names, [*range(10)] * 3)
+    clock = ["2024-05-01T23:59:58.04", "2024-05-02T09:05:00.04", "2024-05-02T10:00:00.04"]
+    np.testing.assert_array_equal(found["clock"][1::10], np.array(clock, "M8[us]"))
+    assert numbers(values(tmp_path / names[0])) == list(range(10))
+
+
+def test_the_clock_comes_from_tags_where_the_name_has_no_time(tmp_path):
+    write(tmp_path / "b.mp4", range(3), tags={"creation_time": "2024-05-01T09:05:00Z"})
+    write(tmp_path / "a.mp4", range(3, 6), tags={"creation_time": "2024-05-02T09:05:00Z"})
+    with open_source(tmp_path) as source:
+        assert numbers(source.read(0, 6)) == list(range(6))
+        assert coords(source)["clock"][3] == np.datetime64("2024-05-02T09:05")
+    assert "clock" not in coords(open_source(write(tmp_path / "c.mp4", range(3))))
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="makes a named pipe")
+def test_pipes_and_streams_are_refused_unopened(tmp_path):
+    os.mkfifo(tmp_path / "live.ts")
+    for input in tmp_path / "live.ts", "-", "rtsp://ann:secret@127.0.0.1/door":
+        assert "secret" not in refused(input, "record it to a folder of clips")
+    write(tmp_path / "1.ts", range(3))
+    assert numbers(values(tmp_path)) == [0, 1, 2]
 
 
 def test_spliced_recordings_keep_time_going_forwards(tmp_path):

@@ -8,9 +8,10 @@ from typing import Any
 from ormf.pipeline.sources import sparse
 from ormf.pipeline.sources.arrays import ArraySource
 from ormf.pipeline.sources.base import Request
-from ormf.pipeline.sources.fields import Field, choose
+from ormf.pipeline.sources.fields import Field
 from ormf.pipeline.sources.files import File
 from ormf.pipeline.sources.formats import hdf5
+from ormf.pipeline.sources.variables import choose_one
 from ormf.pipeline.sources.views import View
 
 _DIMS = ("obs", "var")
@@ -23,21 +24,23 @@ def open_file(file: File, request: Request, resources: ExitStack) -> ArraySource
     shapes = {name: _shape(node) for name, node in nodes.items() if node is not None}
     var = f"layers/{request.var}" if f"layers/{request.var}" in shapes else request.var
     var = {"raw": "raw/X", "raw.X": "raw/X"}.get(var or "", var)
-    name = choose(shapes, shapes, "X" if var is None and "X" in shapes else var, file.label)
-    node, held_bytes = nodes[name], 0
+    name = choose_one(shapes, shapes, "X" if var is None and "X" in shapes else var, file.label)
+    node = nodes[name]
     if hasattr(node, "shape"):
         stored = Field(node, chunks=node.chunks, order="C")
     else:
         kind = hdf5.text_attr(node, "encoding-type") or hdf5.text_attr(node, "h5sparse_format")
         by_rows = sparse.along_rows(_DIMS, request.sample_dims, file.label)
-        stored, held_bytes = sparse.compressed(
+        stored = sparse.compressed(
             node["data"], node["indices"], node["indptr"], shapes[name], kind.startswith("csr"), by_rows
         )
     stored.dims = _DIMS
     tables = root.get("obs"), root.get("raw/var", root.get("raw.var")) if name == "raw/X" else root.get("var")
-    coords = {dim: Field(_names(table), (dim,)) for dim, table in zip(_DIMS, tables, strict=True) if table}
-    held_bytes += hdf5.LIBRARY_BYTES
-    source = ArraySource(stored, file.label, request.sample_dims, coords, threads=1, held_bytes=held_bytes)
+    stored.coords = {
+        dim: Field(_names(table), (dim,)) for dim, table in zip(_DIMS, tables, strict=True) if table
+    }
+    stored.held_bytes += hdf5.LIBRARY_BYTES
+    source = ArraySource(stored, file.label, request.sample_dims, threads=1)
     source.variable = name
     return source
 

@@ -12,11 +12,11 @@ import scipy.sparse
 
 from ormf.errors import OrmfError
 from ormf.pipeline.sources import sparse
-from ormf.pipeline.sources.arrays import ArraySource
-from ormf.pipeline.sources.base import Request
-from ormf.pipeline.sources.fields import Field, choose_field, default_dims
+from ormf.pipeline.sources.base import Request, Source
+from ormf.pipeline.sources.fields import Field, default_dims
 from ormf.pipeline.sources.files import File
 from ormf.pipeline.sources.formats import hdf5
+from ormf.pipeline.sources.variables import open_variables
 from ormf.pipeline.sources.views import deferred, transposed
 
 _DTYPES = {"double": "float64", "single": "float32", "logical": "bool", "sparse": "float64"} | {
@@ -26,17 +26,13 @@ _DTYPES = {"double": "float64", "single": "float32", "logical": "bool", "sparse"
 _SPARSE_VALUES_PER_BYTE = 1
 
 
-def open_file(file: File, request: Request, resources: ExitStack) -> ArraySource:
+def open_file(file: File, request: Request, resources: ExitStack) -> Source:
     handle = resources.enter_context(file.open())
     if scipy.io.matlab.matfile_version(handle)[0] == 2:
-        found = _hdf5_variables(hdf5.open_root(file, resources), request)
+        found = _hdf5_variables(hdf5.datasets(hdf5.open_root(file, resources), file, request.var), request)
     else:
         found = {entry[0]: _whole(file, handle, request, *entry) for entry in scipy.io.whosmat(handle)}
-    name, _ = choose_field({name: stored for name, (stored, _) in found.items()}, request.var, file.label)
-    stored, held_bytes = found[name]
-    source = ArraySource(stored, file.label, request.sample_dims, threads=1, held_bytes=held_bytes)
-    source.variable = name
-    return source
+    return open_variables(found, request, file.label)
 
 
 def _by_rows(request: Request) -> bool:
@@ -45,7 +41,7 @@ def _by_rows(request: Request) -> bool:
 
 def _whole(
     file: File, handle: IO[bytes], request: Request, name: str, shape: tuple[int, ...], kind: str
-) -> tuple[Field, int]:
+) -> Field:
     """Before version 7.3, a variable can only be loaded whole."""
 
     def load() -> Any:
@@ -58,23 +54,25 @@ def _whole(
     if kind in ("sparse", "logical") and len(shape) == 2:  # either may be sparse
         count = min(math.prod(shape), file.n_bytes * _SPARSE_VALUES_PER_BYTE)
         matrix = sparse.loaded(shape, dtype, lambda: scipy.sparse.coo_array(load()), _by_rows(request))
-        return Field(matrix), count * sparse.CONVERSION_BYTES_PER_VALUE
-    return Field(deferred(shape, dtype, load)), 2 * math.prod(shape) * dtype.itemsize  # as read, and as array
+        return Field(matrix, held_bytes=count * sparse.CONVERSION_BYTES_PER_VALUE)
+    held_bytes = 2 * math.prod(shape) * dtype.itemsize  # as read, and as array
+    return Field(deferred(shape, dtype, load), held_bytes=held_bytes)
 
 
-def _hdf5_variables(root: Any, request: Request) -> dict[str, tuple[Field, int]]:
+def _hdf5_variables(datasets: dict[str, Any], request: Request) -> dict[str, Field]:
     found = {}
-    for name, node in hdf5.datasets(root).items():
+    for name, node in datasets.items():
         group = node.parent
         if "MATLAB_sparse" in group.attrs and name.endswith("/data"):
             shape = int(group.attrs["MATLAB_sparse"]), len(group["jc"]) - 1
-            stored, held = sparse.compressed(node, group["ir"], group["jc"], shape, False, _by_rows(request))
-            found[name.removesuffix("/data")] = stored, held + hdf5.LIBRARY_BYTES
+            stored = sparse.compressed(node, group["ir"], group["jc"], shape, False, _by_rows(request))
+            stored.held_bytes += hdf5.LIBRARY_BYTES
+            found[name.removesuffix("/data")] = stored
         elif not (
             name.startswith("#")
             or "MATLAB_sparse" in group.attrs
             or hdf5.text_attr(node, "MATLAB_class") == "char"
         ):
             chunks = node.chunks and node.chunks[::-1]
-            found[name] = Field(transposed(node), chunks=chunks, order="F"), hdf5.LIBRARY_BYTES
+            found[name] = Field(transposed(node), chunks=chunks, order="F", held_bytes=hdf5.LIBRARY_BYTES)
     return found

@@ -14,48 +14,53 @@ import numpy as np
 from xarray.backends.netCDF4_ import NETCDF4_PYTHON_LOCK
 
 from ormf.pipeline.sources.arrays import ArraySource
-from ormf.pipeline.sources.base import Request
+from ormf.pipeline.sources.base import Request, Source
 from ormf.pipeline.sources.boxes import Box
 from ormf.pipeline.sources.extras import require
-from ormf.pipeline.sources.fields import Field, choose_field
+from ormf.pipeline.sources.fields import Field
 from ormf.pipeline.sources.files import File
 from ormf.pipeline.sources.formats import hdf5
 from ormf.pipeline.sources.growth import settle_file
-from ormf.pipeline.sources.views import View
+from ormf.pipeline.sources.variables import open_variables
+from ormf.pipeline.sources.views import View, spelled
+
+_H5PY_FILTERS = {1, 2, 3, 4, 5, 6, 32000}  # HDF5's own, and LZF
 
 
-def open_file(file: File, request: Request, resources: ExitStack) -> ArraySource:
+def open_file(file: File, request: Request, resources: ExitStack) -> Source:
+    with file.open() as handle:
+        is_classic = handle.read(3) == b"CDF"
+    if not is_classic:
+        # Version 4 is HDF5. Unlike netCDF's library, h5py reads it remotely and without locking its writer out.
+        with ExitStack() as attempt:
+            found = hdf5.datasets(hdf5.open_root(file, attempt), file, request.var)
+            if all(_filters(dataset) <= _H5PY_FILTERS for dataset in found.values()):
+                resources.enter_context(attempt.pop_all())
+                return hdf5.open_datasets(found, file, request)
     path = file.path
     if not file.is_local:
-        # The library reads only local files. Version 4 is HDF5, which h5py can read in parts.
-        with file.open() as remote:
-            if remote.read(3) != b"CDF":
-                return hdf5.open_file(file, request, resources)
-            remote.seek(0)
-            path = f"{resources.enter_context(tempfile.TemporaryDirectory())}/copy.nc"
-            with Path(path).open("wb") as copy:
-                shutil.copyfileobj(remote, copy)
-    netcdf4 = require("netCDF4", "hdf5")
+        path = f"{resources.enter_context(tempfile.TemporaryDirectory())}/copy.nc"
+        with file.open() as remote, Path(path).open("wb") as copy:
+            shutil.copyfileobj(remote, copy)
     with NETCDF4_PYTHON_LOCK:  # the library is not thread-safe, and xarray may be using it too
-        root = netcdf4.Dataset(path)
+        root = require("netCDF4", "hdf5").Dataset(path)
         resources.callback(_close, root)
-        variables = dict(_variables(root, ""))
-        fields = {name: _field(variable, netcdf4.default_fillvals) for name, variable in variables.items()}
-        name, coords = choose_field(fields, request.var, file.label)
-        unlimited = {dim.name for dim in variables[name].get_dims() if dim.isunlimited()}
-        classic = root.data_model.startswith("NETCDF3")
+        fields = {name: _field(variable) for name, variable in _variables(root, "")}
+        unlimited = {name for name, dim in root.dimensions.items() if dim.isunlimited()}
     # The library makes up zeros for the missing end of a classic file.
-    if classic and file.n_bytes < sum(math.prod(f.shape) * f.array.dtype.itemsize for f in fields.values()):
+    if is_classic and file.n_bytes < sum(math.prod(f.shape) * f.dtype.itemsize for f in fields.values()):
         raise EOFError("it is shorter than its header says")
-    source = ArraySource(
-        fields[name], file.label, request.sample_dims, coords, threads=1, held_bytes=hdf5.LIBRARY_BYTES
-    )
-    source.variable = name
-    if source.layout.sample_dim in unlimited:
-        times = coords.get(source.layout.sample_dim)
-        fill = _fill(fields[name], netcdf4.default_fillvals)
-        settle_file(source, fill, times and _fill(times, netcdf4.default_fillvals), file)
-    return source
+
+    def settle(source: ArraySource) -> None:
+        if source.layout.sample_dim in unlimited:
+            settle_file(source, file)
+
+    return open_variables(fields, request, file.label, settle=settle)
+
+
+def _filters(dataset: Any) -> set[int]:
+    properties = dataset.id.get_create_plist()
+    return {properties.get_filter(number)[0] for number in range(properties.get_nfilters())}
 
 
 def _close(root: Any) -> None:
@@ -70,31 +75,22 @@ def _variables(group: Any, prefix: str) -> Iterator[tuple[str, Any]]:
         yield from _variables(child, f"{prefix}{name}/")
 
 
-def _fill(stored: Field, defaults: dict[str, Any]) -> Any:
-    return stored.attrs.get("_FillValue", defaults.get(stored.array.dtype.str[1:]))
-
-
-def _field(variable: Any, defaults: dict[str, Any]) -> Field:
+def _field(variable: Any) -> Field:
     variable.set_auto_maskandscale(False)
+    variable.set_auto_chartostring(False)
     attrs = {name: variable.getncattr(name) for name in variable.ncattrs()}
     dtype = np.dtype(object if variable.dtype is str else variable.dtype)
-    if dtype.kind in "fi" and dtype.itemsize > 1 and "scale_factor" not in attrs and "_Unsigned" not in attrs:
-        # What was never written. Packed and unsigned values may use their whole range.
-        attrs.setdefault("_FillValue", dtype.type(defaults[dtype.str[1:]]))
-    chunks = variable.chunking()
-    if isinstance(chunks, list):
+    if (mark := hdf5.unwritten_mark(dtype)) is not None:
+        attrs.setdefault("_FillValue", mark)
+    chunks = tuple(found) if isinstance(found := variable.chunking(), list) else None
+    if chunks:
         variable.set_var_chunk_cache(size=hdf5.CHUNK_CACHE_BYTES)
-    shape, dims = variable.shape, variable.dimensions
-    spelled = dtype == "S1" and len(shape) > 1  # a classic file holds text as one letter in each cell
-    variable.set_auto_chartostring(False)
 
     def read(box: Box) -> np.ndarray:
         with NETCDF4_PYTHON_LOCK:
-            values = np.asarray(variable[box or ...])
-        return np.ascontiguousarray(values).view(f"S{shape[-1]}")[..., 0] if spelled else values
+            return np.asarray(variable[box or ...])
 
-    if spelled:
-        return Field(View(shape[:-1], f"S{shape[-1]}", read), dims[:-1], attrs)
-    return Field(
-        View(shape, dtype, read), dims, attrs, tuple(chunks) if isinstance(chunks, list) else None, "C"
-    )
+    array, dims = View(variable.shape, dtype, read), variable.dimensions
+    if dtype == "S1" and len(dims) > 1:
+        return Field(spelled(array), dims[:-1], attrs)
+    return Field(array, dims, attrs, chunks, "C", fill=attrs.get("_FillValue"), held_bytes=hdf5.LIBRARY_BYTES)

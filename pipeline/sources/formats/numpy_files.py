@@ -14,16 +14,17 @@ import numpy as np
 
 from ormf.errors import OrmfError
 from ormf.pipeline.sources.arrays import ArraySource
-from ormf.pipeline.sources.base import Request
+from ormf.pipeline.sources.base import Request, Source
 from ormf.pipeline.sources.boxes import TILE_BYTES
-from ormf.pipeline.sources.fields import Field, choose_field, default_dims, refuse_var
+from ormf.pipeline.sources.fields import Field, default_dims, refuse_var
 from ormf.pipeline.sources.files import File
+from ormf.pipeline.sources.variables import open_variables
 from ormf.pipeline.sources.views import after, deferred, raw
 
 _ZIP_NAME_LENGTHS_AT = 26  # in a member's local header, which its name, extra field and data follow
 
 
-def open_file(file: File, request: Request, resources: ExitStack) -> ArraySource:
+def open_file(file: File, request: Request, resources: ExitStack) -> Source:
     handle = resources.enter_context(file.open())
     if file.suffix == ".npy":
         refuse_var(request.var, file.label)
@@ -39,16 +40,14 @@ def open_file(file: File, request: Request, resources: ExitStack) -> ArraySource
     if {"format", "shape", "data"} <= set(fields):
         refuse_var(request.var, file.label)
         return _sparse(file, archive, fields, request)
-    name, _ = choose_field(fields, request.var, file.label)
-    stored = fields[name]
-    source = ArraySource(stored, file.label, request.sample_dims, threads=1, held_bytes=TILE_BYTES)
-    in_file_order = stored.order == "C" and source.order == sorted(source.order)
-    if members[name].compress_type != zipfile.ZIP_STORED and not in_file_order:
-        whole = deferred(stored.shape, stored.array.dtype, partial(_load, archive, name))
-        held_bytes = members[name].file_size
-        source = ArraySource(Field(whole), file.label, request.sample_dims, threads=1, held_bytes=held_bytes)
-    source.variable = name
-    return source
+    in_file_order = request.sample_dims in ((), ("0",), ("sample",), ("0", "1"))
+    for name, stored in fields.items():
+        if members[name].compress_type != zipfile.ZIP_STORED and not (in_file_order and stored.order == "C"):
+            whole = deferred(stored.shape, stored.dtype, partial(_load, archive, name))
+            fields[name] = Field(whole, held_bytes=members[name].file_size)
+        else:
+            stored.held_bytes = TILE_BYTES
+    return open_variables(fields, request, file.label)
 
 
 def _header(handle: IO[bytes]) -> tuple[tuple[int, ...], str, np.dtype[Any]]:
@@ -109,8 +108,8 @@ def _sparse(file: File, archive: zipfile.ZipFile, fields: dict[str, Field], requ
     by_rows = sparse.along_rows(default_dims(2), request.sample_dims, file.label)
     if kind in ("csr", "csc"):
         indices, indptr = fields["indices"].array, _load(archive, "indptr")
-        stored, held_bytes = sparse.compressed(data, indices, indptr, shape, kind == "csr", by_rows)
-        held_bytes += indptr.nbytes
+        stored = sparse.compressed(data, indices, indptr, shape, kind == "csr", by_rows)
+        stored.held_bytes += indptr.nbytes
     else:
 
         def load() -> Any:
@@ -118,5 +117,5 @@ def _sparse(file: File, archive: zipfile.ZipFile, fields: dict[str, Field], requ
                 return scipy.sparse.load_npz(handle)
 
         stored = Field(sparse.loaded(shape, data.dtype, load, by_rows))
-        held_bytes = math.prod(data.shape) * sparse.CONVERSION_BYTES_PER_VALUE
-    return ArraySource(stored, file.label, request.sample_dims, threads=1, held_bytes=held_bytes)
+        stored.held_bytes = math.prod(data.shape) * sparse.CONVERSION_BYTES_PER_VALUE
+    return ArraySource(stored, file.label, request.sample_dims, threads=1)

@@ -13,9 +13,10 @@ from ormf.pipeline.sources.arrays import ArraySource
 from ormf.pipeline.sources.base import Request
 from ormf.pipeline.sources.boxes import Box, extent
 from ormf.pipeline.sources.extras import require
-from ormf.pipeline.sources.fields import Field, choose
+from ormf.pipeline.sources.fields import Field
 from ormf.pipeline.sources.files import File
 from ormf.pipeline.sources.formats.images import ORIENTATION_TAG, upright
+from ormf.pipeline.sources.variables import choose_one
 from ormf.pipeline.sources.views import View
 
 _PALETTE, _WHITE_IS_ZERO = 3, 0  # values of the photometric tag
@@ -26,8 +27,8 @@ _PAGE_BYTES = 4096  # what tifffile keeps of a page that it has parsed
 def open_file(file: File, request: Request, resources: ExitStack) -> ArraySource:
     stack = _Stack(file, resources, request.var, alpha=False)
     stored = Field(View(stack.shape, stack.dtype, stack.read), stack.dims, stack.attrs, (1, *stack.shape[1:]))
-    held_bytes = len(stack.pages) * _PAGE_BYTES
-    return ArraySource(stored, file.label, request.sample_dims, threads=1, held_bytes=held_bytes)
+    stored.held_bytes = len(stack.pages) * _PAGE_BYTES
+    return ArraySource(stored, file.label, request.sample_dims, threads=1)
 
 
 def read_page(file: File, alpha: bool) -> np.ndarray:
@@ -52,7 +53,7 @@ class _Stack:
         # A program that appends a frame at a time makes a series of each.
         if var is not None or len({(series.shape, series.dtype) for series in every}) > 1 or tiff.is_ome:
             shapes = {str(number): series.shape for number, series in enumerate(every)}
-            every = [every[int(choose(shapes, shapes, var, file.label))]]
+            every = [every[int(choose_one(shapes, shapes, var, file.label))]]
         series, self._key = every[0], every[0].keyframe
         self._tiff, self._offset = tiff, series.dataoffset if len(every) == 1 else None
         self.pages = [] if self._offset else [page for series in every for page in series]

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import bisect
+import threading
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -14,10 +16,10 @@ import xarray as xr
 from av.video.reformatter import VideoReformatter
 
 from ormf.errors import OrmfError
-from ormf.pipeline.sources.base import ALL_FEATURES, Indices, Request, Source
+from ormf.pipeline.sources.base import ALL_FEATURES, Indices, Layout, Request, Source
 from ormf.pipeline.sources.fields import refuse_var, require_first_axis
 from ormf.pipeline.sources.files import File, UnreadableError, reading
-from ormf.pipeline.sources.formats.images import frame_layout
+from ormf.pipeline.sources.formats.images import frame_layout, upright
 from ormf.pipeline.sources.formats.video_index import (
     REFERENCE_FRAMES,
     Index,
@@ -29,7 +31,9 @@ from ormf.pipeline.sources.formats.video_index import (
     stamp_of,
 )
 from ormf.pipeline.sources.threads import THREADS
+from ormf.pipeline.sources.times import as_dates, time_in_name
 
+_PIXEL_FORMATS = {(2, 1): "gray", (2, 2): "gray16le", (3, 1): "rgb24", (3, 2): "rgb48le"}  # by axes and bytes
 _LIBRARY_BYTES = 24 << 20
 _KEYFRAMES_BACK = 0, 1, 3, 7  # a seek may land late, so earlier keyframes are aimed at in turn
 _SLACK_SECONDS = 0.25  # headers count the padding of a sound track
@@ -52,19 +56,30 @@ class VideoSource(Source):
             first = next(frames, None)
         if first is None:
             raise UnreadableError(f"{file.label} has no frame that can be decoded; check that it is whole")
-        self._format, self._turns, self._shape, dtype = _picture_format(first)
+        self._lock = threading.Lock()
+        self._orientation = _orientation(first)
+        self._shape, dtype = _picture_format(first, self._orientation)
+        self._began = time_in_name(file.label) or found.began
         self.layout = frame_layout(0, self._shape, dtype, {})
         require_first_axis(["frame", *self.layout.features], request.sample_dims, file.label)
         refuse_var(request.var, file.label)
         frame_bytes = self.layout.n_features * dtype.itemsize
-        decoder_bytes = (REFERENCE_FRAMES + 2 * THREADS) * sum(plane.buffer_size for plane in first.planes)
-        self.overhead_bytes = _LIBRARY_BYTES + len(self._cursors) * decoder_bytes + 3 * frame_bytes
 
         if request.known and request.known.seconds:
-            count, self.seconds = request.known.n_samples, request.known.seconds
+            count, self.seconds, self.memo = (
+                request.known.n_samples,
+                request.known.seconds,
+                request.known.memo,
+            )
         else:
             count, self.seconds = len(self._index.stamps), float(self._times[-1])
+            self.memo = max(width * height for width, height in self._index.sizes)  # the most pixels
             self._report(count)
+        growth = max((self.memo or 0) / (first.width * first.height), 1)
+        decoder_bytes = (REFERENCE_FRAMES + 2 * THREADS) * sum(plane.buffer_size for plane in first.planes)
+        self.overhead_bytes = (
+            _LIBRARY_BYTES + int(len(self._cursors) * decoder_bytes * growth) + 3 * frame_bytes
+        )
         # The header's rate is exact where it fits; otherwise the rate changes, and this is its mean.
         rate = found.rate if abs(count - found.rate * self.seconds) < 0.5 else count / self.seconds
         self.layout = frame_layout(count, self._shape, dtype, {"frame_rate": rate})
@@ -89,22 +104,36 @@ class VideoSource(Source):
             self.notes = (f"{label} is damaged or cut short; its {count} decodable frames are used",)
         elif found.claimed_frames > count:
             self.notes = (f"{label} claims {found.claimed_frames} frames and has {count}",)
+        if len(self._index.sizes) > 1:
+            self.notes += (f"{label} changes its frame size; all frames are scaled to the first size",)
+
+    def conform(self, layout: Layout) -> None:
+        if (layout.features, layout.dtype) != (self.layout.features, self.layout.dtype):
+            self.notes += (
+                f"{self._file.label} is converted to the frame size and colours of the first clip",
+            )
+            self._shape = tuple(layout.features.values())
+            self.layout = replace(self.layout, features=layout.features, dtype=layout.dtype)
 
     def read(self, start: int, stop: int, features: slice = ALL_FEATURES) -> np.ndarray:
         out, features = self._allocate(start, stop, features)
-        for row, number in zip(out, range(start, stop), strict=True):
-            row[:] = self._picture(number).reshape(-1)[features]
+        with self._lock:
+            for row, number in zip(out, range(start, stop), strict=True):
+                row[:] = self._picture(number).reshape(-1)[features]
         return out
 
     def read_rows(self, indices: Indices) -> np.ndarray:
         """Frames that are stepped over are decoded, as later ones need them, but not converted."""
         out = np.empty((len(indices), *self._shape), self.layout.dtype)
-        for row, number in zip(out, indices, strict=True):
-            row[...] = self._picture(int(number))
+        with self._lock:
+            for row, number in zip(out, indices, strict=True):
+                row[...] = self._picture(int(number))
         return out.reshape(len(out), self.layout.n_features)
 
     def sample_coords(self, start: int, stop: int) -> dict[str, xr.Variable]:
-        return {"time": xr.Variable("frame", self._times[:-1][start:stop].copy(), {"units": "s"})}
+        times = self._times[:-1][start:stop].copy()
+        clock = {"clock": xr.Variable("frame", as_dates(self._began + times))} if self._began else {}
+        return {"time": xr.Variable("frame", times, {"units": "s"})} | clock
 
     def close(self) -> None:
         for cursor in self._cursors:
@@ -118,13 +147,15 @@ class VideoSource(Source):
             cursor = max(behind, key=lambda cursor: cursor.position)
         else:
             cursor = min(self._cursors, key=lambda cursor: (cursor.is_open, cursor.position))
+        height, width = self._shape[1::-1] if self._orientation > 4 else self._shape[:2]
+        pixels = _PIXEL_FORMATS[len(self._shape), self.layout.dtype.itemsize]
         try:
             with reading(self._file.label):
-                frame = self._reformatter.reformat(cursor.frame(number, self._index), format=self._format)
+                frame = self._reformatter.reformat(cursor.frame(number, self._index), width, height, pixels)
         except BaseException:
             cursor.close()  # so that a retry does not go on from an unknown place
             raise
-        return np.rot90(frame.to_ndarray(), self._turns)
+        return upright(frame.to_ndarray(), self._orientation)
 
 
 class _Cursor:
@@ -187,11 +218,17 @@ class _Cursor:
         return None
 
 
-def _picture_format(frame: Any) -> tuple[str, int, tuple[int, ...], np.dtype[Any]]:
-    """The pixel format to convert to, the quarter turns that follow, and the shape and type of the result."""
-    turns = round(frame.rotation / 90) % 4
+def _orientation(frame: Any) -> int:
+    """The turn or mirroring that the display matrix asks for, by its number in EXIF."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist() if matrix else (1, 0, 0, 0, 1)
+    if abs(a) >= abs(b):
+        return [[1, 4], [2, 3]][a < 0][d < 0]
+    return [[5, 6], [8, 7]][b < 0][c < 0]
+
+
+def _picture_format(frame: Any, orientation: int) -> tuple[tuple[int, ...], np.dtype[Any]]:
     deep = max(component.bits for component in frame.format.components) > 8
     grey = frame.format.name.startswith(("gray", "ya", "mono"))
-    name = [["rgb24", "rgb48le"], ["gray", "gray16le"]][grey][deep]
-    size = (frame.width, frame.height) if turns % 2 else (frame.height, frame.width)
-    return name, turns, size if grey else (*size, 3), np.dtype(np.uint16 if deep else np.uint8)
+    size = (frame.width, frame.height) if orientation > 4 else (frame.height, frame.width)
+    return size if grey else (*size, 3), np.dtype(np.uint16 if deep else np.uint8)

@@ -5,20 +5,23 @@ from __future__ import annotations
 import zlib
 from array import array
 from collections.abc import Generator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from itertools import islice
 from typing import Any
 
 import av
 import numpy as np
 
-from ormf.errors import OrmfError
 from ormf.pipeline.sources.files import File, UnreadableError
 from ormf.pipeline.sources.threads import THREADS
 
 REFERENCE_FRAMES = 16  # the most that H.264 and HEVC keep
 # Before version 19, PyAV refuses a file whose tags are not UTF-8 unless it is told otherwise.
 ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+_NOT_VIDEO = {"tty", "hls", "dash", "concat"}  # text, which FFmpeg would draw, and playlists
+_EARLIEST_CLOCK = 631152000  # 1990; a recorder whose clock was never set starts in 1904 or 1970
 _NO_STAMP = -(2**63)
 _TS_PACKET_BYTES = 188, 192, 204  # plain, on Blu-ray and AVCHD, and with error correction
 
@@ -34,6 +37,8 @@ class Pass:
     claimed_end: float = 0.0
     """The time at which the header says that the longest track ends, which may be the sound."""
     reached: float | None = None
+    began: float | None = None
+    """When the file says that it was recorded, in seconds since 1970."""
 
 
 @dataclass
@@ -46,6 +51,7 @@ class Index:
     keyframes: array[int] = field(default_factory=lambda: array("q"))
     checksums: array[int] = field(default_factory=lambda: array("I"))
     last_duration: int = 0
+    sizes: set[tuple[int, int]] = field(default_factory=set)
     seekable: bool = True
     """False once seeks have failed to give the frames that this pass gave."""
 
@@ -58,12 +64,13 @@ def decode(file: File, threads: int, found: Pass, stamp: int | None = None) -> G
         options = {"protocol_whitelist": "file"}
         container = stack.enter_context(av.open(handle, "r", container_options=options, **ANY_TAGS))
         stream: Any = max(container.streams.video, key=_worth, default=None)
-        if stream is None or stream.codec_context is None:
+        if stream is None or stream.codec_context is None or container.format.name in _NOT_VIDEO:
             raise UnreadableError(f"{file.label} holds no video that can be decoded; give a video file")
         stream.codec_context.thread_type, stream.codec_context.thread_count = "AUTO", threads
         found.tick, found.rate = float(stream.time_base), float(stream.guessed_rate or 25)
         found.claimed_frames = stream.frames
         found.claimed_end = ((container.duration or 0) + min(container.start_time or 0, 0)) / av.time_base
+        found.began = _began(container)
         if container.format.name == "mpegts":  # it has no header to compare with, but packets of one size
             found.errors += all(file.n_bytes % size for size in _TS_PACKET_BYTES)
         if stamp is not None:
@@ -93,6 +100,25 @@ def decode(file: File, threads: int, found: Pass, stamp: int | None = None) -> G
             yield from frames
             if packet is None:
                 return
+
+
+def _began(container: Any) -> float | None:
+    """Some recorders stamp frames with the clock's time. Others tag the file."""
+    began = (container.start_time or 0) / av.time_base
+    tags = {name.lower(): text for name, text in container.metadata.items()}
+    for text in filter(None, map(tags.get, ("creation_time", "date"))):
+        with suppress(ValueError):
+            tagged = datetime.fromisoformat(text)
+            if began < _EARLIEST_CLOCK and ":" in text:
+                began = tagged.replace(tzinfo=tagged.tzinfo or UTC).timestamp()
+    return began if began >= _EARLIEST_CLOCK else None
+
+
+def is_video(file: File) -> bool:
+    """Whether FFmpeg finds moving pictures in a file."""
+    with suppress(av.FFmpegError, UnreadableError), closing(decode(file, 1, Pass())) as frames:
+        return len(list(islice(frames, 2))) == 2
+    return False
 
 
 def _worth(stream: Any) -> tuple[bool, int]:
@@ -143,15 +169,10 @@ def scan(file: File) -> Index:
 
 
 def _scan(file: File, threads: int) -> Index:
-    index, first = Index(threads), None
+    index = Index(threads)
     with closing(decode(file, threads, index.found)) as frames:
         for number, frame in enumerate(frames):
-            first = first or frame
-            if (frame.width, frame.height) != (first.width, first.height):
-                raise OrmfError(
-                    f"{file.label} changes from {first.width}×{first.height} to {frame.width}×{frame.height} "
-                    f"at frame {number}; cut it there, or scale it to one size"
-                )
+            index.sizes.add((frame.width, frame.height))
             index.stamps.append(stamp_of(frame))
             index.last_duration = frame.duration or 0
             if frame.key_frame and frame.pts is not None:

@@ -31,7 +31,13 @@ def _decompressor(metadata: Any) -> Any:
 
 def _read_chunk(array: Any, recycler: Recycler, box: Box, target: np.ndarray) -> bool:
     """Returns whether the box is one chunk in a local file, and has been read."""
-    is_chunk = extent(box) == array.chunks and target.flags.c_contiguous and target.nbytes > _UNTOUCHED.size
+    is_aligned = not any(side.start % size for side, size in zip(box, array.chunks, strict=True))
+    is_chunk = (
+        is_aligned
+        and extent(box) == array.chunks
+        and target.flags.c_contiguous
+        and target.nbytes > _UNTOUCHED.size
+    )
     codec = is_chunk and isinstance(array.store, LocalStore) and _decompressor(array.metadata)
     if not codec:
         return False
@@ -49,6 +55,6 @@ def _read_chunk(array: Any, recycler: Recycler, box: Box, target: np.ndarray) ->
 
 
 def read_into(array: Any, recycler: Recycler, box: Box, target: np.ndarray) -> None:
-    """`box` is cut along chunk edges, and `target` has the array's dtype."""
+    """`target` has the array's dtype."""
     if not _read_chunk(array, recycler, box, target):
         array.get_basic_selection(box, out=NDBuffer.from_numpy_array(target))

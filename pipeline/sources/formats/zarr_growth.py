@@ -1,4 +1,4 @@
-"""Whether the empty end of a zarr array is data, from the order in which its files were written."""
+"""Whether the empty end of a zarr array is data. Only its content decides, so that a copy reads the same."""
 
 from __future__ import annotations
 
@@ -6,17 +6,15 @@ import itertools
 import json
 import math
 import posixpath
-import time
 from dataclasses import dataclass
 from typing import Any
 
 from ormf.pipeline.sources.arrays import ArraySource
-from ormf.pipeline.sources.base import QUIET_SECONDS
 from ormf.pipeline.sources.fields import gap_values
 from ormf.pipeline.sources.files import modified_ns
-from ormf.pipeline.sources.growth import find_tail, follow_coordinates, leave_out, n_steps
+from ormf.pipeline.sources.growth import find_tail, leave_out, n_steps
 
-_UNWRITTEN = "are not written yet"
+_MOST_CHUNKS_SOUGHT = 4096
 
 
 @dataclass(frozen=True)
@@ -34,43 +32,24 @@ class Folder:
 
 
 def settle(source: ArraySource, folder: Folder | None) -> None:
-    array, axis = source.stored.array, source.order[0]
-    times = source.growing.get(source.layout.sample_dim)
-    follow_coordinates(source, times and _fill(times.array))
-    steps, fill = n_steps(source), _fill(array)
-    tail = find_tail(source, fill)
-    complete = tail.complete
-    is_gap = fill != fill or fill in gap_values(source.stored.attrs, array.dtype)
-
-    unwritten = False
+    array, axis, fill = source.stored.array, source.order[0], source.stored.fill
+    steps, tail = n_steps(source), find_tail(source)
+    complete, listed_shape = tail.complete, None
     if folder is not None:
-        v2 = array.metadata.zarr_format == 2
-        shaped = folder.written(posixpath.join(array.path, ".zarray" if v2 else "zarr.json")) or 0.0
-        valued = (tail.last_value and folder.written(_chunk_key(array, tail.last_value))) or 0.0
-        source.modified = max(shaped, valued) or None
-        recent = time.time() - max(shaped, valued) < QUIET_SECONDS
-        listed_shape, listed = _consolidated(folder, array)
-        if listed_shape == array.shape and listed >= valued >= shaped > 0:
-            return  # consolidating is the last thing that a writer does
-        if listed_shape and listed_shape[axis] < steps and recent:
-            # An append is under way, whose chunks arrive in any order.
+        metadata = posixpath.join(array.path, ".zarray" if array.metadata.zarr_format == 2 else "zarr.json")
+        keys = [metadata, *([_chunk_key(array, tail.last_value)] if tail.last_value else [])]
+        source.modified = max(folder.written(key) or 0.0 for key in keys) or None
+        listed_shape = _consolidated_shape(folder, array)
+        if listed_shape and listed_shape[axis] < steps:
+            # An append may be under way, whose chunks arrive in any order.
             complete = max(listed_shape[axis], _first_hole(folder, source, listed_shape[axis], complete))
-            unwritten = True
-        elif shaped > valued > 0 and recent:
-            # Resizing rewrites the metadata. So does setting an attribute, which proves nothing.
-            unwritten = is_gap or not set(array.attrs) - {"_ARRAY_DIMENSIONS"}
-    if unwritten:
-        leave_out(source, complete, _UNWRITTEN)
-    elif is_gap and (tail.last_value or not complete):
+    is_gap = fill != fill or fill in gap_values(source.stored.attrs, array.dtype)
+    if is_gap and listed_shape != array.shape and (tail.last_value or not complete):
         # Whole chunks of nothing but gaps have nothing to learn from, so waiting for them loses nothing.
         valued_steps = tail.last_value[axis] + 1 if tail.last_value else 0
         if math.ceil(valued_steps / source.chunks[axis]) * source.chunks[axis] < steps:
-            leave_out(source, valued_steps, _UNWRITTEN)
+            leave_out(source, valued_steps, "are not written yet")
     source.unsettled = max(0, n_steps(source) - complete) * source.layout.line
-
-
-def _fill(array: Any) -> Any:
-    return 0 if array.fill_value is None else array.fill_value
 
 
 def _chunk_key(array: Any, index: tuple[int, ...]) -> str:
@@ -78,20 +57,16 @@ def _chunk_key(array: Any, index: tuple[int, ...]) -> str:
     return posixpath.join(array.path, array.metadata.encode_chunk_key(grid))
 
 
-def _consolidated(folder: Folder, array: Any) -> tuple[tuple[int, ...] | None, float]:
-    """The array's shape in the consolidated metadata, and when that was written."""
+def _consolidated_shape(folder: Folder, array: Any) -> tuple[int, ...] | None:
     v2 = array.metadata.zarr_format == 2
-    key = ".zmetadata" if v2 else "zarr.json"
     try:
-        root = json.loads(folder.fs.cat_file(posixpath.join(folder.path, key)))
-        entry = (
-            root["metadata"][f"{array.path}/.zarray"]
-            if v2
-            else root["consolidated_metadata"]["metadata"][array.path]
+        root = json.loads(
+            folder.fs.cat_file(posixpath.join(folder.path, ".zmetadata" if v2 else "zarr.json"))
         )
+        entries = root["metadata"] if v2 else root["consolidated_metadata"]["metadata"]
+        return tuple(entries[f"{array.path}/.zarray" if v2 else array.path]["shape"])
     except (FileNotFoundError, KeyError, TypeError, ValueError):
-        return None, 0.0
-    return tuple(entry["shape"]), folder.written(key) or 0.0
+        return None
 
 
 def _first_hole(folder: Folder, source: ArraySource, first: int, end: int) -> int:
@@ -99,11 +74,13 @@ def _first_hole(folder: Folder, source: ArraySource, first: int, end: int) -> in
     array, axis = source.stored.array, source.order[0]
     sizes = array.shards or array.chunks
     corners = [range(0, size, chunk) for size, chunk in zip(array.shape, sizes, strict=True)]
+    corners[axis] = range(first + -first % sizes[axis], end, sizes[axis])
+    if not 0 < math.prod(map(len, corners)) <= _MOST_CHUNKS_SOUGHT:
+        return end
 
     def stored(step: int) -> set[int]:
         indices = itertools.product(*corners[:axis], [step], *corners[axis + 1 :])
         return {n for n, index in enumerate(indices) if folder.written(_chunk_key(array, index)) is not None}
 
     usual = stored(max(first - 1, 0))
-    bands = range(first + -first % sizes[axis], end, sizes[axis])
-    return next((step for step in bands if not usual <= stored(step)), end)
+    return next((step for step in corners[axis] if not usual <= stored(step)), end)

@@ -7,6 +7,7 @@ import posixpath
 import struct
 import warnings
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,48 +19,52 @@ from zarr.storage import FsspecStore, LocalStore, ZipStore
 
 from ormf.errors import OrmfError
 from ormf.pipeline.sources.arrays import ArraySource
-from ormf.pipeline.sources.base import Request
-from ormf.pipeline.sources.fields import Field, choose_field, refuse_var
+from ormf.pipeline.sources.base import Request, Source
+from ormf.pipeline.sources.fields import Field, refuse_var
 from ormf.pipeline.sources.files import ZARR_MARKERS, File
+from ormf.pipeline.sources.formats import ome_zarr
 from ormf.pipeline.sources.formats.zarr_chunks import read_into
 from ormf.pipeline.sources.formats.zarr_growth import Folder, settle
+from ormf.pipeline.sources.threads import THREADS
+from ormf.pipeline.sources.variables import Settle, open_array, open_variables
 from ormf.recycling import Recycler
 
 
-def open_file(file: File, request: Request, resources: ExitStack) -> ArraySource:
+def open_file(file: File, request: Request, resources: ExitStack) -> Source:
     if not file.is_folder and file.suffix == ".zip":
-        return _source(_open_zip(file, resources), file.label, request)  # a zip file is written whole
+        return _source(_open_zip(file, resources), file.label, request, None)  # a zip file is written whole
     path = file.path.rstrip("/")
     node = _open(file, path)
     if isinstance(node, zarr.Array) and request.var is None and _field(node).dims:
         # An array that is named by its path has its coordinates in the group above it.
         above, name = posixpath.split(path)
         if any(file.fs.exists(f"{above}/{marker}") for marker in ("zarr.json", ".zgroup")):
-            path, node, request = above, _open(file, above), Request(name, request.sample_dims)
-    source = _source(node, file.label, request)
-    settle(source, Folder(file.fs, path))
-    return source
+            path, node, request = above, _open(file, above), replace(request, var=name)
+    return _source(node, file.label, request, partial(_settle, folder=Folder(file.fs, path)))
 
 
-def open_node(node: Any, label: str, request: Request) -> ArraySource:
+def open_node(node: Any, label: str, request: Request) -> Source:
     """An array or a group that the user has opened."""
-    source = _source(node, label, request)
-    local = isinstance(node.store, LocalStore)
-    settle(source, Folder(LocalFileSystem(), str(node.store.root)) if local else None)
-    return source
+    folder = Folder(LocalFileSystem(), str(node.store.root)) if isinstance(node.store, LocalStore) else None
+    return _source(node, label, request, partial(_settle, folder=folder))
 
 
-def _source(node: Any, label: str, request: Request) -> ArraySource:
+def _settle(source: ArraySource, folder: Folder | None) -> None:
+    if isinstance(source.stored.array, zarr.Array):
+        settle(source, folder)
+
+
+def _source(node: Any, label: str, request: Request, settle: Settle | None) -> Source:
     if isinstance(node, zarr.Array):
         refuse_var(request.var, label)
-        return ArraySource(_field(node), label, request.sample_dims)
+        return open_array(_field(node), request, label, THREADS, settle)
     with warnings.catch_warnings(action="ignore"):  # about stray files in the group's folder
-        members = sorted(node.members(max_depth=None), key=lambda member: member[0])
-    fields = {name: _field(member) for name, member in members if isinstance(member, zarr.Array)}
-    name, coords = choose_field(fields, request.var, label)
-    source = ArraySource(fields[name], label, request.sample_dims, coords)
-    source.variable = name
-    return source
+        members = dict(sorted(node.members(max_depth=None), key=lambda member: member[0]))
+    fields = {name: _field(member) for name, member in members.items() if isinstance(member, zarr.Array)}
+    groups = {"": node} | {name: member for name, member in members.items() if name not in fields}
+    if images := ome_zarr.images(groups, fields, request.var):
+        fields = fields | images if request.var else images
+    return open_variables(fields, request, label, THREADS, settle)
 
 
 def _open(file: File, path: str) -> Any:
@@ -107,4 +112,5 @@ def _field(array: Any) -> Field:
         attrs,
         array.chunks,
         read_into=partial(read_into, array, Recycler()),
+        fill=0 if array.fill_value is None else array.fill_value,
     )
