@@ -50,7 +50,10 @@ class ArraySource(Source):
         self._values = decoded(stored)
         is_masked = np.ma.isMaskedArray(getattr(stored.array, "_meta", stored.array))
         dtype = np.dtype(self._values.dtype)
-        is_small = dtype.kind == "u" and dtype.itemsize <= 2 and not is_masked
+        if dtype.kind == "u" and dtype.itemsize <= 2 and not is_masked:
+            given = dtype.newbyteorder("=")
+        else:  # as exact as what is stored
+            given = np.dtype(np.float32 if np.can_cast(stored.dtype, np.float32) else np.float64)
         shape = stored.shape
         dims = stored.dims or default_dims(len(shape))
         if len(set(dims)) < len(dims):
@@ -66,7 +69,7 @@ class ArraySource(Source):
         self.layout = Layout(
             samples={dims[axis]: shape[axis] for axis in axes},
             features={dims[axis]: shape[axis] for axis in rest},
-            dtype=np.dtype(f"u{dtype.itemsize}" if is_small else "float32"),
+            dtype=given,
             coords={name: coordinate(c, {}) for name, c in coords.items() if name not in self.growing},
             attrs=described(stored.attrs),
         )
@@ -105,6 +108,11 @@ class ArraySource(Source):
     def keep(self, steps: int) -> None:
         """Offer only the first `steps` of the first sample dimension."""
         self.layout = replace(self.layout, samples=self.layout.samples | {self.layout.sample_dim: steps})
+
+    def conform(self, layout: Layout) -> None:
+        if layout.dtype.kind == "f" and layout.dtype != self.layout.dtype and self.layout.dtype.kind == "f":
+            self.layout = replace(self.layout, dtype=layout.dtype)
+            self._budget(BAND_BYTES if self._keeps_band else 0)
 
     def shrink(self) -> None:
         self.threads = 1

@@ -37,11 +37,13 @@ class Layout:
     samples: dict[str, int]
     features: dict[str, int]
     dtype: np.dtype[Any]
-    """What `Source.read` returns: uint8, uint16 or float32."""
+    """What `Source.read` returns: uint8, uint16, float32, or float64 where float32 would round."""
     coords: dict[str, xr.Variable] = field(default_factory=dict)
     """The coordinates that do not run along the first sample dimension."""
     attrs: dict[str, Any] = field(default_factory=dict)
     """JSON values that describe the data, such as `units`, `long_name` and `frame_rate`."""
+    members: dict[str, Layout] = field(default_factory=dict)
+    """Where several variables lie side by side, the layout that each has alone."""
 
     @property
     def n_samples(self) -> int:

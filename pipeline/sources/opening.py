@@ -80,10 +80,14 @@ def _open_alone(file: File, request: Request, known_parts: Sequence[Part]) -> So
 
 def _join(place: File, matches: list[File], request: Request, known_parts: Sequence[Part]) -> Source:
     kind, files, notes = sort_out(place, matches, {part.name for part in known_parts})
+    if kind == "tiff":
+        files = _adapter(kind).first_of_each_set(files)
     named = {relative_name(file, place): file for file in files}
     open_file = partial(_open_file, kind, replace(request, is_part=True))
     source = (FrameFolder if kind == "images" else JoinedSource)(
         named, open_file, known_parts, kind == "video"
     )
+    if kind == "images" and source.layout.n_samples > len(source.parts):  # some are animated
+        source = JoinedSource(named, open_file, known_parts, False)
     source.notes += notes
     return source

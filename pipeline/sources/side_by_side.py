@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import xarray as xr
@@ -48,7 +49,8 @@ class SideBySide(Source):
             coords[name] = xr.Variable(dim, np.repeat(values, widths if dim == "feature" else 1))
         shared = {k: v for k, v in first.layout.attrs.items() if all(e.attrs.get(k) == v for e in layouts)}
         dtype = np.result_type(*(layout.dtype for layout in layouts))
-        self.layout = Layout(shortest.layout.samples, features, dtype, coords, shared)
+        members = dict(zip(sources, layouts, strict=True))
+        self.layout = Layout(shortest.layout.samples, features, dtype, coords, shared, members)
         self.notes, self.modified = shortest.notes, shortest.modified
         settled = min(source.layout.n_samples - source.unsettled for source in self._sources)
         self.unsettled = self.layout.n_samples - settled
@@ -75,6 +77,10 @@ class SideBySide(Source):
                 target = out[:, first - features.start : end - features.start]
                 source.read_into(target, start, slice(first - left, end - left))
         return out
+
+    def conform(self, layout: Layout) -> None:
+        if layout.dtype.kind == self.layout.dtype.kind == "f":
+            self.layout = replace(self.layout, dtype=layout.dtype)
 
     def shrink(self) -> None:
         for source in self._sources:

@@ -129,9 +129,9 @@ def test_uneven_dask_chunks():
 
 @pytest.mark.parametrize(
     ("stored", "read"),
-    [("u1", "u1"), (">u2", "u2"), ("i2", "f4"), ("u4", "f4"), ("f2", "f4"), ("f8", "f4"), ("?", "f4")],
+    [("u1", "u1"), (">u2", "u2"), ("i2", "f4"), ("u4", "f8"), ("f2", "f4"), ("f8", "f8"), ("?", "f4")],
 )
-def test_only_small_unsigned_integers_keep_their_type(stored, read):
+def test_values_come_in_the_smallest_type_that_holds_them(stored, read):
     array = np.arange(12).reshape(4, 3).astype(stored)
     assert check(array, array).layout.dtype == read
 

@@ -153,3 +153,72 @@ def test_a_file_that_fails_to_open_during_a_run_can_be_tried_again(tmp_path):
         source.read(3, 6)
     (tmp_path / "away").rename(tmp_path / "frame_5.png")
     np.testing.assert_array_equal(source.read(3, 6), FRAMES[3:6, ..., 0].reshape(3, -1))
+
+
+def test_a_tiff_appended_in_uneven_batches_is_one_stack(tmp_path):
+    for rows in slice(5), slice(5, 11), slice(11, 12):
+        tifffile.imwrite(tmp_path / "grey.tif", DEEP[rows, ..., 0], append=True)
+        tifffile.imwrite(tmp_path / "rgb.tif", FRAMES[rows, ..., :3], append=True, photometric="rgb")
+    check(tmp_path / "grey.tif", DEEP[..., 0])
+    check(tmp_path / "rgb.tif", FRAMES[..., :3])
+
+
+def header(kind, count):
+    """The tags of the first page of a stack that is to have `count` frames."""
+    if kind == "ome":
+        xml = tifffile.OmeXml()
+        xml.addimage("uint16", (count, 7, 9), (count, 1, 1, 7, 9, 1), axes="TYX")
+        return {"description": xml.tostring(declaration=True)}
+    if kind == "imagej":
+        return {"description": f"ImageJ=1.54\nimages={count}\nframes={count}\n"}
+    return {"description": f'{{"shape": [{count}, 7, 9]}}'}
+
+
+@pytest.mark.parametrize("kind", ["ome", "imagej", "shaped"])
+@pytest.mark.parametrize("promised", [5, 1000])
+@pytest.mark.parametrize("options", [{"contiguous": True}, {}, {"compression": "zlib"}])
+def test_the_pages_count_where_the_header_disagrees(tmp_path, kind, promised, options):
+    with tifffile.TiffWriter(tmp_path / "x.tif") as writer:
+        for number, frame in enumerate(DEEP[..., 0]):
+            writer.write(frame, metadata=None, **options, **({} if number else header(kind, promised)))
+    check(tmp_path / "x.tif", DEEP[..., 0])
+
+
+def test_ome_channels_in_separate_files_are_channels(tmp_path):
+    files = "".join(
+        f'<TiffData FirstC="{c}" FirstT="{t}" IFD="{t}" PlaneCount="1">'
+        f'<UUID FileName="c{c}.ome.tif">urn:uuid:{c}</UUID></TiffData>'
+        for c in range(2)
+        for t in range(12)
+    )
+    for c in range(2):
+        xml = (
+            f'<?xml version="1.0"?><OME xmlns="http://www.openmicroscopy.org/Schemas/OME/2016-06" UUID="urn:uuid:{c}">'
+            '<Image ID="Image:0"><Pixels ID="Pixels:0" DimensionOrder="XYZTC" Type="uint16" SizeX="9" SizeY="7" '
+            f'SizeZ="1" SizeC="2" SizeT="12">{files}</Pixels></Image></OME>'
+        )
+        tifffile.imwrite(tmp_path / f"c{c}.ome.tif", DEEP[..., c], description=xml, metadata=None)
+    for input in tmp_path, tmp_path / "c1.ome.tif":
+        assert check(input, DEEP[..., :2]).layout.features == {"y": 7, "x": 9, "channel": 2}
+    (tmp_path / "c0.ome.tif").unlink()
+    check(tmp_path, DEEP[..., 1])
+
+
+@pytest.mark.parametrize("suffix", ["png", "webp"])
+def test_every_frame_of_an_animation(tmp_path, suffix):
+    first, *later = map(Image.fromarray, FRAMES[..., :3])
+    first.save(tmp_path / f"1.{suffix}", save_all=True, append_images=later[:-1], lossless=True)
+    later[-1].save(tmp_path / f"2.{suffix}", lossless=True)
+    check(tmp_path / f"1.{suffix}", FRAMES[:-1, ..., :3])
+    check(tmp_path, FRAMES[..., :3])
+    with pytest.raises(OrmfError, match="animation"):
+        read_image(tmp_path / f"1.{suffix}")
+
+
+def test_16_bit_colour_keeps_its_depth(tmp_path):
+    pixels = np.ascontiguousarray(DEEP[0, ..., :3])
+    (tmp_path / "x.ppm").write_bytes(b"P6 9 7 65535\n" + pixels.astype(">u2").tobytes())
+    (tmp_path / "x.jp2").write_bytes(imagecodecs.jpeg2k_encode(pixels, reversible=True))
+    for file in tmp_path.iterdir():
+        assert check(file, pixels[None]).layout.dtype == np.uint16
+        np.testing.assert_array_equal(read_image(file), pixels)

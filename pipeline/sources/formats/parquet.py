@@ -40,6 +40,10 @@ def open_file(file: File, request: Request, resources: ExitStack) -> ArraySource
         if any(test(column.type) for test in numeric) and not is_label:
             features.append(column.name)
 
+    is_single = (types.is_float32, types.is_float16, types.is_boolean, types.is_null)
+    singles = all(any(test(schema.field(name).type) for test in is_single) for name in features)
+    dtype = np.float32 if singles else np.float64
+
     def groups(rows: slice) -> Iterator[tuple[int, int, int]]:
         """The row groups under `rows`, each with the range of its own rows."""
         for group in range(
@@ -48,7 +52,7 @@ def open_file(file: File, request: Request, resources: ExitStack) -> ArraySource
             yield group, max(rows.start - starts[group], 0), min(rows.stop - starts[group], sizes[group])
 
     def read(box: Box) -> np.ndarray:
-        out = np.empty(extent(box), np.float32, order="F")
+        out = np.empty(extent(box), dtype, order="F")
         for group, first, end in groups(box[0]):
             table = parquet.read_row_group(group, features[box[1]], use_threads=False)
             at = starts[group] + first - box[0].start
@@ -75,7 +79,7 @@ def open_file(file: File, request: Request, resources: ExitStack) -> ArraySource
         (c.name, labels_in(c.name)) for c in schema if c.name not in chosen and not types.is_nested(c.type)
     ]
     tallest = max(sizes, default=1)
-    values = Field(View((starts[-1], len(features)), np.float32, read), chunks=(tallest, 1))
+    values = Field(View((starts[-1], len(features)), dtype, read), chunks=(tallest, 1))
     held_bytes = _LIBRARY_BYTES + len(sizes) * len(schema) * _COLUMN_CHUNK_BYTES
     held_bytes += tallest * sum(8 if view.dtype.kind == "M" else _LABEL_BYTES for _, view in labels)
     source = table_source(values, np.array(features, dtype=str), labels, file.label, request, held_bytes)

@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 import math
-from contextlib import ExitStack
+import posixpath
+import re
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +19,7 @@ from ormf.pipeline.sources.base import Request
 from ormf.pipeline.sources.boxes import Box, extent
 from ormf.pipeline.sources.extras import require
 from ormf.pipeline.sources.fields import Field
-from ormf.pipeline.sources.files import File
+from ormf.pipeline.sources.files import File, UnreadableError, opening
 from ormf.pipeline.sources.formats.images import ORIENTATION_TAG, upright
 from ormf.pipeline.sources.variables import choose_one
 from ormf.pipeline.sources.views import View
@@ -23,12 +28,16 @@ _PALETTE, _WHITE_IS_ZERO = 3, 0  # values of the photometric tag
 _ALPHA = (1, 2)  # values of the extra samples tag
 _PAGE_BYTES = 4096  # what tifffile keeps of a page that it has parsed
 
+Axes = list[tuple[str, int]]
+
 
 def open_file(file: File, request: Request, resources: ExitStack) -> ArraySource:
     stack = _Stack(file, resources, request.var, alpha=False)
     stored = Field(View(stack.shape, stack.dtype, stack.read), stack.dims, stack.attrs, (1, *stack.shape[1:]))
-    stored.held_bytes = len(stack.pages) * _PAGE_BYTES
-    return ArraySource(stored, file.label, request.sample_dims, threads=1)
+    stored.held_bytes = sum(64 if isinstance(page, int) else _PAGE_BYTES for page in stack.pages)
+    source = ArraySource(stored, file.label, request.sample_dims, threads=1)
+    source.notes = stack.notes
+    return source
 
 
 def read_page(file: File, alpha: bool) -> np.ndarray:
@@ -40,39 +49,108 @@ def read_page(file: File, alpha: bool) -> np.ndarray:
     return np.ascontiguousarray(pixels, pixels.dtype if pixels.dtype in ("u1", "u2") else np.float32)
 
 
+def first_of_each_set(files: list[File]) -> list[File]:
+    """An OME image may be spread over several files, such as one for each channel. Any one stands for all."""
+    sets: dict[str, list[File]] = {}
+    by_path, covered = {file.path: file for file in files}, set[str]()
+    for file in files:
+        if file.path in covered:
+            continue
+        paths = {file.path}
+        with suppress(UnreadableError), opening(file.label), ExitStack() as resources:
+            tiff = _open(file, resources)
+            if not tiff.is_ome and file is files[0] and ".ome." not in files[-1].name:
+                return files
+            pages = [page for series in _own_series(tiff) if series.is_multifile for page in series if page]
+            paths |= {posixpath.join(posixpath.dirname(file.path), page.parent.filename) for page in pages}
+        for path in paths & covered:
+            sets.pop(path, None)  # an earlier file that knew only the start of its set
+        covered |= paths
+        sets[file.path] = [by_path[path] for path in paths & by_path.keys()]
+    return [
+        replace(
+            by_path[path], n_bytes=sum(f.n_bytes for f in each), modified_ns=max(f.modified_ns for f in each)
+        )
+        for path, each in sets.items()
+    ]
+
+
+def _open(file: File, resources: ExitStack) -> Any:
+    open_tiff = require("tifffile", "images").TiffFile
+    tiff = resources.enter_context(open_tiff(resources.enter_context(file.open()), _multifile=False))
+    xml = tiff.ome_metadata or ""
+    companion = re.search(r'MetadataFile="([^"/]+\.ome)"', xml)
+    if not companion and len(set(re.findall(r'FileName="([^"]+)"', xml))) < 2:
+        return tiff
+    if not file.is_local:
+        raise OrmfError(f"{file.label} is one of a set of OME-TIFF files; copy the set to a local disk")
+    if companion:
+        xml = Path(file.path).with_name(companion[1]).read_text("utf-8")
+    return resources.enter_context(open_tiff(file.path, omexml=xml, is_mmstack=False))
+
+
+def _own_series(tiff: Any) -> list[Any]:
+    """The images that are not thumbnails, nor wholly in other files."""
+    every = [series for series in tiff.series if not series.keyframe.is_reduced] or tiff.series
+    return [s for s in every if not tiff.is_ome or any(page and page.parent is tiff for page in s)]
+
+
+def _outer(series: Any) -> Axes:
+    """The axes that run across pages, beginning with the one along which the series can be continued."""
+    axes = [
+        (a, size) for a, size in zip(series.axes, series.shape, strict=True) if a not in series.keyframe.axes
+    ]
+    if math.prod(size for _, size in axes) * series.keyframe.size != series.size:
+        return [("I", series.size // series.keyframe.size)]
+    return axes if axes and axes[0][0] in "QIT" else [("I", 1), *axes]
+
+
+def _pages(tiff: Any, every: list[Any]) -> tuple[list[Any], Axes]:
+    """The pages that are there, or the offsets of their values, and their axes. The header may say otherwise."""
+    key, pages = every[0].keyframe, list[Any]()
+    alike = [series for series in tiff.series if series.keyframe.shape == key.shape]
+    described = sum(series.size // series.keyframe.size for series in tiff.series)
+    # ImageJ describes only the first page of a stack that is larger than 4 GB.
+    agrees = len(tiff.pages) in (described, len(tiff.series))
+    if agrees or len(alike) > len(every) or every[0].is_multifile or tiff.is_scanimage:
+        for series in every:
+            if series.dataoffset and agrees and not series.is_multifile:
+                pages += range(series.dataoffset, series.dataoffset + series.nbytes, key.nbytes)
+            else:
+                pages += takewhile(lambda page: page is not None, series)
+    else:
+        chain = map(tiff.pages.get, range(len(tiff.pages)))
+        pages = [page for page in chain if (page.shape, page.dtype) == (key.shape, key.dtype)]
+    inner = _outer(every[0])[1:]
+    step = math.prod(size for _, size in inner)
+    if len(pages) < step and every[0].is_multifile:
+        pages, inner = [*map(tiff.pages.get, range(len(tiff.pages)))], []  # the rest of its set is missing
+    elif len(pages) % step and (len(pages) < step or "T" in dict(inner)):
+        inner = [each for each in inner[-1:] if each[0] == "C"]
+    first = _outer(every[0])[0][0], len(pages) // math.prod(size for _, size in inner)
+    return pages, [(axis, size) for axis, size in (first, *inner) if size > 1]
+
+
 class _Stack:
     def __init__(self, file: File, resources: ExitStack, var: str | None, alpha: bool) -> None:
-        tifffile = require("tifffile", "images")
-        # An OME file may name other files, which are parts of the folder in their own right.
-        tiff = resources.enter_context(
-            tifffile.TiffFile(resources.enter_context(file.open()), _multifile=False)
-        )
-        every = [series for series in tiff.series if not series.keyframe.is_reduced] or tiff.series
+        self._tiff = tiff = _open(file, resources)
+        every = _own_series(tiff)
         if not every:
             raise EOFError("it holds no image")
-        # A program that appends a frame at a time makes a series of each.
-        if var is not None or len({(series.shape, series.dtype) for series in every}) > 1 or tiff.is_ome:
+        # A program that appends frames makes a series of each batch.
+        kinds = {(s.keyframe.shape, s.dtype, *(size for _, size in _outer(s)[1:])) for s in every}
+        if var is not None or len(kinds) > 1 or tiff.is_ome:
             shapes = {str(number): series.shape for number, series in enumerate(every)}
             every = [every[int(choose_one(shapes, shapes, var, file.label))]]
-        series, self._key = every[0], every[0].keyframe
-        self._tiff, self._offset = tiff, series.dataoffset if len(every) == 1 else None
-        self.pages = [] if self._offset else [page for series in every for page in series]
-        self._alpha = alpha
+        self._key, self._alpha = every[0].keyframe, alpha
+        self.pages, outer = _pages(tiff, every)
         self._colours = (
             self._key.colormap if self._key.photometric == _PALETTE and not tiff.is_imagej else None
         )
 
         # The axes that run across pages, in the order frame, others, channel.
-        count = len(every) * series.size // self._key.size
-        outer = [
-            (axis, size)
-            for axis, size in zip(series.axes, series.shape, strict=True)
-            if size > 1 and axis not in self._key.axes
-        ]
-        if len(every) > 1:
-            outer = [("I", len(every)), *outer] if [a for a, _ in outer] not in (["Q"], ["I"]) else []
-        if math.prod(size for _, size in outer) != count:
-            outer = [("I", count)]
+        count, promised = math.prod(size for _, size in outer), sum(s.size for s in every) // self._key.size
+        self.notes = () if count == promised else (f"{file.label} claims {promised} pages; {count} are used",)
         axes = [axis for axis, _ in outer]
         numbers = np.arange(count).reshape([size for _, size in outer])
         self._has_channels = "C" in axes and len(axes) > 1 and "S" not in self._key.axes
@@ -83,7 +161,7 @@ class _Stack:
             numbers = np.moveaxis(numbers, axes.index("T"), 0)
             axes.insert(0, axes.pop(axes.index("T")))
         self._numbers = numbers = np.atleast_1d(numbers)
-        if not self._is_whole(count, file.n_bytes):
+        if not self._is_whole():
             raise EOFError("it ends before its last image does")
 
         # Arranging a page of no data gives the shape without decoding one.
@@ -99,19 +177,17 @@ class _Stack:
         if "GDAL_NODATA" in self._key.tags:
             self.attrs["_FillValue"] = self._key.nodata
 
-    def _is_whole(self, count: int, n_bytes: int) -> bool:
+    def _is_whole(self) -> bool:
         """tifffile only logs a broken chain of pages, and gives those before the break."""
-        handle = self._tiff.filehandle
-        handle.seek(self._tiff.pages.next_page_offset)
-        if any(handle.read(self._tiff.tiff.offsetsize)):
+        tiff, last = self._tiff, self.pages[-1]
+        tiff.filehandle.seek(tiff.pages.next_page_offset)
+        if any(tiff.filehandle.read(tiff.tiff.offsetsize)):
             return False
-        if self._offset:
-            return self._offset + count * self._key.nbytes <= n_bytes
-        last = self.pages[-1]
-        return (
-            all(page is not None for page in self.pages)
-            and last.dataoffsets[-1] + last.databytecounts[-1] <= n_bytes
-        )
+        if len(self.pages) == 1 < (tiff.imagej_metadata or {}).get("images", 1):
+            return tiff.filehandle.size < self._key.dataoffsets[0] + 2 * self._key.nbytes
+        if isinstance(last, int):
+            return last + self._key.nbytes <= tiff.filehandle.size
+        return last.dataoffsets[-1] + last.databytecounts[-1] <= last.parent.filehandle.size
 
     def read(self, box: Box) -> np.ndarray:
         out = np.empty(extent(box), self.dtype)
@@ -126,12 +202,15 @@ class _Stack:
         return np.moveaxis(pages, numbers.ndim - 1, -1) if self._has_channels else pages
 
     def _page(self, number: int) -> np.ndarray:
-        if not self._offset:
-            return self.pages[number].asarray(maxworkers=1)
-        # ImageJ describes only the first page of a stack that is larger than 4 GB.
-        key, handle = self._key, self._tiff.filehandle
-        handle.seek(self._offset + number * key.nbytes)
-        return handle.read_array(self._tiff.byteorder + key.dtype.char, key.size).reshape(key.shape)
+        page, key, handle = self.pages[number], self._key, self._tiff.filehandle
+        if isinstance(page, int):
+            handle.seek(page)
+            return handle.read_array(self._tiff.byteorder + key.dtype.char, key.size).reshape(key.shape)
+        if page.parent is self._tiff:
+            return page.asarray(maxworkers=1)
+        page.parent.filehandle.open()  # the files of a set may be too many to keep open
+        with closing(page.parent.filehandle):
+            return page.asarray(maxworkers=1)
 
     def _arranged(self, page: np.ndarray) -> np.ndarray:
         key = self._key
