@@ -1,13 +1,18 @@
 """Small helpers for tests that run jobs."""
 
+import errno
 import sys
+from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import xarray as xr
 import zarr
 
 from ormf.pipeline import events
+from ormf.pipeline.store import places
 
 ORMF = [sys.executable, "-P", "-m", "ormf.flows"]
 
@@ -54,3 +59,21 @@ class KillAfter(events.Listener):
             raise Killed
         self.left -= 1
         return work()
+
+
+@contextmanager
+def dying_at_write(number, error=Killed):
+    """From this write on, nothing more reaches the disk."""
+    writes, write = count(), places.write_durably
+
+    def faulty(path, data):
+        if next(writes) >= number:
+            raise error
+        write(path, data)
+
+    with patch.object(places, "write_durably", faulty):
+        yield
+
+
+def disk_full():
+    return OSError(errno.ENOSPC, "No space left on device")

@@ -117,9 +117,7 @@ def describe_store(record: Record) -> dict[str, str]:
             f"{position.learned:,} of {position.target:,} learned; run the job again to go on"
         )
     if record.arrays:
-        facts["Dictionary"] = (
-            f"{record.arrays['codes']['shape'][-1]} atoms, in {position.versions:,} version(s)"
-        )
+        facts["Dictionary"] = f"{record.rank} atoms, in {position.versions:,} version(s)"
     if share is not None:
         facts["Explained"] = f"{share:.2%} of the sum of squares, outliers aside"
     return facts | {"Outliers": f"{outlier_share(record.totals):.2%} of entries"}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,11 +11,14 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
+from ormf.errors import OrmfError
 from ormf.pipeline.engine.overlap import Range, WriteBehind, read_ahead
 from ormf.pipeline.engine.plan import Cost, Plan
 from ormf.pipeline.options import StoreOptions
 from ormf.pipeline.sources import Source
 from ormf.pipeline.store.arrays import Slot
+from ormf.pipeline.store.places import Place
+from ormf.pipeline.store.record import Record
 from ormf.pipeline.store.schema import Variable
 from ormf.pipeline.store.states import StateFolder
 
@@ -31,6 +34,8 @@ class Learned:
     loss: float = np.nan
     outlier_share: float = np.nan
     dictionary_change: float = np.nan
+    new_version: bool = True
+    """False at a segment's end: the job still encodes under the last stored version, and none is added."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,8 @@ class Job(ABC, Generic[OptionsT]):
 
     kind: ClassVar[str]
     options_type: ClassVar[type[StoreOptions]]
+    learns_all: ClassVar[bool] = False
+    """Whether a sample must be learned to be encoded, even if it corrects one that was learned before."""
     plan: Plan
     """Set by the loop before any work."""
     known_rank: int | None = None
@@ -78,12 +85,14 @@ class Job(ABC, Generic[OptionsT]):
 
     @abstractmethod
     def learn(self, start: int, stop: int) -> Generator[Learned]:
-        """Learn on from sample `start` until a segment ends, at `stop` at the latest. Read nothing past `stop`."""
+        """Learn on from sample `start` until a segment ends, at `stop` at the latest. Read nothing past `stop`.
+
+        After a segment's end, `start` may be any sample, and the input may have lost those before it."""
 
     @property
     @abstractmethod
     def rank(self) -> int:
-        """Asked once something has been learned or loaded."""
+        """Asked once something has been learned or loaded. After the first version it may only rise."""
 
     @abstractmethod
     def write_version(self, slots: dict[str, Slot], behind: WriteBehind) -> None:
@@ -99,9 +108,19 @@ class Job(ABC, Generic[OptionsT]):
         """What `encode` needs of the input, up to sample `limit`. It runs ahead, on another thread."""
         return self.source.read(start, stop)
 
-    def variables(self) -> dict[str, Variable]:
-        """What the job stores besides the usual variables, or in their place."""
+    def variables(self) -> Mapping[str, Variable | None]:
+        """What the job stores besides the usual variables or in their place; None leaves one out.
+
+        It is asked again before each version, and may then name more, or larger ones."""
         return {}
+
+    def alerts(self, place: Place, record: Record) -> list[str] | None:
+        """What is out of the ordinary in the run under way, if the job knows better than the general rules."""
+        return None
+
+    def add_features(self, count: int) -> None:
+        """Append never-seen features to the loaded state, which is then saved for a job of the new width."""
+        raise OrmfError("This kind of job cannot take new features; give --overwrite to start over.")
 
     def details(self) -> dict[str, Any]:
         """JSON values for the store's attributes, such as the evidence for the rank."""

@@ -86,7 +86,7 @@ class Loop:
                 if not self.model:
                     self._record_curves(step)
                 if step.ends_segment:
-                    self._freeze()
+                    self._freeze(step.new_version)
                 self._report("learning")
                 if step.ends_segment or self._is_time_to_commit():
                     return
@@ -99,13 +99,16 @@ class Loop:
         self.writer.append(self.position.minibatches, values)
         self.position.minibatches += 1
 
-    def _freeze(self) -> None:
-        position, variables = self.position, self.writer.schema.variables
-        names = [name for name, variable in variables.items() if variable.along == "version"]
-        self.job.write_version(
-            {name: self.writer.slot(name, position.versions) for name in names}, self.writer.versions_behind
+    def _freeze(self, new_version: bool) -> None:
+        position, job, writer = self.position, self.job, self.writer
+        is_missing_a_variable = any(
+            each and name not in self.record.arrays for name, each in job.variables().items()
         )
-        position.versions += 1
+        if new_version or not position.versions or is_missing_a_variable:
+            writer.declare(job.variables(), job.rank)
+            slots = {name: writer.slot(name, position.versions) for name in writer.along("version")}
+            job.write_version(slots, writer.versions_behind)
+            position.versions += 1
         position.frozen = position.learned
         self.record.details |= self.job.details() | ({"model_state": self.model.name} if self.model else {})
 
@@ -146,7 +149,7 @@ class Loop:
         """The job's present state, in the store."""
         position = self.position
         if not self._is_saved:
-            folder = self.writer.new_state()
+            folder = StateFolder.new(self.writer.place)
             self.job.save(folder)
             position.state, self._is_saved = folder.name, True
             if position.learned == position.frozen:
@@ -159,11 +162,12 @@ class Loop:
         for start, stop in batches(
             self._with_coordinates // line, self.position.encoded // line, _COORDINATE_ROWS
         ):
-            self.writer.append_coordinates(start, self.job.source.sample_coords(start, stop))
+            self.writer.coordinates.append(start, stop, self.job.source.sample_coords(start, stop))
         self._with_coordinates = self.position.encoded
         if self.parts:
-            folder = self.writer.new_state()
+            folder = StateFolder.new(self.writer.place)
             continuity.save_parts(folder, self.parts)
             self.record.input["parts"], self.parts = folder.name, ()
         self.saved_state()
+        self.record.order = [[0, self.position.encoded // line]]
         self.writer.commit()

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import io
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import numpy as np
+import pandas as pd
+from zarr.storage import FsspecStore, LocalStore
 
 from ormf.errors import OrmfError
 from ormf.kernels.threads import thread_count
@@ -28,7 +33,25 @@ _CLOSER_LOOKS = 64
 
 
 def _is_inside(inner: str, outer: str) -> bool:
+    inner, outer = (each if "://" in each else Path(each).resolve().as_posix() for each in (inner, outer))
     return f"{inner.rstrip('/')}/".startswith(f"{outer.rstrip('/')}/")
+
+
+def _stores_behind(lazy: Any) -> list[str]:
+    """The zarr stores that an object reads. A pickler visits all that it holds, and nothing is written."""
+    found = []
+
+    class Visitor(cloudpickle.Pickler):
+        def persistent_id(self, each: Any) -> int | None:
+            if isinstance(each, LocalStore):
+                found.append(str(each.root))
+            elif isinstance(each, FsspecStore):
+                found.append(each.fs.unstrip_protocol(each.path).removeprefix("file://"))
+            return 0 if isinstance(each, np.ndarray | pd.DataFrame | LocalStore | FsspecStore) else None
+
+    with suppress(Exception):  # what cannot be pickled, such as an open HDF5 file, is no zarr store
+        Visitor(io.BytesIO()).dump(lazy)
+    return found
 
 
 class Preparation:
@@ -56,7 +79,7 @@ class Preparation:
             stack.enter_context(self.source)
         self.notes = list(self.source.notes)
         self.settings = job_type(self.source, options).settings() | ({"model": model.label} if model else {})
-        self._check_paths()
+        self._check_paths(input)
         self._check_continuity()
         self.available = self._count_available()
         self.cluster = stack.enter_context(connect(options, input, self.source, place))
@@ -66,10 +89,11 @@ class Preparation:
         if self.reader is not self.source:
             stack.enter_context(self.reader)
 
-    def _check_paths(self) -> None:
+    def _check_paths(self, input: Any) -> None:
         source, label = self.source, self.place.label
         origin = source.identity.removesuffix(f"#{source.variable}")
-        if origin and (_is_inside(origin, label) or (_is_inside(label, origin) and not source.parts)):
+        is_read = any(_is_inside(each, label) for each in ([origin] if origin else _stores_behind(input)))
+        if is_read or (origin and _is_inside(label, origin) and not source.parts):
             raise OrmfError(f"The output {label} overlaps the input; choose a path beside it.")
         if self.model and (_is_inside(label, self.model.label) or _is_inside(self.model.label, label)):
             raise OrmfError(f"The output {label} overlaps the model; choose a path beside it.")
@@ -110,9 +134,9 @@ class Preparation:
     def new_job(self) -> Job[Any]:
         job = self.job_type(self.reader, self.options)
         if self.earlier:
-            job.known_rank = self.earlier.arrays["codes"]["shape"][-1]
+            job.known_rank = self.earlier.rank
         elif self.model:
-            job.known_rank = require_record(self.model).arrays["codes"]["shape"][-1]
+            job.known_rank = require_record(self.model).rank
         return self.cluster.adapt(job) if self.cluster else job
 
     def peak_of(self, job: Job[Any], plan: Plan) -> int:
@@ -121,7 +145,7 @@ class Preparation:
     def _choose_plan(self) -> tuple[Plan, int]:
         reads_old = self.options.reencode or (self.earlier and self.earlier.position.reencoded is not None)
         first = 0 if reads_old else self.available - self.n_new
-        scratch = self.place.folder.parent if isinstance(self.place, Folder) else None
+        scratch = Path(self.place.label).parent if isinstance(self.place, Folder) else None
         peaks = []
         for _ in range(2):
             self.reader = (

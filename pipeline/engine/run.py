@@ -18,13 +18,12 @@ from ormf.pipeline.engine.preparation import Preparation
 from ormf.pipeline.events import Outcome
 from ormf.pipeline.options import StoreOptions
 from ormf.pipeline.sources import Source
+from ormf.pipeline.store import migration, publishing
 from ormf.pipeline.store.places import Place, place_of
-from ormf.pipeline.store.record import Record, read_record, require_record
+from ormf.pipeline.store.record import Position, Record, read_record, require_record
 from ormf.pipeline.store.schema import Schema
 from ormf.pipeline.store.states import StateFolder
 from ormf.pipeline.store.writer import Writer
-
-_FEW_SAMPLES = 50
 
 
 def run_job(
@@ -35,16 +34,7 @@ def run_job(
     model: Place | None = None,
 ) -> Outcome:
     """Take what is new in `input` into the store at `output`. `input` is whatever `open_source` takes."""
-    place = place_of(output)
-    with ExitStack() as stack:
-        if not options.dry_run:
-            read_record(place)  # refuses a foreign path before a lock file is put beside it
-            stack.enter_context(place.lock())
-        stack.enter_context(serial_blas())
-        prepared = Preparation(job_type, input, place, options, model, stack)
-        if options.dry_run:
-            return prepared.describe()
-        return stack.enter_context(closing(_Run(prepared))).execute()
+    return Run(job_type, input, output, options, model).finish()
 
 
 def _label(source: Source, sample: int) -> str:
@@ -57,23 +47,62 @@ def _label(source: Source, sample: int) -> str:
     return " ".join(f"{dim} {each}" for dim, each in zip(layout.samples, (value, *others), strict=True))
 
 
-class _Run:
-    def __init__(self, prepared: Preparation) -> None:
-        self.prepared, self.place, self.source = prepared, prepared.place, prepared.source
-        self.has_record = prepared.earlier is not None
-        self.loop: Loop | None = None
+class Run:
+    """Holds the store's lock and the open input until it is closed."""
 
-    def close(self) -> None:
+    def __init__(
+        self,
+        job_type: type[Job[Any]],
+        input: Any,
+        output: str | os.PathLike[str],
+        options: StoreOptions,
+        model: Place | None = None,
+    ) -> None:
+        self.output = self.place = place_of(output)
+        self.loop: Loop | None = None
+        with ExitStack() as stack:
+            if not options.dry_run:
+                read_record(self.output)  # refuses a foreign path before a lock file is put beside it
+                stack.enter_context(self.output.lock())
+                found = read_record(self.output)
+                self.output.delete([publishing.DRAFT])
+                if options.overwrite and found and found.position.learned:
+                    self.place = self.output.within(publishing.DRAFT)
+            stack.enter_context(serial_blas())
+            self.prepared = Preparation(job_type, input, self.place, options, model, stack)
+            self.source, self.has_record = self.prepared.source, self.prepared.earlier is not None
+            self._resources = stack.pop_all()
+
+    @property
+    def position(self) -> Position:
+        earlier = self.prepared.earlier
+        return self.loop.position if self.loop else earlier.position if earlier else Position()
+
+    def describe(self) -> Outcome:
+        """The plan."""
+        return self.prepared.describe()
+
+    def _close_loop(self) -> None:
         loop, self.loop = self.loop, None
         if loop:
             loop.job.close()
             loop.writer.close()
 
+    def close(self) -> None:
+        with self._resources:
+            self._close_loop()
+
+    def finish(self) -> Outcome:
+        with closing(self):
+            while (outcome := events.stretch(self.advance)) is None:
+                pass
+        return outcome
+
     def _writer(self, record: Record, job: Job[Any]) -> Writer:
-        writer = Writer(self.place, record, Schema(self.source.layout, self.prepared.plan, job.variables()))
         if record.arrays:
-            writer.tidy()
-        return writer
+            migration.migrate(self.place, record)
+            publishing.tidy(self.place, record)
+        return Writer(self.place, record, Schema(self.source.layout, record, job.variables()))
 
     def _open_loop(self) -> Loop:
         """From the last commit, which is also how a stretch that failed is tried again."""
@@ -122,41 +151,39 @@ class _Run:
             self.has_record = True
             if self._has_work(loop.record):
                 return None
+            own = loop.job.alerts(self.place, loop.record)
             found = figures.end_run(self.place, loop.record, self.source.layout.line)
+            found["alerts"] = found["alerts"] if own is None else own
             loop.commit()
+            if self.place is not self.output:
+                publishing.promote(self.output)
             return self._outcome(loop.record, found)
         except BaseException:
-            self.close()
+            self._close_loop()
             raise
 
-    def execute(self) -> Outcome:
+    def advance(self) -> Outcome | None:
+        """One stretch of work and its commit; None while there is more. After a failure it may be called again."""
         prepared, record = self.prepared, self.prepared.earlier
+        if prepared.options.dry_run:
+            return self.describe()
+        if events.stop_requested.is_set():
+            raise events.Stopped
         if record is None and not prepared.available:
             return Outcome(self.place.label, {"New samples": "0"}, {"new_samples": 0}, tuple(prepared.notes))
         if record and not record.run and not self._has_work(record):
             self._writer(record, prepared.new_job()).close()
             figures.begin_run(record)
             return self._outcome(record, figures.end_run(self.place, record, self.source.layout.line))
-        events.progress("starting", 0, prepared.n_new)
-        work = prepared.cluster.persistently(self._stretch) if prepared.cluster else self._stretch
-        while (outcome := events.stretch(work)) is None:
-            if events.stop_requested.is_set():
-                raise events.Stopped
-        return outcome
+        if self.loop is None:
+            events.progress("starting", 0, prepared.n_new)
+        return (prepared.cluster.persistently(self._stretch) if prepared.cluster else self._stretch)()
 
     def _outcome(self, record: Record, found: dict[str, Any]) -> Outcome:
-        notes, rank = list(self.prepared.notes), record.arrays["codes"]["shape"][-1]
+        notes = list(self.prepared.notes)
         if found["infinite"]:
             notes.append(f"{found['infinite']:,} infinite value(s) were taken as gaps")
-        if not (self.prepared.earlier or self.prepared.model or record.settings.get("rank")):
-            if found["new_samples"] < _FEW_SAMPLES:
-                notes.append(
-                    "The rank was chosen from few samples, and a store keeps its rank; if more will come, give --rank"
-                )
-            elif rank == self.prepared.plan.max_rank < self.source.layout.n_features // 2:
-                notes.append(
-                    f"{rank} is the highest rank that is chosen unasked in this memory; --rank can give more"
-                )
         facts = figures.describe_run(record, found, [_label(self.source, row) for row, _ in found["unusual"]])
-        found = found | {"rank": rank, "samples": record.position.encoded}
-        return Outcome(self.place.label, facts, found, tuple(notes), tuple(found["alerts"]), is_store=True)
+        found = found | {"rank": record.rank, "samples": record.n_samples}
+        alerts = (*found["alerts"], *getattr(self.source, "alerts", ()))
+        return Outcome(self.place.label, facts, found, tuple(notes), alerts, is_store=True)

@@ -10,7 +10,7 @@ import numpy as np
 from ormf.pipeline.report.series import spread
 from ormf.pipeline.report.stored import Stored
 from ormf.pipeline.sources import Source
-from ormf.pipeline.store.result import rebuild
+from ormf.pipeline.store.commit import rebuild
 
 _LEVEL_FRAMES, _LEVEL_SIDE = 8, 256
 _TAIL = 0.1  # percent of the values that may be clipped at each end

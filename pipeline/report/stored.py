@@ -16,10 +16,8 @@ from ormf.errors import OrmfError
 from ormf.pipeline import events
 from ormf.pipeline.engine import continuity
 from ormf.pipeline.engine.overlap import batches
-from ormf.pipeline.output_files import Location
 from ormf.pipeline.sources import Source, open_source
-from ormf.pipeline.store.places import Place, place_of
-from ormf.pipeline.store.record import Record, require_record
+from ormf.pipeline.store.commit import Commit
 from ormf.pipeline.store.verification import input_of, mismatched_samples
 
 _BLOCK_VALUES = 2**20
@@ -29,26 +27,8 @@ _MOST_CHANNELS = 4
 
 
 @dataclass(frozen=True)
-class Stored:
+class Stored(Commit):
     """Samples are numbered in C order. A line is one step along the first sample dimension."""
-
-    place: Place
-    record: Record
-
-    @classmethod
-    def at(cls, location: Location) -> Stored:
-        place = place_of(location)
-        return cls(place, require_record(place))
-
-    def __getitem__(self, name: str) -> Any:
-        return self.record.array(self.place, name).open()
-
-    def __contains__(self, name: str) -> bool:
-        return name in self.record.arrays
-
-    def sizes(self, name: str) -> dict[str, int]:
-        metadata = self.record.arrays[name]
-        return dict(zip(metadata["dimension_names"], metadata["shape"], strict=True))
 
     @property
     def name(self) -> str:

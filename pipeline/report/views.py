@@ -12,7 +12,7 @@ import numpy as np
 from ormf.errors import OrmfError
 from ormf.pipeline.report.stored import Stored
 from ormf.pipeline.sources import Source
-from ormf.pipeline.store.result import rebuild
+from ormf.pipeline.store.commit import rebuild
 
 Form = Literal["picture", "map", "motif", "line", "bars"]
 

@@ -2,69 +2,39 @@
 
 from __future__ import annotations
 
-import asyncio
+import copy
 import os
 import shutil
-import uuid
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import fsspec
 from filelock import FileLock, Timeout
 from zarr.abc.store import Store
-from zarr.core.buffer import Buffer
 from zarr.storage import FsspecStore, LocalStore
 
 from ormf.errors import OrmfError
 from ormf.pipeline.sources import require
 from ormf.pipeline.sources.files import redact
+from ormf.pipeline.store.atomic import make_folder, replacing, sync_folder
 
 ROOT = "zarr.json"
-UNFINISHED = ".partial"
+STATES = "state"
+RECORD = f"{STATES}/record.json"
 
 
 def write_durably(path: Path, data: bytes | memoryview) -> None:
-    """Even if the power fails, the file holds all of `data` or what it held. `_sync_folder` settles which."""
-    if not path.parent.is_dir():
-        _make_folder(path.parent)
-    unfinished = path.with_name(f".{uuid.uuid4().hex}{UNFINISHED}")
-    try:
-        with unfinished.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
-
-
-def _make_folder(folder: Path) -> None:
-    if not folder.parent.is_dir():
-        _make_folder(folder.parent)
-    folder.mkdir(exist_ok=True)
-    _sync_folder(folder.parent)
-
-
-def _sync_folder(folder: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-class _DurableStore(LocalStore):
-    """zarr's own writes are never synced."""
-
-    async def set(self, key: str, value: Buffer) -> None:
-        await asyncio.to_thread(write_durably, self.root / key, value.as_numpy_array().data)
+    with replacing(path) as file:
+        file.write(data)
 
 
 class Place:
     """Anywhere that fsspec can read. Only its subclasses can be written."""
+
+    writers = 3
+    """Chunks that are written at once, so that one compresses while others wait."""
 
     def __init__(self, url: str) -> None:
         self.url, self.label = url, redact(url)
@@ -78,18 +48,20 @@ class Place:
     def path(self) -> str:
         return str(self.fs._strip_protocol(self.url)).rstrip("/")
 
-    def zarr_store(self, read_only: bool = False) -> Store:
-        return FsspecStore.from_url(self.url, {"use_listings_cache": False}, read_only=read_only)
+    def within(self, key: str) -> Self:
+        """A place inside this one, under its lock and its label."""
+        inner = copy.copy(self)
+        inner.url = f"{self.url}/{key}"
+        return inner
+
+    def zarr_store(self) -> Store:
+        return FsspecStore.from_url(self.url, {"use_listings_cache": False}, read_only=True)
 
     def get(self, key: str) -> bytes | None:
         try:
             return bytes(self.fs.cat_file(f"{self.path}/{key}"))
         except (FileNotFoundError, NotADirectoryError):
             return None
-
-    def keys(self, folder: str = "") -> list[str]:
-        path = self.path
-        return [found[len(path) + 1 :] for found in self.fs.find(f"{path}/{folder}".rstrip("/"))]
 
     def names(self, folder: str = "") -> list[str]:
         """What lies directly in a folder. Where the place is a file, that is the file itself."""
@@ -101,15 +73,27 @@ class Place:
 
     def delete(self, keys: list[str]) -> None:
         """Files, or folders with all that they hold."""
-        if keys:
-            self.fs.rm([f"{self.path}/{key}" for key in keys], recursive=True)
+        raise NotImplementedError
+
+    def delete_if_empty(self, folder: str) -> None:
+        """Only a disk has empty folders."""
+
+    def copy(self, key: str, new_key: str) -> None:
+        raise NotImplementedError
 
     def put(self, key: str, data: bytes | memoryview) -> None:
         raise NotImplementedError
 
-    def replace_root(self, data: bytes) -> None:
+    def replace_record(self, data: bytes) -> None:
         """In one step, and only once all that was written before it is safe."""
         raise NotImplementedError
+
+    def replace_root(self, data: bytes) -> None:
+        """It is safe before anything that follows is done."""
+        self.put(ROOT, data)
+
+    def damaged(self, key: str) -> OrmfError:
+        return OrmfError(f"{key} of {self.label} is missing or damaged; restore it, or give --overwrite.")
 
     def lock(self) -> AbstractContextManager[None]:
         raise OrmfError(f"Cannot write to {self.label}: a result goes to a folder or to s3://.")
@@ -123,30 +107,50 @@ class Place:
 
 class Folder(Place):
     def __init__(self, path: str) -> None:
-        self.folder = Path(path).expanduser().resolve()
-        super().__init__(str(self.folder))
+        super().__init__(str(Path(path).expanduser().resolve()))
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.url)
 
     @property
     def fs(self) -> Any:
         return fsspec.filesystem("file")
 
-    def zarr_store(self, read_only: bool = False) -> Store:
-        return _DurableStore(self.folder, read_only=read_only)
+    def zarr_store(self) -> Store:
+        return LocalStore(self.folder, read_only=True)
 
     def put(self, key: str, data: bytes | memoryview) -> None:
         write_durably(self.folder / key, data)
 
+    def copy(self, key: str, new_key: str) -> None:
+        """A link will do, since no file of a store is ever changed in place."""
+        old, new = self.folder / key, self.folder / new_key
+        make_folder(new.parent)
+        new.unlink(missing_ok=True)
+        try:
+            new.hardlink_to(old)
+        except OSError:  # FAT and some network disks have no links
+            self.put(new_key, old.read_bytes())
+
+    def replace_record(self, data: bytes) -> None:
+        for folder in (*self.folder.glob("*/"), *self.folder.glob(f"{STATES}/*/")):
+            sync_folder(folder)
+        self.put(RECORD, data)
+        sync_folder(self.folder / STATES)
+
     def replace_root(self, data: bytes) -> None:
-        if self.folder.is_dir():
-            for folder in (*self.folder.glob("*/"), *self.folder.glob("state/*/")):
-                _sync_folder(folder)
-        self.put(ROOT, data)
-        _sync_folder(self.folder)
+        super().replace_root(data)
+        sync_folder(self.folder)
 
     def delete(self, keys: list[str]) -> None:
         # Not through fsspec, which would read brackets in the path as a pattern.
         for path in (self.folder / key for key in keys):
             shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+    def delete_if_empty(self, folder: str) -> None:
+        with suppress(OSError):
+            (self.folder / folder).rmdir()
 
     @contextmanager
     def lock(self) -> Iterator[None]:

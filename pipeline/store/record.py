@@ -1,22 +1,27 @@
-"""The root `zarr.json`: all that a commit records, and the shape of every array at that commit."""
+"""All that a commit records, with the shape of every array at that commit.
+
+Its own file is `state/record.json`. The root `zarr.json` is a copy for zarr's readers, who may rewrite it.
+"""
 
 from __future__ import annotations
 
 import json
+import math
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from ormf.errors import OrmfError
 from ormf.pipeline.store.arrays import StoredArray
-from ormf.pipeline.store.places import ROOT, UNFINISHED, Place
+from ormf.pipeline.store.atomic import UNFINISHED
+from ormf.pipeline.store.places import RECORD, ROOT, Place
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 GROUP = {"zarr_format": 3, "node_type": "group", "attributes": {}}
 
 
 @dataclass
 class Position:
-    """Counts of samples, where encoded ≤ frozen ≤ learned ≤ target."""
+    """Counts of stored samples, where encoded ≤ frozen ≤ learned ≤ target."""
 
     target: int = 0
     """Where the run that is under way ends, even if the input grows meanwhile."""
@@ -33,7 +38,9 @@ class Position:
     state: str | None = None
     """The state folder that learning goes on from."""
     frozen_state: str | None = None
-    """The state folder of the last version."""
+    """The state folder at the end of the last segment."""
+    has_changed: bool = False
+    """Whether the segment under way must end in a new version."""
 
 
 @dataclass
@@ -51,38 +58,81 @@ class Record:
     """The figures of the last runs that ended."""
     coordinates: str = ""
     """Where xarray looks for the names of coordinates that are not dimensions."""
+    names: dict[str, str] = field(default_factory=dict)
+    """The stored name of each of the input's dimensions and coordinates."""
+    order: list[list[int]] = field(default_factory=list)
+    """The result, as ranges of the stored steps of the first sample dimension."""
+    states: dict[str, list[str]] = field(default_factory=dict)
+    """The files of each state folder that is in use."""
+    obsolete: list[str] = field(default_factory=list)
+    """Arrays of an overwritten result that may still have to be deleted."""
+    format_version: int = FORMAT_VERSION
     arrays: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Each array's metadata."""
 
-    def to_json(self) -> bytes:
-        attributes = {"format_version": FORMAT_VERSION, "producer": "ormf"} | asdict(self)
-        members = {"kind": "inline", "must_understand": False, "metadata": attributes.pop("arrays")}
-        return json.dumps(GROUP | {"attributes": attributes, "consolidated_metadata": members}).encode()
+    def root(self) -> dict[str, Any]:
+        """As the metadata of a zarr group."""
+        attributes = {"producer": "ormf"} | vars(self) | {"position": asdict(self.position)}
+        members = {"kind": "inline", "must_understand": False, "metadata": dict(attributes.pop("arrays"))}
+        return GROUP | {"attributes": attributes, "consolidated_metadata": members}
 
     def array(self, place: Place, name: str) -> StoredArray:
         return StoredArray(place, name, self.arrays[name])
 
+    @property
+    def rank(self) -> int:
+        return int(self.arrays["codes"]["shape"][-1])
 
-def read_record(place: Place) -> Record | None:
-    """None if the place is empty. Anything else but a result of ours is refused."""
-    data = place.get(ROOT)
-    if data is None and all(name.endswith(UNFINISHED) for name in place.names()):
-        return None
+    @property
+    def n_steps(self) -> int:
+        """Of the result, along its first sample dimension."""
+        return sum(stop - start for start, stop in self.order)
+
+    @property
+    def is_in_order(self) -> bool:
+        """Whether the stored arrays are the result as they stand."""
+        return len(self.order) < 2 and self.n_steps == self.arrays["codes"]["shape"][0]
+
+    @property
+    def n_samples(self) -> int:
+        return self.n_steps * math.prod(size for _, size in self.input["samples"][1:])
+
+    def runs_along_samples(self, name: str) -> bool:
+        return self.arrays[name].get("dimension_names", [])[:1] == self.arrays["codes"]["dimension_names"][:1]
+
+
+def _parse(data: bytes | None, place: Place) -> dict[str, Any] | None:
+    """The group's metadata, if it is that of a result."""
     try:
-        root = json.loads(data or b"")
-        attributes = root["attributes"]
-        version = attributes["format_version"] if attributes["producer"] == "ormf" else None
+        root: dict[str, Any] = json.loads(data or b"")
+        version = root["attributes"]["format_version"] if root["attributes"]["producer"] == "ormf" else None
     except (ValueError, KeyError, TypeError):
-        version = None
-    if version is None:
-        raise OrmfError(f"{place.label} holds something that is not an ormf result; choose another path.")
-    if version > FORMAT_VERSION:
+        return None
+    if version and version > FORMAT_VERSION:
         raise OrmfError(
             f"{place.label} has store format {version}, newer than this ormf's {FORMAT_VERSION}; upgrade ormf."
         )
-    values = attributes | {"position": Position(**attributes["position"])}
-    values["arrays"] = root["consolidated_metadata"]["metadata"]
-    return Record(**{each.name: values[each.name] for each in fields(Record)})
+    return root if version else None
+
+
+def read_record(place: Place) -> Record | None:
+    """None if the place is empty. Anything else but a result of ours is refused."""
+    copy = _parse(place.get(ROOT), place)
+    root = _parse(place.get(RECORD), place) or copy
+    if root is None:
+        if all(name.endswith(UNFINISHED) for name in place.names()):
+            return None
+        raise OrmfError(f"{place.label} holds something that is not an ormf result; choose another path.")
+    values = root["attributes"] | {"position": Position(**root["attributes"]["position"])}
+    # A root that was consolidated again also lists the state, and arrays that others have added.
+    members = root["consolidated_metadata"]["metadata"].items()
+    values["arrays"] = {name: each for name, each in members if {"name": "crc32c"} in each.get("codecs", ())}
+    record = Record(**{each.name: values[each.name] for each in fields(Record) if each.name in values})
+    if not record.order and record.format_version == 1 and record.arrays:
+        record.order = [[0, record.arrays["codes"]["shape"][0]]]
+        in_use = record.position.state, record.position.frozen_state, record.input["parts"]
+        record.states = {name: [] for name in in_use if name}
+    return record
 
 
 def require_record(place: Place) -> Record:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from functools import partial
 from typing import Any
@@ -9,52 +10,72 @@ from typing import Any
 import dask.array as da
 import numpy as np
 import xarray as xr
+from zarr.storage import WrapperStore
 
 from ormf.pipeline.report.notebook import Result
 from ormf.pipeline.store.arrays import StoredArray
-from ormf.pipeline.store.places import place_of
-from ormf.pipeline.store.record import require_record
+from ormf.pipeline.store.commit import Commit, rebuild, stored_steps
+from ormf.pipeline.store.places import ROOT
+from ormf.pipeline.store.publishing import shared_root
 
 
-def rebuild(
-    codes: np.ndarray, versions: np.ndarray, history: Any, features: tuple[slice, ...] = ()
+class _AtCommit(WrapperStore[Any]):
+    """The store with the root of one record, whatever has been committed or consolidated since."""
+
+    def __init__(self, store: Any, root: bytes) -> None:
+        super().__init__(store)
+        self._root = root
+
+    def _with_store(self, store: Any) -> _AtCommit:
+        return _AtCommit(store, self._root)
+
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        if key == ROOT:
+            return prototype.buffer.from_bytes(self._root)
+        return await self._store.get(key, prototype, byte_range)
+
+
+def _block(
+    history: StoredArray, codes: np.ndarray, versions: np.ndarray, transforms: Any, *indices: np.ndarray
 ) -> np.ndarray:
-    """The low-rank part of some samples. `history` is indexed by version, and read only where needed."""
-    shape = np.broadcast_to(0, history.shape[2:])[features].shape
-    out = np.empty((*versions.shape, *shape), np.float32)
-    for version in np.unique(versions).tolist():
-        atoms = np.asarray(history[(version, slice(None), *features)])
-        out[versions == version] = np.tensordot(codes[versions == version], atoms, 1)
-    return out
-
-
-def _block(history: StoredArray, codes: np.ndarray, versions: np.ndarray, *indices: np.ndarray) -> np.ndarray:
     features = tuple(slice(int(each[0]), int(each[-1]) + 1) for each in indices)
-    return rebuild(codes, versions, history.open(), features)
+    return rebuild(codes, versions, history.open(), features, transforms)
+
+
+def _low_rank(result: xr.Dataset, history: StoredArray) -> tuple[Any, ...]:
+    codes, versions, atoms = result["codes"], result["dictionary_version"], result["dictionary_history"]
+    n_sample_dims, dims = versions.ndim, (*versions.dims, *atoms.dims[2:])
+    like = result["outliers" if "outliers" in result else "mask"]
+    sample_chunks = like.data.chunks[:n_sample_dims]
+    samples, features = tuple(range(n_sample_dims)), tuple(range(n_sample_dims, len(dims)))
+    edges = [da.arange(sum(sizes), chunks=(sizes,)) for sizes in atoms.data.chunks[2:]]
+    transforms: tuple[Any, Any] = None, None
+    if "transform" in result:
+        transforms = result["transform"].data.rechunk((*sample_chunks, -1, -1)), (*samples, -1, -2)
+    values = da.blockwise(
+        partial(_block, history),
+        samples + features,
+        *(codes.data.rechunk((*sample_chunks, -1)), (*samples, -3)),
+        *(versions.data.rechunk(sample_chunks), samples),
+        *transforms,
+        *(each for axis, edge in zip(features, edges, strict=True) for each in (edge, (axis,))),
+        concatenate=True,
+        meta=np.empty((0,) * len(dims), np.result_type(np.float32, codes.dtype, atoms.dtype)),
+    )
+    return dims, values, codes.attrs | {"long_name": "the regular part: codes times their dictionary"}
 
 
 def open_result(path: str | os.PathLike[str]) -> Result:
-    """The result as it stood at its last commit, read lazily, with `low_rank` added."""
-    place = place_of(path)
-    record = require_record(place)
-    result = xr.open_zarr(place.zarr_store(read_only=True), consolidated=True)
-    outliers, codes, versions = result["outliers"], result["codes"], result["dictionary_version"]
-    # The record was read a moment before the arrays, which may know of a later version.
-    history = record.array(place, "dictionary_history").with_length(result.sizes["version"])
-    n_sample_dims = versions.ndim
-    samples, features = tuple(range(n_sample_dims)), tuple(range(n_sample_dims, outliers.ndim))
-    chunks, atom = outliers.data.chunks, outliers.ndim
-    edges = [da.arange(sum(sizes), chunks=(sizes,)) for sizes in chunks[n_sample_dims:]]
-    low_rank = da.blockwise(
-        partial(_block, history),
-        samples + features,
-        *(codes.data.rechunk((*chunks[:n_sample_dims], -1)), (*samples, atom)),
-        *(versions.data.rechunk(chunks[:n_sample_dims]), samples),
-        *(each for axis, edge in zip(features, edges, strict=True) for each in (edge, (axis,))),
-        concatenate=True,
-        meta=np.empty((0,) * outliers.ndim, np.float32),
-    )
-    attrs = outliers.attrs | {"long_name": "the regular part: codes times their dictionary"}
-    result["low_rank"] = (outliers.dims, low_rank, attrs)
+    """The result as it stood at its last commit, read lazily and in the input's order, with `low_rank` added."""
+    commit = Commit.at(path)
+    place, record = commit.place, commit.record
+    root = json.dumps(shared_root(place, record)).encode()
+    result = xr.open_zarr(_AtCommit(place.zarr_store(), root), consolidated=True)
+    for name in {"dictionary", "dictionary_history", "outliers"} & set(result):
+        if result[name].dtype.itemsize < 4:
+            result[name] = result[name].astype(np.float32)
+    result["low_rank"] = _low_rank(result, record.array(place, "dictionary_history"))
+    if not record.is_in_order:
+        result = result.isel({result["codes"].dims[0]: stored_steps(record.order, np.arange(record.n_steps))})
     result.encoding["source"] = place.url
     return Result.of(result, place, record)

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import json
 import math
+import re
+import unicodedata
+from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
@@ -12,13 +16,17 @@ import xarray as xr
 
 from ormf.pipeline.engine.plan import Plan
 from ormf.pipeline.sources import Layout
-from ormf.pipeline.store.arrays import array_metadata
+from ormf.pipeline.store.arrays import FAST, Codec, array_metadata
+from ormf.pipeline.store.record import Record
 
 FEATURES = "*features"
 """Stands for all of the input's feature dimensions."""
 
 _NARROW_CHUNK = 2**14  # rows, for variables with a few values in each
+_NARROW_CHUNK_BYTES = 2**20
+_NARROW_VALUES = 2**12
 _DICTIONARY_CHUNK = 2**21
+_NOT_A_FOLDER = re.compile(r"|\..*|__.*|(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -31,11 +39,16 @@ class Variable:
     description: str
     in_units: bool = False
     """Whether it has the input's units."""
+    codec: Codec = FAST
+    earlier: Any = 0
+    """What the rows that were stored before it, or before one of its own dimensions grew, have in it."""
+    latest: str | None = None
+    """For a variable along `version`, a name under which its last version is stored too."""
 
 
 USUAL_VARIABLES = {
     "dictionary_history": Variable(
-        "version", ("atom", FEATURES), "float32", "every version of the dictionary"
+        "version", ("atom", FEATURES), "float32", "every version of the dictionary", latest="dictionary"
     ),
     "dictionary_version": Variable("sample", (), "int32", "the version that each sample was encoded with"),
     "codes": Variable("sample", ("atom",), "float32", "how much of each atom is in each sample", True),
@@ -48,26 +61,46 @@ USUAL_VARIABLES = {
     "outlier_share": Variable("minibatch", (), "float32", "share of entries that were rejected"),
     "dictionary_change": Variable("minibatch", (), "float32", "how far the atoms moved"),
 }
-_RESERVED = {*USUAL_VARIABLES, "atom", "version", "minibatch", "dictionary", "low_rank", "state"}
+_RESERVED = {*USUAL_VARIABLES, "atom", "version", "minibatch", "dictionary", "low_rank", "state", "zarr.json"}
 
 
 class Schema:
-    def __init__(self, layout: Layout, plan: Plan, extra: dict[str, Variable]) -> None:
-        self.layout, self.plan, self.variables = layout, plan, USUAL_VARIABLES | extra
-        own_dims = {dim[0] for each in extra.values() for dim in each.dims if isinstance(dim, tuple)}
-        self._reserved = _RESERVED | extra.keys() | own_dims
+    def __init__(self, layout: Layout, record: Record, extra: Mapping[str, Variable | None]) -> None:
+        self.layout, self.record, self.plan = layout, record, Plan(**record.plan)
+        self.choose(extra)
 
-    def stored_name(self, name: str) -> str:
-        """The name of an input's dimension or coordinate, unless it is taken or cannot name a folder."""
-        name = "".join(
-            "_" if character in '/\\:*?"<>|' or character.isspace() else character for character in name
-        )
-        return (
-            f"input_{name}" if name in self._reserved or name[:1] in ("", ".") or name[:2] == "__" else name
-        )
+    def choose(self, extra: Mapping[str, Variable | None]) -> None:
+        """The job's variables: more of them, others in place of the usual ones, or None to leave one out."""
+        self.variables = {name: each for name, each in {**USUAL_VARIABLES, **extra}.items() if each}
 
-    def _feature_chunks(self, wanted: int) -> dict[str, int]:
-        chunks = dict(self.layout.features)
+    def stored_name(self, given: str) -> str:
+        """The name of an input's dimension or coordinate, unless it is taken or cannot name a folder.
+
+        Many disks take names that differ in case, in the spelling of an accent, or by a last dot, for one.
+        """
+        names = self.record.names
+        if given not in names:
+            own = [
+                (name, each.latest or "", *(dim[0] for dim in each.dims if isinstance(dim, tuple)))
+                for name, each in self.variables.items()
+            ]
+            taken = {folded(name) for name in chain(_RESERVED, names.values(), *own)}
+            name = re.sub(r'[/\\:*?"<>|\s]', "_", given)
+            dims = (each.get("dimension_names", ()) for each in self.record.arrays.values())
+            # Format 1 has no list of names, and avoided fewer.
+            is_stored = name in {*self.record.arrays, *chain(*dims)} - set(
+                chain(_RESERVED, names.values(), *own)
+            )
+            while not is_stored and (folded(name) in taken or _NOT_A_FOLDER.fullmatch(name)):
+                name = f"input_{name}"
+            names[given] = name
+        return names[given]
+
+    def _feature_chunks(self) -> dict[str, int]:
+        chunks, wanted = dict(self.layout.features), self.plan.chunk_features
+        history = self.record.arrays.get("dictionary_history")
+        if history and history["dimension_names"][2:] == list(map(self.stored_name, chunks)):
+            return dict(zip(chunks, history["chunk_grid"]["configuration"]["chunk_shape"][2:], strict=True))
         for first in list(chunks)[:1]:
             most = max(wanted * chunks[first] // self.layout.n_features, 1)
             chunks[first] = math.ceil(chunks[first] / math.ceil(chunks[first] / most))  # of even size
@@ -76,7 +109,7 @@ class Schema:
     @property
     def chunk_features(self) -> int:
         """The features in one chunk, which is the finest division of them among writers."""
-        return math.prod(self._feature_chunks(self.plan.chunk_features).values())
+        return math.prod(self._feature_chunks().values())
 
     def feature_axis(self, name: str) -> int | None:
         variable = self.variables[name]
@@ -84,35 +117,41 @@ class Schema:
         return leading + variable.dims.index(FEATURES) if FEATURES in variable.dims else None
 
     def is_wide(self, name: str) -> bool:
-        return any(dim == FEATURES or dim in self.layout.features for dim in self.variables[name].dims)
+        dims = self.variables[name].dims
+        is_large = math.prod(dim[1] for dim in dims if isinstance(dim, tuple)) > _NARROW_VALUES
+        return is_large or any(dim == FEATURES or dim in self.layout.features for dim in dims)
 
     def metadata(self, name: str, rank: int) -> dict[str, Any]:
         """Of a variable that has no rows yet."""
-        variable, layout = self.variables[name], self.layout
-        feature_chunks = self._feature_chunks(self.plan.chunk_features)
+        variable, layout, is_wide = self.variables[name], self.layout, self.is_wide(name)
+        feature_chunks = self._feature_chunks()
         axes: list[tuple[str, int, int]] = []
-        if variable.along == "sample":
-            rows = self.plan.chunk_samples if self.is_wide(name) else _NARROW_CHUNK
-            axes.append((self.stored_name(layout.sample_dim), 0, rows // layout.line))
-            axes += [(self.stored_name(dim), size, size) for dim, size in list(layout.samples.items())[1:]]
-        else:
-            axes.append((variable.along, 0, 1 if self.is_wide(name) else _NARROW_CHUNK // 4))
         for dim in variable.dims:
             if isinstance(dim, tuple):
                 axes.append((*dim, dim[1]))
             elif dim == "atom":
-                most = _DICTIONARY_CHUNK // self.chunk_features if self.is_wide(name) else rank
-                axes.append((dim, rank, min(rank, max(most, 1))))
+                room = max(1 << (rank - 1).bit_length(), 4)  # for the rank to grow into
+                axes.append(
+                    (dim, rank, min(room, _DICTIONARY_CHUNK // self.chunk_features) if is_wide else room)
+                )
             else:
                 names = list(layout.features) if dim == FEATURES else [dim]
                 axes += [
                     (self.stored_name(each), layout.features[each], feature_chunks[each]) for each in names
                 ]
+        row_bytes = math.prod(max(chunk, 1) for _, _, chunk in axes) * np.dtype(variable.dtype).itemsize
+        narrow = min(_NARROW_CHUNK, _NARROW_CHUNK_BYTES // row_bytes)
+        if variable.along == "sample":
+            rows = self.plan.chunk_samples if is_wide else narrow
+            inner = [(self.stored_name(dim), size, size) for dim, size in list(layout.samples.items())[1:]]
+            axes = [(self.stored_name(layout.sample_dim), 0, rows // layout.line), *inner, *axes]
+        else:
+            axes = [(variable.along, 0, 1 if is_wide else narrow // 4), *axes]
         attrs: dict[str, Any] = {"long_name": variable.description}
         if variable.in_units and " since " not in str(layout.attrs.get("units", " since ")):
             attrs["units"] = layout.attrs["units"]
         dims, shape, chunks = zip(*axes, strict=True)
-        return array_metadata(dims, shape, chunks, variable.dtype, attrs)
+        return array_metadata(dims, shape, chunks, variable.dtype, attrs, variable.codec)
 
     def coordinate(
         self, variable: xr.Variable, like: dict[str, Any] | None = None
@@ -131,6 +170,11 @@ class Schema:
         return values, array_metadata(dims, values.shape, tuple(chunks), dtype, attrs)
 
 
+def folded(name: str) -> str:
+    """The same for any two names that some disk takes for one."""
+    return unicodedata.normalize("NFC", name).casefold().rstrip(".")
+
+
 def _encode(variable: xr.Variable, earlier: dict[str, Any]) -> tuple[np.ndarray, dict[str, Any]]:
     """Times are whole counts of a fine unit since a fixed day, so that they stay exact whatever is appended."""
     values = np.asarray(variable.values)
@@ -143,7 +187,7 @@ def _encode(variable: xr.Variable, earlier: dict[str, Any]) -> tuple[np.ndarray,
     if values.dtype.kind == "M":
         years = values[~np.isnat(values)].astype("M8[Y]").astype(np.int64) + 1970
         fits = bool(((years > 1700) & (years < 2250)).all())
-        unit = earlier.get("units", "nanoseconds" if fits else "microseconds").split()[0]
+        unit = "nanoseconds" if fits and not earlier.get("units", "").startswith("micro") else "microseconds"
         counts = values.astype("M8[ns]" if unit == "nanoseconds" else "M8[us]").astype(np.int64)
         return counts, attrs | {"units": f"{unit} since 1970-01-01", "calendar": "proleptic_gregorian"}
     if values.dtype.kind == "m":

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import io
+import re
+import secrets
 import zipfile
 from dataclasses import dataclass
 
 import numpy as np
 
-from ormf.errors import OrmfError
-from ormf.pipeline.store.places import Place
+from ormf.pipeline.store.places import STATES, Place
 
-STATES = "state"
+_OWN_NAME = re.compile(r"(2-)?[0-9a-f]{12}")
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,20 @@ class StateFolder:
     place: Place
     name: str
 
-    def _key(self, name: str) -> str:
+    @classmethod
+    def new(cls, place: Place) -> StateFolder:
+        return cls(place, f"2-{secrets.token_hex(6)}")
+
+    @classmethod
+    def all_in(cls, place: Place) -> list[str]:
+        return [name for name in place.names(STATES) if _OWN_NAME.fullmatch(name)]
+
+    @property
+    def format(self) -> int:
+        """The store format that it was written in. A migration leaves a state to its job's `load`."""
+        return 2 if self.name.startswith("2-") else 1
+
+    def key(self, name: str) -> str:
         return f"{STATES}/{self.name}/{name}.npz"
 
     def names(self) -> list[str]:
@@ -28,15 +42,19 @@ class StateFolder:
 
     def write(self, name: str, arrays: dict[str, np.ndarray]) -> None:
         buffer = io.BytesIO()
-        np.savez(buffer, allow_pickle=False, **arrays)
-        self.place.put(self._key(name), buffer.getbuffer())
+        with zipfile.ZipFile(buffer, "w") as archive:  # before NumPy 2.2, `savez` cannot refuse to pickle
+            for key, values in arrays.items():
+                with archive.open(f"{key}.npy", "w", force_zip64=True) as file:
+                    np.lib.format.write_array(file, np.asanyarray(values), allow_pickle=False)
+        self.place.put(self.key(name), buffer.getbuffer())
 
     def read(self, name: str) -> dict[str, np.ndarray]:
         try:
-            with np.load(io.BytesIO(self.place.get(self._key(name)) or b""), allow_pickle=False) as arrays:
-                return dict(arrays)
+            with np.load(io.BytesIO(self.place.get(self.key(name)) or b""), allow_pickle=False) as arrays:
+                # Format 1 under NumPy 2.1 holds an argument of `savez` as an array.
+                return {key: arrays[key] for key in arrays if key != "allow_pickle"}
         except (zipfile.BadZipFile, EOFError, ValueError):
-            raise self._damaged(self._key(name)) from None
+            raise self.place.damaged(self.key(name)) from None
 
     def write_features(self, features: slice, arrays: dict[str, np.ndarray]) -> None:
         """Arrays whose last axis is this range of features."""
@@ -57,12 +75,7 @@ class StateFolder:
                 )
                 covered += wanted.stop - wanted.start
         if covered != features.stop - features.start:
-            raise self._damaged(self._key("features-*"))
+            raise self.place.damaged(self.key("features-*"))
         if len(pieces) == 1:
             return pieces[0]
         return {name: np.concatenate([piece[name] for piece in pieces], axis=-1) for name in pieces[0]}
-
-    def _damaged(self, key: str) -> OrmfError:
-        return OrmfError(
-            f"{key} of {self.place.label} is missing or damaged; restore it, or give --overwrite."
-        )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -15,9 +16,9 @@ from ormf.pipeline import events
 from ormf.pipeline.engine import continuity
 from ormf.pipeline.events import Outcome
 from ormf.pipeline.sources import Source, open_source
+from ormf.pipeline.store.commit import Commit
 from ormf.pipeline.store.places import Place, place_of
 from ormf.pipeline.store.record import Record, require_record
-from ormf.pipeline.store.result import rebuild
 from ormf.pipeline.store.states import StateFolder
 
 _SAMPLES_CHECKED = 32
@@ -45,32 +46,34 @@ def _check_chunks(place: Place, record: Record) -> tuple[int, list[str]]:
     return total, faults
 
 
+def agrees(commit: Commit, steps: slice, values: np.ndarray) -> np.ndarray:
+    """For each entry of these samples, whether low-rank part plus outliers is as near as the method promises."""
+    values, details = values.astype(np.float64), commit.record.details
+    if "outliers" not in commit:
+        return np.ones(values.shape, bool)
+    low_rank, outliers = (
+        each.reshape(values.shape) for each in (commit.low_rank(steps), commit["outliers"][steps])
+    )
+    error, observed = np.abs(values - low_rank - outliers), np.isfinite(values)
+    if "noise_history" not in commit:  # a video promises only a frame's mean error
+        limit = details.get("mean_error_limit", _MOST_GREY_LEVELS * details.get("grey_level", 1.0))
+        mean = np.where(observed, error, 0).sum(axis=1) / np.maximum(observed.sum(axis=1), 1)
+        return np.broadcast_to((mean <= limit)[:, None], values.shape)
+    versions, used = np.unique(commit["dictionary_version"][steps], return_inverse=True)
+    noise = commit["noise_history"].oindex[versions].reshape(len(versions), -1)[used.ravel()]
+    allowed = np.where(outliers == 0, 1.01 * details["outlier_cutoff"] * noise.astype(np.float64), 0)
+    rounding = 1e-4 * (np.abs(values) + np.abs(low_rank))
+    return ~(error > allowed + rounding)
+
+
 def mismatched_samples(place: Place, record: Record, source: Source, samples: np.ndarray) -> list[int]:
     """The samples for which low-rank part plus outliers is further from the input than the method allows."""
-    stored = {name: record.array(place, name).open() for name in record.arrays} if len(samples) else {}
-    inner, mismatched = list(source.layout.samples.values())[1:], []
-    for sample in samples.tolist():
-        index = tuple(map(int, np.unravel_index(sample, (sample + 1, *inner))))
-        version, outliers = int(stored["dictionary_version"][index]), np.ravel(stored["outliers"][index])
-        low_rank = rebuild(
-            stored["codes"][index][None], np.array([version]), stored["dictionary_history"]
-        ).ravel()
-        values = source.read(sample, sample + 1)[0].astype(np.float64)
-        observed = np.isfinite(values)
-        error, values = np.abs(values - low_rank - outliers)[observed], values[observed]
-        if "noise_history" in stored:
-            allowed = record.details["outlier_cutoff"] * np.ravel(stored["noise_history"][version]).astype(
-                float
-            )
-            rounding = 1e-4 * (np.abs(values) + np.abs(low_rank[observed]))
-            matches = not (error > np.where(outliers == 0, 1.01 * allowed, 0)[observed] + rounding).any()
-        else:  # a video keeps its mean error within a few of the 255 levels of its range
-            matches = not len(error) or error.mean() <= _MOST_GREY_LEVELS * record.details.get(
-                "grey_level", 1.0
-            )
-        if not matches or outliers[~observed].any():
-            mismatched.append(sample)
-    return mismatched
+    commit, line = Commit(place, record), source.layout.line
+
+    def matches(step: int) -> bool:
+        return bool(agrees(commit, slice(step, step + 1), source.read(step * line, (step + 1) * line)).all())
+
+    return [sample for sample in samples.tolist() if not matches(sample // line)]
 
 
 def _check_against_input(place: Place, record: Record, input: Any) -> int:
@@ -102,10 +105,12 @@ def verify(path: str | os.PathLike[str], input: Any = None) -> Outcome:
         raise OrmfError(
             f"{place.label} is damaged: {named}; restore from a copy, or run the job with --overwrite."
         )
-    for name in {record.position.state, record.position.frozen_state}:
-        folder = StateFolder(place, str(name))
-        for file in {"state", *folder.names()}:
+    for name, files in record.states.items():
+        folder = StateFolder(place, name)
+        for file in files or {"parts" if name == record.input["parts"] else "state", *folder.names()}:
             folder.read(file)
+        if not files and record.kind != "video" and name != record.input["parts"]:  # format 1 lists none
+            folder.read_features(slice(0, math.prod(size for _, size in record.input["features"])))
     facts = {"Chunks": f"all {total:,} are present and whole"}
     input = input_of(record) if input is None else input
     if input is None:

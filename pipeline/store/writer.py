@@ -1,27 +1,24 @@
-"""The commit protocol.
+"""Writing rows and versions where no reader looks, until a commit shows them all at once.
 
-Rows and states are written where no reader looks: past the committed shapes, or under names that the root
-does not give. Replacing the root then shows them all at once. Recovery is reading the root, and writing
-over whatever lies past it.
+That is past the committed shapes, or under names that the record does not give. Recovery is reading the
+record, and writing over whatever lies past it.
 """
 
 from __future__ import annotations
 
-import json
-import uuid
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
+from typing import Any
 
 import numpy as np
-import xarray as xr
 
-from ormf.errors import OrmfError
-from ormf.pipeline.engine.overlap import WriteBehind
+from ormf.pipeline.engine.overlap import WriteBehind, batches
+from ormf.pipeline.store import publishing
 from ormf.pipeline.store.arrays import Slot, StoredArray
-from ormf.pipeline.store.places import ROOT, UNFINISHED, Place
-from ormf.pipeline.store.record import GROUP, Record
-from ormf.pipeline.store.schema import Schema
-from ormf.pipeline.store.states import STATES, StateFolder
+from ormf.pipeline.store.coordinates import Coordinates
+from ormf.pipeline.store.places import Place
+from ormf.pipeline.store.record import Record
+from ormf.pipeline.store.schema import Schema, Variable
 
 _BUFFER_BYTES = 4_000_000
 
@@ -36,27 +33,51 @@ class Writer:
 
     def __init__(self, place: Place, record: Record, schema: Schema) -> None:
         self.place, self.record, self.schema = place, record, schema
-        self._published = dict(record.arrays)
         self._behind, self.versions_behind = WriteBehind(), WriteBehind()
         self._buffers: dict[str, tuple[int, list[np.ndarray]]] = {}
         self._buffered = 0
+        self.coordinates = Coordinates(place, record, schema)
+        self._committed_versions = record.position.versions
 
     def create(self, rank: int) -> None:
-        """Claim the place, dropping any result that it held, and declare the variables."""
-        self.place.replace_root(replace(self.record, position=type(self.record.position)()).to_json())
-        self.place.delete([name for name in self.place.names() if name != ROOT])
-        self.place.put(f"{STATES}/{ROOT}", json.dumps(GROUP).encode())
-        arrays = self.record.arrays
-        arrays.update({name: self.schema.metadata(name, rank) for name in self.schema.variables})
-        for name, variable in self.schema.layout.coords.items():
-            values, metadata = self.schema.coordinate(variable)
-            self._add_coordinate(self.schema.stored_name(name), metadata).open(read_only=False)[...] = values
+        """Claim the place, and declare the variables."""
+        publishing.claim(self.place, self.record)
+        self.record.arrays.update({name: self.schema.metadata(name, rank) for name in self.schema.variables})
+        self.coordinates.write_fixed()
 
-    def _add_coordinate(self, name: str, metadata: dict[str, object]) -> StoredArray:
-        self.record.arrays[name] = metadata
-        if metadata["dimension_names"] != [name]:
-            self.record.coordinates = f"{self.record.coordinates} {name}".strip()
-        return self.array(name)
+    def declare(self, variables: Mapping[str, Variable | None], rank: int) -> None:
+        """Before a version is written: make room for new atoms, features and variables in all earlier rows."""
+        self.schema.choose(variables)
+        arrays, is_first = self.record.arrays, not self.record.position.versions
+        for name, variable in self.schema.variables.items():
+            wanted = self.schema.metadata(name, rank)
+            if is_first and variable.along != "minibatch":
+                arrays[name] = wanted
+            elif name not in arrays or arrays[name]["shape"][1:] != wanted["shape"][1:]:
+                self._enlarge(name, variable, wanted)
+        self.coordinates.write_fixed()
+
+    def _enlarge(self, name: str, variable: Variable, wanted: dict[str, Any]) -> None:
+        self.flush()
+        self.versions_behind.wait()
+        length, array = self._lengths()[variable.along], StoredArray(self.place, name, wanted)
+        if name in self.record.arrays:
+            array = self.array(name).with_length(length)
+        shape, features = [length, *wanted["shape"][1:]], self.schema.feature_axis(name)
+        if np.less(shape, array.shape).any():
+            raise ValueError(f"{name} cannot shrink from {array.shape} to {shape}")
+        if features is not None and variable.along == "version" and array.shape[0]:
+            # An old version knows nothing of a new feature, whereas it has none of a new atom.
+            array = array.enlarged((*array.shape[:features], *shape[features:]), np.nan)
+        self.record.arrays[name] = array.enlarged(tuple(shape), variable.earlier).metadata
+
+    def _lengths(self) -> dict[str, int]:
+        position = self.record.position
+        lines = position.encoded // self.schema.layout.line
+        return {"sample": lines, "version": position.versions, "minibatch": position.minibatches}
+
+    def along(self, dim: str) -> list[str]:
+        return [name for name, variable in self.schema.variables.items() if variable.along == dim]
 
     def array(self, name: str) -> StoredArray:
         return self.record.array(self.place, name)
@@ -81,46 +102,20 @@ class Writer:
         if self._buffered > _BUFFER_BYTES:
             self.flush()
 
-    def append_coordinates(self, index: int, coordinates: dict[str, xr.Variable]) -> None:
-        for given, variable in coordinates.items():
-            name = self.schema.stored_name(given)
-            values, metadata = self.schema.coordinate(variable, self.record.arrays.get(name))
-            if name not in self.record.arrays:
-                self._add_coordinate(name, metadata)
-            stored = self.record.arrays[name]
-            if stored["attributes"].get("units") != metadata["attributes"].get("units"):
-                raise OrmfError(f"The units of {given} have changed since the last run; give --overwrite.")
-            if stored["data_type"] != metadata["data_type"]:
-                values = self._widen(name, index, values, metadata)
-            Slot(self.array(name), index).write(values)
-            self.record.arrays[name] = self.array(name).with_length(index + len(values)).metadata
-
-    def _widen(self, name: str, length: int, values: np.ndarray, metadata: dict[str, object]) -> np.ndarray:
-        """Whole numbers may be followed by fractions, and numbers by text. Returns `values` in the wider type."""
-        old = self.array(name).with_length(length)
-        is_text = "string" in (old.metadata["data_type"], metadata["data_type"])
-        wider = "string" if is_text else np.result_type(old.metadata["data_type"], values.dtype).name
-
-        def convert(rows: np.ndarray) -> np.ndarray:
-            return np.array(rows.tolist(), str).astype(object) if is_text else rows.astype(wider)
-
-        if wider != old.metadata["data_type"]:
-            fresh = self.schema.coordinate(xr.Variable(old.metadata["dimension_names"], convert(values)))[1]
-            kept = {key: fresh[key] for key in ("data_type", "codecs", "fill_value")}
-            new = replace(old, metadata=old.metadata | kept).with_other_keys()
-            Slot(new, 0).write(convert(old.open()[:]))
-            self.record.arrays[name] = new.metadata
-        return convert(values)
+    def keep_encoded(self, start: int, stop: int) -> None:
+        """While all is encoded again: carry over the samples that the input no longer has."""
+        line = self.schema.layout.line
+        names = self.along("sample")
+        for first, last in batches(start, stop, self.schema.plan.batch):
+            rows = {name: self.array(name).read(first // line, last // line) for name in names}
+            self.append(first, {name: each.reshape(last - first, -1) for name, each in rows.items()})
+        self.flush()
 
     def switch_to_reencoded(self) -> None:
         self.flush()
-        for name, variable in self.schema.variables.items():
-            if variable.along == "sample":
-                self.record.arrays[name] = self.array(name).with_other_keys().metadata
+        for name in self.along("sample"):
+            self.record.arrays[name] = self.array(name).with_other_keys().metadata
         self.record.position.reencoded = None
-
-    def new_state(self) -> StateFolder:
-        return StateFolder(self.place, uuid.uuid4().hex[:12])
 
     def flush(self) -> None:
         buffers, self._buffers, self._buffered = self._buffers, {}, 0
@@ -128,59 +123,35 @@ class Writer:
             self.slot(name, index).write(np.concatenate(pieces))
         self._behind.wait()
 
-    def _publish_dictionary(self) -> None:
-        """Copy the last version's chunks to `dictionary`, under the names that readers are not using."""
-        history = self.array("dictionary_history")
-        grid = {"name": "regular", "configuration": {"chunk_shape": list(history.chunks[1:])}}
-        dims, attrs = history.metadata["dimension_names"][1:], {"long_name": "the latest dictionary"}
-        changes = {
+    def _publish_latest(self, name: str, latest_name: str) -> None:
+        """Copy the last version's chunks, under the names that readers are not using."""
+        history = self.array(name)
+        description = history.metadata["attributes"]["long_name"].removeprefix("every version of the ")
+        metadata = history.metadata | {
             "shape": list(history.shape[1:]),
-            "chunk_grid": grid,
-            "dimension_names": dims,
-            "attributes": attrs,
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(history.chunks[1:])}},
+            "dimension_names": history.metadata["dimension_names"][1:],
+            "attributes": {"long_name": f"the latest {description}"},
+            "chunk_key_encoding": self.record.arrays.get(latest_name, history.metadata)["chunk_key_encoding"],
         }
-        latest = StoredArray(
-            self.place, "dictionary", self.record.arrays.get("dictionary", history.metadata | changes)
+        latest, last = StoredArray(self.place, latest_name, metadata).with_other_keys(), history.shape[0] - 1
+        latest.each_chunk(
+            lambda index: self.place.copy(history.chunk_key((last, *index)), latest.chunk_key(index)),
+            np.ndindex(latest.grid()),
         )
-        latest = latest.with_other_keys()
-        for index in np.ndindex(latest.grid()):
-            chunk = self.place.get(history.chunk_key((history.shape[0] - 1, *index)))
-            if chunk is None:
-                raise OSError(f"a chunk of the dictionary did not reach {self.place.label}")
-            self.place.put(latest.chunk_key(index), chunk)
-        self.record.arrays["dictionary"] = latest.metadata
+        self.record.arrays[latest_name] = latest.metadata
 
     def commit(self) -> None:
         self.flush()
         self.versions_behind.wait()
-        position, arrays = self.record.position, self.record.arrays
-        lines = position.encoded // self.schema.layout.line
-        lengths = {"sample": lines, "version": position.versions, "minibatch": position.minibatches}
-        is_new_version = position.versions > self.array("dictionary_history").shape[0]
+        lengths = self._lengths()
         for name, variable in self.schema.variables.items():
-            arrays[name] = self.array(name).with_length(lengths[variable.along]).metadata
-        if is_new_version:
-            self._publish_dictionary()
-        self.place.replace_root(self.record.to_json())
-        for name, metadata in arrays.items():
-            if metadata != self._published.get(name):
-                self.place.put(f"{name}/{ROOT}", json.dumps(metadata).encode())
-        self._published = dict(arrays)
-        wanted = {ROOT, position.state, position.frozen_state, self.record.input.get("parts")}
-        self.place.delete([f"{STATES}/{name}" for name in self.place.names(STATES) if name not in wanted])
-
-    def tidy(self) -> None:
-        """Finish what an earlier run left: metadata behind the root's, and files that nothing refers to."""
-        self.place.delete([name for name in self.place.names() if name.endswith(UNFINISHED)])
-        for name, metadata in self.record.arrays.items():
-            if json.loads(self.place.get(f"{name}/{ROOT}") or "null") != metadata:
-                self.place.put(f"{name}/{ROOT}", json.dumps(metadata).encode())
-            # A reader may still be on the dictionary before this one.
-            if name != "dictionary" and self.record.position.reencoded is None:
-                array = self.array(name)
-                self.place.delete(
-                    [f"{name}/{file}" for file in self.place.names(name) if not array.owns(file)]
-                )
+            if name in self.record.arrays:  # a variable that is new to the store waits for `declare`
+                self.record.arrays[name] = self.array(name).with_length(lengths[variable.along]).metadata
+                if variable.latest and lengths["version"] > self._committed_versions:
+                    self._publish_latest(name, variable.latest)
+        publishing.publish(self.place, self.record)
+        self._committed_versions = lengths["version"]
 
     def close(self) -> None:
         for behind in (self._behind, self.versions_behind):

@@ -1,6 +1,4 @@
 import json
-import shutil
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -66,8 +64,12 @@ def test_rows_that_are_not_written_yet_wait(tmp_path):
             xr.date_range(start, periods=60, freq=step, calendar="360_day", use_cftime=True)
             for start, step in (("0850-01-01", "D"), ("0851-02-30", "s"))
         ],
+        [
+            np.arange(60).astype("M8[D]").astype("M8[us]"),
+            (np.arange(60) + 200_000).astype("M8[D]").astype("M8[us]"),
+        ],
     ],
-    ids=["finer", "fractions", "text", "calendar"],
+    ids=["finer", "fractions", "text", "calendar", "distant"],
 )
 def test_appended_times_are_exact(tmp_path, times):
     text = isinstance(times[1][0], str)
@@ -153,17 +155,3 @@ def test_a_folder_grows_by_files(tmp_path):
     (folder / "day_9.npy").unlink()
     with pytest.raises(OrmfError, match=r"day_9\.npy is gone"):
         factorize(folder, output)
-
-
-def test_a_store_of_format_1_opens_and_goes_on(tmp_path):
-    """The fixture is the first 200 rows of this matrix, in two runs. It must never be made again."""
-    rng = np.random.RandomState(0)  # the legacy generator, whose stream NumPy keeps
-    clean = rng.randint(1, 9, (300, 2)) @ rng.randint(0, 9, (2, 24))
-    data = (clean + rng.randint(-1, 2, clean.shape)).astype(np.float32)
-    output = shutil.copytree(Path(__file__).parent / "format-1.zarr", tmp_path / "out.zarr")
-    old = load(output)
-    assert relative_error(rebuilt(old), clean[:200]) < 0.01
-    assert factorize(data, output).figures["new_samples"] == 100
-    assert relative_error(rebuilt(load(output)), clean) < 0.01
-    np.testing.assert_array_equal(load(output).codes[:200], old.codes)
-    verify(output, data)

@@ -1,12 +1,12 @@
 """A run that dies at any write must end, when run again, exactly as one that never died."""
 
-import errno
+import json
 import shutil
 import signal
 import subprocess
 import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from unittest.mock import patch
@@ -18,7 +18,18 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from planted import plant, relative_error
-from stores import ORMF, KillAfter, Killed, assert_same_arrays, load, rebuilt, save, snapshot
+from stores import (
+    ORMF,
+    KillAfter,
+    Killed,
+    assert_same_arrays,
+    disk_full,
+    dying_at_write,
+    load,
+    rebuilt,
+    save,
+    snapshot,
+)
 
 from ormf.pipeline import events, factorize, separate, verify
 from ormf.pipeline.store import places
@@ -29,29 +40,11 @@ TRUTH = plant(n=900, d=150, rank=2, outliers=0.02)
 OPTIONS = {"rank": 2, "half_life": 256}  # which makes minibatches of 64
 
 
-@contextmanager
-def dying_at_write(number, error=Killed):
-    """From this write on, nothing more reaches the disk."""
-    writes, write = count(), places.write_durably
-
-    def faulty(path, data):
-        if next(writes) >= number:
-            raise error
-        write(path, data)
-
-    with patch.object(places, "write_durably", faulty):
-        yield
-
-
-def disk_full():
-    return OSError(errno.ENOSPC, "No space left on device")
-
-
 def assert_consistent(output):
-    record = read_record(places.place_of(output))
-    if record and record.position.encoded:
+    root = output / "zarr.json"
+    if encoded := root.exists() and json.loads(root.read_text())["attributes"]["position"]["encoded"]:
         result = load(output)
-        assert len(result.codes) == record.position.encoded
+        assert len(result.codes) == encoded
         assert relative_error(rebuilt(result), TRUTH.clean[: len(result.codes)]) < 0.02
         assert np.isfinite(result.outliers).all()
         np.testing.assert_array_equal(result.dictionary, result.dictionary_history[-1])

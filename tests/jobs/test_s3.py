@@ -1,7 +1,9 @@
 import json
+import pickle
 import time
 import uuid
 
+import botocore.exceptions
 import fsspec
 import pytest
 import s3fs
@@ -74,10 +76,10 @@ def test_a_lease_runs_out_and_its_old_holder_cannot_commit(bucket, monkeypatch):
         time.sleep(3)
         factorize(DATA[:200], output)
         with pytest.raises(OrmfError, match="Another run"):
-            stalled.replace_root(b"{}")
+            stalled.replace_record(b"{}")
         monkeypatch.setattr(stalled, "check_lock", lambda: None)
         with pytest.raises(OrmfError, match="Another run"):
-            stalled.replace_root(b"{}")
+            stalled.replace_record(b"{}")
     assert open_result(output).sizes["sample"] == 200
 
 
@@ -85,3 +87,69 @@ def test_credentials_in_a_url_are_refused_and_not_repeated():
     with pytest.raises(OrmfError, match="environment") as refusal:
         factorize(DATA, f"s3://dummy:{SECRET}@bucket/out.zarr")
     assert SECRET not in str(refusal.value)
+
+
+def test_overwriting_reads_no_pattern_in_the_name(bucket):
+    for name in ("run1.zarr", "run[1].zarr"):
+        factorize(DATA[:100], f"{bucket}/{name}", rank=2)
+    factorize(DATA[:150], f"{bucket}/run[1].zarr", rank=3, overwrite=True)
+    verify(f"{bucket}/run1.zarr", DATA[:100])
+    verify(f"{bucket}/run[1].zarr", DATA[:150])
+    assert not [
+        key for key in fsspec.filesystem("s3", use_listings_cache=False).find(bucket) if "draft" in key
+    ]
+
+
+def intercept(monkeypatch, before):
+    """`before(method, arguments)` sees each request to S3, and may change it or raise."""
+    call = s3fs.S3FileSystem._call_s3
+
+    async def intercepted(self, method, *others, **arguments):
+        before(method, arguments)
+        return await call(self, method, *others, **arguments)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", intercepted)
+    monkeypatch.setattr(s3fs.S3FileSystem, "call_s3", fsspec.asyn.sync_wrapper(intercepted))
+
+
+@pytest.mark.parametrize("fault", ["connection", "conflict"])
+def test_a_write_that_fails_in_passing_is_tried_again(bucket, monkeypatch, fault):
+    failed = set()
+
+    def fail_once(method, arguments):
+        if method == "put_object" and arguments["Key"] not in failed:
+            failed.add(arguments["Key"])
+            if fault == "connection":
+                raise botocore.exceptions.EndpointConnectionError(endpoint_url="http://127.0.0.1")
+            answer = {
+                "Error": {"Code": "ConditionalRequestConflict"},
+                "ResponseMetadata": {"HTTPStatusCode": 409},
+            }
+            raise s3fs.errors.translate_boto_error(botocore.exceptions.ClientError(answer, "PutObject"))
+
+    monkeypatch.setattr("ormf.pipeline.store.s3.RETRY_SECONDS", (0,), raising=False)
+    intercept(monkeypatch, fail_once)
+    factorize(DATA[:100], f"{bucket}/out.zarr", rank=2)
+    assert len(failed) > 10
+    verify(f"{bucket}/out.zarr", DATA[:100])
+
+
+def test_a_service_that_ignores_conditions_is_refused(bucket, monkeypatch):
+    intercept(
+        monkeypatch,
+        lambda method, arguments: [arguments.pop(key, None) for key in ("IfMatch", "IfNoneMatch")],
+    )
+    with pytest.raises(OrmfError, match="ignores conditional PUT"):
+        factorize(DATA[:100], f"{bucket}/out.zarr")
+    assert not fsspec.filesystem("s3", use_listings_cache=False).find(bucket)
+
+
+def test_a_workers_copy_of_the_lease_stays_good_while_the_run_holds_it(bucket, monkeypatch):
+    place = place_of(f"{bucket}/out.zarr")
+    with place.lock():
+        on_worker = pickle.loads(pickle.dumps(place))
+        monkeypatch.setattr("ormf.pipeline.store.s3.LEASE_SECONDS", 0)  # each check is then a renewal
+        for each in (place, on_worker, place):
+            each.check_lock()
+    with pytest.raises(OrmfError, match="Another run"):
+        on_worker.check_lock()

@@ -1,0 +1,90 @@
+"""What release 0.1.0 stored opens whole, serves as a model and takes more input."""
+
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import xarray as xr
+from jobs.released import inputs
+from PIL import Image
+from planted import relative_error
+from stores import load, rebuilt, snapshot
+
+from ormf import OrmfError
+from ormf.pipeline import apply, denoise, factorize, networks, open_result, separate, verify
+
+DATA, CLEAN = inputs.matrix()
+
+
+@pytest.fixture
+def released(tmp_path):
+    with tarfile.open(Path(inputs.__file__).with_name("format-1.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    return lambda name: tmp_path / f"{name}.zarr"
+
+
+def assert_keeps(store, old):
+    """Every old value, in the corner of what has grown since."""
+    new = load(store).drop_vars("dictionary")
+    corner = new[list(old.drop_vars("dictionary"))].isel(
+        {dim: slice(size) for dim, size in old.sizes.items()}
+    )
+    xr.testing.assert_equal(corner, old.drop_vars("dictionary"))
+    assert new.attrs["format_version"] == 2
+
+
+@pytest.mark.parametrize("name", [*inputs.MATRIX_OPTIONS, "days", "stopped", "video", "image", "network"])
+def test_it_opens_whole_and_unchanged(released, name):
+    before, result = snapshot(released(name)), open_result(released(name)).load()
+    assert result.drop_vars("low_rank").equals(load(released(name)))
+    assert np.isfinite(result.low_rank).all()
+    if name != "days":  # its input is elsewhere
+        verify(released(name))
+    assert snapshot(released(name)) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [*inputs.MATRIX_OPTIONS.items(), ("stopped", {"half_life": 256})]
+)
+def test_a_matrix_is_a_model_and_goes_on(released, name, options):
+    store, old = released(name), load(released(name))
+    allowed = 1.5 * relative_error(rebuilt(old), CLEAN[: old.sizes["sample"]])
+    apply(store, DATA[200:], released("applied"))
+    assert relative_error(open_result(released("applied")).low_rank, CLEAN[200:]) < allowed
+    assert factorize(DATA, store, **options).figures["samples"] == 300
+    assert relative_error(open_result(store).low_rank[120:], CLEAN[120:]) < allowed
+    assert_keeps(store, old)
+    verify(store, DATA)
+
+
+def test_other_data_is_still_refused(released):
+    with pytest.raises(OrmfError, match="overwrite"):
+        factorize(DATA[::-1], released("matrix"))
+
+
+def test_a_video_is_a_model_and_goes_on(released):
+    (frames, masks), store, old = inputs.video(), released("video"), load(released("video"))
+    apply(store, frames[60:], released("applied"))
+    assert separate(frames, store).figures["new_samples"] == 30
+    for found in (load(released("applied")).mask, load(store).mask[60:]):
+        assert np.mean(found.values != masks[60:]) < 0.02
+    assert_keeps(store, old)
+    verify(store, frames)
+
+
+def test_patches_and_motifs_serve_as_dictionaries(released, tmp_path):
+    clean = inputs.write_image(tmp_path / "noisy.png")
+    denoise(tmp_path / "noisy.png", tmp_path / "restored.png", dictionary=str(released("image")))
+    assert np.abs(np.asarray(Image.open(tmp_path / "restored.png"), float) - clean).mean() < 2
+    (tmp_path / "pairs.csv").write_text("source,target\n0,1\n0,29\n")
+    graph = inputs.write_graph(tmp_path / "clubs.csv")
+    networks.score(released("network"), graph, tmp_path / "pairs.csv", tmp_path / "scores.csv")
+    inside, across = np.loadtxt(tmp_path / "scores.csv", delimiter=",", skiprows=1)[:, 2]
+    assert inside > across + 0.2
+
+
+def test_verify_misses_no_file_of_its_state(released):
+    next(released("matrix").glob("state/*/features-*")).unlink()
+    with pytest.raises(OrmfError, match="missing"):
+        verify(released("matrix"))
