@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Collection
+from pathlib import PurePosixPath
 
 from ormf.errors import OrmfError
 from ormf.pipeline.sources.files import File, children, relative_name
@@ -24,6 +25,7 @@ _SUFFIXES = {
     "video": ".mp4 .m4v .mov .avi .mkv .webm .mpg .mpeg .ts .mts .wmv .flv .gif",
     "parquet": ".parquet .pq .parq",
     "csv_files": ".csv .tsv .txt .tab",
+    "excel": ".xlsx .xlsm .xlsb .xls .ods",
 }
 _ADAPTERS = {suffix: adapter for adapter, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
 _PARTITION = re.compile(r"[^\W_]\w*=.*|\d[\d\-_. T]*|.*(19|20)\d\d-?[01]\d-?[0-3]\d.*")
@@ -34,6 +36,12 @@ def adapter_for(file: File) -> str | None:
     """What its name says."""
     if file.is_folder:
         return "zarr_stores" if file.is_zarr else None
+    if file.suffix in (".gz", ".bz2", ".xz"):
+        return (
+            "csv_files"
+            if _ADAPTERS.get(PurePosixPath(file.name.lower()).with_suffix("").suffix) == "csv_files"
+            else None
+        )
     return _ADAPTERS.get(file.suffix)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 from dataclasses import replace
 from typing import Any
 
@@ -12,11 +11,10 @@ import xarray as xr
 
 from ormf.errors import OrmfError
 from ormf.pipeline.sources.base import Request, Source
-from ormf.pipeline.sources.boxes import Box
 from ormf.pipeline.sources.fields import Field, default_dims
 from ormf.pipeline.sources.tables import label_values, open_frame
 from ormf.pipeline.sources.variables import open_array, open_variables
-from ormf.pipeline.sources.views import View
+from ormf.pipeline.sources.views import View, mapped
 
 _LABEL = "The input"
 
@@ -49,8 +47,8 @@ def open_object(data: Any, request: Request) -> Source:
         from ormf.pipeline.sources.formats.hdf5 import as_field
 
         return open_array(as_field(data), request, _LABEL)
-    if isinstance(data, np.memmap) and data.mode in ("r", "r+", "w+") and hasattr(mmap, "MADV_DONTNEED"):
-        return open_array(_mapped(data), request, _LABEL)
+    if isinstance(data, np.memmap) and data.mode in ("r", "r+", "w+"):
+        return open_array(Field(mapped(data), order="F" if np.isfortran(data) else "C"), request, _LABEL)
     return open_array(Field(np.asarray(data) if isinstance(data, np.matrix) else data), request, _LABEL)
 
 
@@ -64,17 +62,6 @@ def _sparse(matrix: Any, request: Request) -> Source:
     held_bytes = 0 if ready else matrix.nnz * sparse.CONVERSION_BYTES_PER_VALUE
     stored = Field(sparse.loaded(matrix.shape, matrix.dtype, lambda: matrix, by_rows), held_bytes=held_bytes)
     return open_array(stored, request, _LABEL)
-
-
-def _mapped(array: Any) -> Field:
-    """Mapped pages count as resident memory, so give them back to the file after each tile."""
-
-    def read(box: Box) -> np.ndarray:
-        values = np.array(array[box])
-        array._mmap.madvise(mmap.MADV_DONTNEED)
-        return values
-
-    return Field(View(array.shape, array.dtype, read), order="F" if np.isfortran(array) else "C")
 
 
 def _labelled(array: xr.DataArray) -> Field:

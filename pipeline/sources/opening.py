@@ -17,7 +17,7 @@ from ormf.pipeline.sources.folders import adapter_for, is_video, sort_out, with_
 from ormf.pipeline.sources.joined import FrameFolder, JoinedSource
 
 # These take a pass to count, so even a lone file is a `Part`, which spares later runs that pass.
-_COUNTED = {"video"}
+_COUNTED = {"video", "csv_files"}
 
 
 def open_source(

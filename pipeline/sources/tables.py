@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from ormf.pipeline.sources.arrays import ArraySource
 from ormf.pipeline.sources.base import Request
 from ormf.pipeline.sources.boxes import Box
 from ormf.pipeline.sources.fields import Field, refuse_var
+from ormf.pipeline.sources.long_tables import widen
 from ormf.pipeline.sources.views import View
 
 _UNIT = r"([ _]?[(\[].*|[ _](s|ms|us|ns|sec|seconds|min|h|utc))?"
@@ -57,7 +59,7 @@ def table_source(
     labels: Sequence[tuple[str, Any]],
     label: str,
     request: Request,
-    held_bytes: int = 0,
+    resources: ExitStack,
 ) -> ArraySource:
     """`labels` are the columns that are not features, as names and lazy arrays."""
     refuse_var(request.var, label)
@@ -71,14 +73,20 @@ def table_source(
             name += "_"
         coords[name] = array
     dim = _row_dim(coords)
+    notes = [f"These columns are taken as labels, not as features: {', '.join(coords)[:200]}"] * (
+        len(coords) > 1
+    )
+    is_timed = dim in coords and (coords[dim].dtype.kind == "M" or is_time_name(dim))
+    names = list(map(str, range(values.shape[1]) if columns is None else columns))
+    if is_timed and (wide := widen(values, names, coords, dim, label, resources)):
+        values, columns, coords, notes = wide.values, wide.sensors, {dim: wide.times}, [wide.note]
     fields = {name: Field(array, (dim,)) for name, array in coords.items()}
     if columns is not None:
         fields["feature"] = Field(columns, ("feature",))
-    values.dims, values.coords, values.held_bytes = (dim, "feature"), fields, held_bytes
+    values.dims, values.coords = (dim, "feature"), fields
     asked = [dim if name in coords else name for name in request.sample_dims]
     source = ArraySource(values, label, asked, threads=1)
-    if len(coords) > 1:
-        source.notes = (f"These columns are taken as labels, not as features: {', '.join(coords)[:200]}",)
+    source.notes = tuple(notes)
     return source
 
 
@@ -111,6 +119,7 @@ def open_frame(frame: pd.DataFrame, label: str, request: Request) -> ArraySource
         return part.to_numpy(object if (part.dtypes == "object").any() else np.float64, na_value=np.nan)
 
     names = label_values(frame.columns[features].to_flat_index())
-    return table_source(
-        Field(View((len(frame), len(features)), np.float64, read)), names, labels, label, request
-    )
+    values, resources = Field(View((len(frame), len(features)), np.float64, read)), ExitStack()
+    source = table_source(values, names, labels, label, request, resources)
+    source.resources = resources
+    return source

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import mmap
 from collections.abc import Callable, Sequence
 from typing import IO, Any
 
@@ -66,6 +67,18 @@ def deferred(shape: Sequence[int], dtype: Any, load: Callable[[], Any]) -> View:
         return loaded[0][box]
 
     return View(shape, dtype, read)
+
+
+def mapped(array: Any) -> View:
+    """Mapped pages count as resident memory, so they are given back to the file after each read."""
+
+    def read(box: Box) -> np.ndarray:
+        values = np.array(array[box])
+        if hasattr(mmap, "MADV_DONTNEED"):
+            array._mmap.madvise(mmap.MADV_DONTNEED)
+        return values
+
+    return View(array.shape, array.dtype, read)
 
 
 def raw(handle_at: Callable[[int], IO[bytes]], shape: Sequence[int], dtype: Any, order: str = "C") -> View:

@@ -68,6 +68,18 @@ def test_labels_are_text(tmp_path, text, edges):
     assert edges_of(tmp_path, text) == set(map(frozenset, edges))
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_a_long_list_from_windows(tmp_path, monkeypatch, encoding):
+    monkeypatch.setattr("ormf.pipeline.jobs.networks.edge_lists._BLOCK_BYTES", 50)
+    edges = [(f"n{n}", f"n{n + 1}") for n in range(40)] + NAMES
+    text = "source,target\r\n" + "".join(f"{a},{b}\r\n" for a, b in edges)
+    (tmp_path / "edges.csv").write_bytes(text.encode(encoding))
+    assert edges_in(tmp_path / "edges.csv") == set(map(frozenset, edges))
+    (tmp_path / "edges.csv").write_bytes(f"{text}alone\r\n".encode(encoding))
+    with pytest.raises(OrmfError, match="Line 46"):
+        read_network(tmp_path / "edges.csv")
+
+
 def test_a_first_row_that_may_be_a_header_is_mentioned(tmp_path):
     (tmp_path / "edges.csv").write_text("person,friend\nAnn,Bob\nBob,Cy\n")
     assert "first row" in read_network(tmp_path / "edges.csv").notes[0]
@@ -82,8 +94,7 @@ def test_a_first_row_that_may_be_a_header_is_mentioned(tmp_path):
         (b"1,2\n2,3\n4\n3,1\n", "Line 3"),
         (b"1,2\n,3\n3,1\n4,1\n", "Line 2"),
         (b"a b\nb c\nNew York c\nc d\nd e\n", "Line 3"),
-        ("a,b\nb,é\n".encode("latin-1"), "UTF-8"),
-        ("1,2\n".encode("utf-16"), "UTF-8"),
+        ("1,2\n".encode("utf-16-le"), "UTF-8"),
         (b"0,1,1,0\n1,0,1,0\n1,1,0,1\n0,0,1,0\n", "adjacency matrix"),
         (b"%%MatrixMarket matrix coordinate pattern general\n2 3 1\n1 2\n", "square"),
     ],

@@ -187,7 +187,7 @@ def test_anndata(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "suffix", ["npy", "npz", "nc", "h5", "h5ad", "mat", "tif", "mp4", "parquet", "csv", "zip"]
+    "suffix", ["npy", "npz", "nc", "h5", "h5ad", "mat", "tif", "mp4", "parquet", "csv", "zip", "xlsx"]
 )
 def test_a_missing_empty_or_foreign_file_is_refused_by_name(tmp_path, suffix):
     file = tmp_path / f"x.{suffix}"
@@ -206,5 +206,5 @@ def test_truncated_files_and_pickles_are_refused(tmp_path):
     np.save(tmp_path / "objects.npy", np.array([[{}, {}]]))
     refused(tmp_path / "objects.npy", "real numbers")
     refused(tmp_path / "*.zarr", "no file")
-    (tmp_path / "x.xlsx").touch()
-    refused(tmp_path / "x.xlsx", "does not tell its format")
+    (tmp_path / "x.docx").touch()
+    refused(tmp_path / "x.docx", "does not tell its format")

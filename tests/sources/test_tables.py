@@ -1,10 +1,14 @@
+import gzip
+import json
+import re
+from dataclasses import astuple
+
 import numpy as np
 import pandas as pd
 import pytest
 from sources.source_checks import check, refused
 
-from ormf.pipeline.sources import open_source
-from ormf.pipeline.sources.formats import csv_files
+from ormf.pipeline.sources import Part, open_source
 
 X = np.round(np.random.default_rng(4).normal(size=(30, 3)) * 900, 2)
 X[4, 1] = X[0, 2] = np.nan
@@ -44,13 +48,17 @@ VARIANTS = {
     "footer": CLEAN + "Total,1,2,3\n\nSource: the logger\n",
     "brackets": FRAME.to_csv(float_format=lambda x: f"({-x})" if x < 0 else str(x)),
     "no last newline": CLEAN.rstrip("\n"),
+    "Windows-1252": CLEAN.encode("cp1252"),
+    "UTF-16": FRAME.to_csv(sep="\t", lineterminator="\r\n").encode("utf-16"),
+    "percent": FRAME.to_csv(float_format="{}%".format),
     "time zone": FRAME.tz_localize("UTC").tz_convert("Asia/Tokyo").to_csv(),
 }
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_a_csv_as_people_save_it(tmp_path, monkeypatch, variant):
-    monkeypatch.setattr(csv_files, "_BLOCK_CELLS", 30)
+@pytest.mark.parametrize("block_cells", [4, 1000])
+def test_a_csv_as_people_save_it(tmp_path, monkeypatch, variant, block_cells):
+    monkeypatch.setattr("ormf.pipeline.sources.text.table.BLOCK_CELLS", block_cells)
     source = check(saved(tmp_path, VARIANTS[variant]), X)
     assert source.layout.samples == {"time": 30}
     assert source.layout.coords["feature"].values.tolist() == ["a", "b °C", "c"]
@@ -105,20 +113,18 @@ def test_a_capital_t_is_a_temperature(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("a,b\n1,2\n3,oops\n5,6\n", "Line 3 .* 'oops' in column b"),
-        ("a,b\n1,oops\n3,4\n5,6\n", "Line 2 .* 'oops' in column b"),
-        ("a,b,c\noops,2,3\n3,4,5\n5,6,7\n", "Line 2 .* 'oops' in column a"),
-        ("1,2,3\n#DIV/0!,4,5\n5,6,7\n", "Line 2 .* '#DIV/0!' in column 1"),
-        ("oops,2,3\n3,4,5\n5,6,7\n", "Line 1 .* 'oops' in column 1"),
         ("a,b,c\n1,2,3\n4,5\n6,7,8\n9,9,9\n", "Line 3 .* 2 cells"),
         ("a,b,c\n1,2\n4,5,6\n6,7,8\n9,9,9\n", "Line 2 .* 2 cells"),
         ("a,b\n1,2\n3,4,5\n6,7\n8,9\n", "Line 3 .* 3 cells"),
-        ("a,b,c\n1,2,5%\n3,4,7%\n", "Column c .* '5%'"),
+        ("a,b,c\n1,2,$5\n3,4,$7\n", r"Column c .* '\$5'"),
+        ("a;b\n1.234;2\n5.678;3\n", "'1.234' may have a decimal point"),
+        ("a;b\n1,5;2\n2,5;3\n3.5;4\n", "Line 4 .* '3.5' in column a"),
+        ('a,b,c\n1,2,x\n3,4,"y\n5,6,z\n7,8,z\n', "Line 3 .* never closed"),
+        ("a,b\n1,2\nTotal,2\n3,4\n5,6\n", "Line 3 .* not a row"),
         ("a\tb\n1,234\t2\n5,678\t3\n", "'1,234' may have a decimal comma"),
         ("day,a,b\n01/02/2024,1,2\n01/03/2024,3,4\n", "day or its month first"),
         ("a,b\nx,y\n", "no rows of numbers"),
-        (CLEAN.encode("cp1252"), "not UTF-8"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (CLEAN.encode("utf-16-le"), "not text"),
     ],
 )
 def test_a_csv_that_is_wrong_or_ambiguous_names_the_cause(tmp_path, text, cause):
@@ -168,3 +174,97 @@ def test_integers_with_gaps_and_no_labels(tmp_path):
     for input in frame, tmp_path / "x.parquet":
         assert not check(input, [[1, 1, 4], [np.nan, 0, 5], [3, np.nan, 6]]).found_coords
     refused(pd.DataFrame({"a": ["x"]}), "no column of numbers")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("a,b\n1,2\n3,oops\n5,6\n", "Line 3 .* 'oops' in column b"),
+        ("a,b\n1,oops\n3,4\n5,6\n", "Line 2 .* 'oops' in column b"),
+        ("a,b,c\noops,2,3\n3,4,5\n5,6,7\n", "Line 2 .* 'oops' in column a"),
+        ("1,2,3\n#DIV/0!,4,5\n5,6,7\n", "Line 2 .* '#DIV/0!' in column 1"),
+        ("oops,2,3\n3,4,5\n5,6,7\n", "Line 1 .* 'oops' in column 1"),
+        ("a,b,c\n1,Bad Input,3\n3,Bad Input,5\n", "Line 2 .* 'Bad Input' in column b. It and 1 more"),
+        ("a,b\n" + "1,Unplugged\n" * 9 + "3,4\n5,6\n", "Line 2 .* 'Unplugged' in column b"),
+    ],
+)
+def test_a_cell_that_is_no_number_is_a_gap_and_is_named(tmp_path, text, cause):
+    rows = [line.split(",") for line in text.splitlines() if not line.startswith("a")]
+    source = check(
+        saved(tmp_path, text), [[float(c) if c.isdigit() else np.nan for c in row] for row in rows]
+    )
+    assert re.search(cause, source.alerts[0])
+
+
+@pytest.mark.parametrize("rows_above", [1, 300])
+@pytest.mark.parametrize("other", ["2", "2,5"])
+def test_points_between_thousands_in_a_semicolon_table(tmp_path, rows_above, other):
+    text = "a;b\n" + "900;1\n" * rows_above + f"1.000;{other}\n1.100;3\n"
+    check(
+        saved(tmp_path, text), [[900, 1]] * rows_above + [[1000, float(other.replace(",", "."))], [1100, 3]]
+    )
+
+
+@pytest.mark.parametrize(("name", "step"), [("date", "D"), ("time", "h")])
+def test_a_spreadsheet_s_day_numbers_are_dates(tmp_path, name, step):
+    times = pd.date_range("2024-01-05", periods=30, freq=step)
+    FRAME.set_axis((times - pd.Timestamp("1899-12-30")) / pd.Timedelta(days=1)).to_csv(
+        tmp_path / "x.csv", index_label=name
+    )
+    np.testing.assert_array_equal(check(tmp_path / "x.csv", X).found_coords[name], times)
+    FRAME.set_axis(np.arange(30) / 4 + 45000).to_csv(tmp_path / "x.csv", index_label="time")
+    assert check(tmp_path / "x.csv", X).found_coords["time"][1] == 45000.25
+
+
+def test_compressed_tables_and_workbooks(tmp_path):
+    saved(tmp_path, gzip.compress(CLEAN.encode()), "x.CSV.gz")
+    FRAME.to_csv(tmp_path / "x.tsv.bz2", sep="\t")
+    with pd.ExcelWriter(tmp_path / "x.xlsx") as book:
+        pd.DataFrame({"About": ["Readings of 2024"]}).to_excel(book, sheet_name="Notes")
+        FRAME.to_excel(book, sheet_name="Data", startrow=2, startcol=1)
+    for file in tmp_path.iterdir():
+        source = check(file, X)
+        assert source.layout.coords["feature"].values.tolist() == ["a", "b °C", "c"]
+        np.testing.assert_array_equal(source.found_coords["time"], TIMES)
+    with pd.ExcelWriter(tmp_path / "x.xlsx", mode="a") as book:
+        (-FRAME).to_excel(book, sheet_name="Other")
+    refused(tmp_path / "x.xlsx", "choose with --var from Data .*, Other")
+    check(tmp_path / "x.xlsx", -X, var="Other")
+    refused(saved(tmp_path, gzip.compress(CLEAN.encode())[:-30], "cut.csv.gz"), "Cannot read")
+
+
+@pytest.mark.parametrize("order", [["time"], ["key"], ["value"]])
+@pytest.mark.parametrize(
+    ("key", "sensors"), [("tag", ["a", "b", "c"]), ("sensor", [2, 10, 11]), ("k", [1, 2, 3])]
+)
+def test_a_long_table_equals_the_wide_one(tmp_path, monkeypatch, order, key, sensors):
+    monkeypatch.setattr("ormf.pipeline.sources.long_tables._ROWS_AT_ONCE", 25)
+    long = (
+        FRAME.set_axis(sensors, axis=1).reset_index().melt("time", var_name="key").dropna().sort_values(order)
+    )
+    long = long.rename(columns={"key": key}).infer_objects().assign(unit="K")
+    long.to_csv(tmp_path / "x.csv")
+    long.to_parquet(tmp_path / "x.parquet")
+    for input in long, *tmp_path.iterdir():
+        source = check(input, X)
+        assert source.layout.coords["feature"].values.tolist() == list(map(str, sensors))
+        np.testing.assert_array_equal(source.found_coords["time"], TIMES)
+
+
+def test_tables_that_only_look_long():
+    counts = np.random.default_rng(0).integers(0, 500, 30)
+    for times in TIMES, TIMES[:10].repeat(3):
+        check(pd.DataFrame({"time": times, "visits": counts, "load": X[:, 0]}), np.c_[counts, X[:, 0]])
+    refused(
+        pd.DataFrame({"time": TIMES, "sensor": list("abc") * 10, "value": X[:, 0]}), "seldom share a time"
+    )
+
+
+def test_an_unchanged_table_is_not_parsed_again(tmp_path, monkeypatch):
+    from ormf.pipeline.sources.text import table
+
+    monkeypatch.setattr(table, "BLOCK_CELLS", 2)
+    kept = json.dumps([astuple(part) for part in open_source(saved(tmp_path, CLEAN)).parts])
+    monkeypatch.delattr(table.TextTable, "_scan")
+    source = check(tmp_path / "x.csv", X, known_parts=[Part(*each) for each in json.loads(kept)])
+    np.testing.assert_array_equal(source.found_coords["time"], TIMES)

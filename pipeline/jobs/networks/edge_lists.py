@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import csv
-import gzip
-import io
-import itertools
 import re
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from ormf.errors import OrmfError
 from ormf.pipeline.sources.files import File
-from ormf.pipeline.sources.formats.csv_layout import split
+from ormf.pipeline.sources.text import blocks
 
-_SEPARATORS = "\t;,| "
 _SAMPLE_LINES = 1000
-_CHECK_EVERY = 1 << 16
+_BLOCK_BYTES = 1 << 19
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _AFFIX = r"(node|vertex)?_?{}_?(node|vertex)?_?(id|name)?"
 _SOURCE = re.compile(_AFFIX.format("(source|src|from|origin|sender|start|head)"))
@@ -51,16 +50,9 @@ class _Layout:
 
 def read_edge_list(file: File, check_size: Callable[[int, int], None]) -> EdgeList:
     """`check_size` is told the numbers of labels and of rows as they grow, and may refuse."""
-    with file.open() as stored:
-        unpacked = gzip.GzipFile(fileobj=stored) if file.suffix == ".gz" else stored
-        text = io.TextIOWrapper(unpacked, "utf-8-sig", newline="")
-        try:
-            sample = list(itertools.islice(text, _SAMPLE_LINES))
-            if any("\0" in line for line in sample):
-                raise UnicodeError
-            return _read(itertools.chain(sample, text), _work_out(sample), file.label, check_size)
-        except UnicodeError:
-            raise OrmfError(f"{file.label} is not UTF-8 text; save it as CSV UTF-8, .mtx or .mat") from None
+    with ExitStack() as resources:
+        text = blocks.TextFile(file, resources)
+        return _read(text, _work_out(text.first_lines(_SAMPLE_LINES, 2, _BLOCK_BYTES)), check_size)
 
 
 def _rows(lines: Iterable[str], separator: str, hashtags: bool) -> Iterator[tuple[int, list[str]]]:
@@ -71,13 +63,11 @@ def _rows(lines: Iterable[str], separator: str, hashtags: bool) -> Iterator[tupl
         is_data = not start.startswith(("#", "%")) or (hashtags and start[1:].isalnum() and separator in line)
         return line if is_data else "\n"
 
-    reader = split(map(blank_if_comment, lines), separator)
-    for row in reader:
+    for above, row in blocks.split(map(blank_if_comment, lines), separator):
         cells = [cell.strip() for cell in row]
-        while cells and not cells[-1]:
+        while not cells[-1]:
             cells.pop()
-        if cells:
-            yield reader.line_num, cells  # type: ignore[attr-defined]
+        yield above + 1, cells
 
 
 def _are_numbers(cells: Iterable[str]) -> bool:
@@ -104,8 +94,8 @@ def _named_columns(row: list[str]) -> tuple[int, int] | None:
 
 
 def _work_out(lines: list[str]) -> _Layout:
-    fits = {separator: _fit(lines, separator) for separator in _SEPARATORS}
-    separator = next(each for each in _SEPARATORS if fits[each] >= 0.8 * max(fits.values()))
+    fits = {separator: _fit(lines, separator) for separator in blocks.SEPARATORS}
+    separator = next(each for each in blocks.SEPARATORS if fits[each] >= 0.8 * max(fits.values()))
     plain = [row for _, row in _rows(lines, separator, hashtags=False) if len(row) > 1]
     numeric = bool(plain) and all(_are_numbers(row[:2]) for row in plain[len(plain) // 2 :])
     hashtags = not numeric and (
@@ -164,17 +154,23 @@ def _is_header(row: list[str], later: list[list[str]], margin: int) -> bool:
     return not any(map(like_it.fullmatch, labels))
 
 
-def _read(
-    lines: Iterator[str], layout: _Layout, name: str, check_size: Callable[[int, int], None]
-) -> EdgeList:
-    numbers: dict[str, int] = {}
-    ends = array("i")
-    first, second = layout.columns
-    last = max(layout.columns)
-    for line, row in _rows(lines, layout.separator, layout.hashtags):
-        if line <= layout.first_line or row == layout.header:
+def _ends(data: bytes, above: int, layout: _Layout, name: str) -> pa.Array:
+    """The two nodes of each row of a block, one after the other. `above` lines come before it."""
+    body = blocks.without_first(data, layout.first_line - above)
+    table = blocks.columns(body, layout.separator, [pa.string()] * layout.width)
+    if table is not None and not re.search(
+        rb"(^|[\r\n])\s*[#%]", body if b"#" in body or b"%" in body else b""
+    ):
+        both = pa.concat_arrays([table.column(at).combine_chunks() for at in layout.columns])
+        ends = pc.utf8_trim_whitespace(both).take(np.arange(len(both)).reshape(2, -1).T.ravel())
+        odd = ["", layout.header[layout.columns[0]] if layout.header else ""]
+        if not pc.any(pc.is_in(ends, pa.array(odd))).as_py():
+            return ends
+    found = []
+    for number, row in _rows(blocks.lines(data), layout.separator, layout.hashtags):
+        if (line := above + number) <= layout.first_line or row == layout.header:
             continue
-        if len(row) <= last or not (row[first] and row[second]):
+        if len(row) <= max(layout.columns) or not all(row[at] for at in layout.columns):
             shown = layout.separator.join(row)[:40]
             raise OrmfError(
                 f"Line {line} of {name} ({shown!r}) does not hold two nodes; complete it or remove it"
@@ -184,11 +180,22 @@ def _read(
                 f"Line {line} of {name} has {len(row)} cells where others have {layout.width}; "
                 "give one pair on each line, with quotes around labels that hold the separator"
             )
-        ends.append(numbers.setdefault(row[first], len(numbers)))
-        ends.append(numbers.setdefault(row[second], len(numbers)))
-        if not len(ends) % _CHECK_EVERY:
-            check_size(len(numbers), len(ends) // 2)
-    found = EdgeList(list(numbers), np.frombuffer(ends, np.intc).reshape(-1, 2), [], layout.width > last + 1)
+        found += [row[at] for at in layout.columns]
+    return pa.array(found, pa.string())
+
+
+def _read(text: blocks.TextFile, layout: _Layout, check_size: Callable[[int, int], None]) -> EdgeList:
+    numbers: dict[str, int] = {}
+    ends, above, name = array("i"), 0, text.label
+    for start, stop in text.blocks(_BLOCK_BYTES):
+        data = text.read(start, stop)
+        nodes = pc.dictionary_encode(_ends(data, above, layout, name))
+        known = [numbers.setdefault(label, len(numbers)) for label in nodes.dictionary.to_pylist()]
+        ends.frombytes(np.array(known, np.intc)[np.asarray(nodes.indices)].tobytes())
+        above += blocks.count_lines(data)
+        check_size(len(numbers), len(ends) // 2)
+    pairs = np.frombuffer(ends, np.intc).reshape(-1, 2)
+    found = EdgeList(list(numbers), pairs, [], layout.width > max(layout.columns) + 1)
     if layout.width > 3 and len(ends) // 2 == layout.width and _are_numbers(numbers) and len(numbers) <= 2:
         raise OrmfError(f"{name} looks like an adjacency matrix; save it as a list of edges, .mtx or .mat")
     alone = len(ends) > 2 and not layout.header and found.pairs[1:].min() > 1

@@ -80,9 +80,9 @@ def open_file(file: File, request: Request, resources: ExitStack) -> ArraySource
     ]
     tallest = max(sizes, default=1)
     values = Field(View((starts[-1], len(features)), dtype, read), chunks=(tallest, 1))
-    held_bytes = _LIBRARY_BYTES + len(sizes) * len(schema) * _COLUMN_CHUNK_BYTES
-    held_bytes += tallest * sum(8 if view.dtype.kind == "M" else _LABEL_BYTES for _, view in labels)
-    source = table_source(values, np.array(features, dtype=str), labels, file.label, request, held_bytes)
+    values.held_bytes = _LIBRARY_BYTES + len(sizes) * len(schema) * _COLUMN_CHUNK_BYTES
+    values.held_bytes += tallest * sum(8 if view.dtype.kind == "M" else _LABEL_BYTES for _, view in labels)
+    source = table_source(values, np.array(features, dtype=str), labels, file.label, request, resources)
     if nested := [column.name for column in schema if types.is_nested(column.type)]:
         source.notes += (f"Column {nested[0]} of {file.label} holds lists or records, and is left out",)
     return source

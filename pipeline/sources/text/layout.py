@@ -1,30 +1,20 @@
-"""How a text table is written, worked out from its first lines: separator, header, labels and numbers."""
+"""How a text table is written, worked out from its first lines: its separator, header and labels."""
 
 from __future__ import annotations
 
 import csv
 import itertools
 import re
-import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ormf.errors import OrmfError
 from ormf.pipeline.sources.files import UnreadableError
 from ormf.pipeline.sources.tables import is_label_name
+from ormf.pipeline.sources.text.blocks import SEPARATORS, split
+from ormf.pipeline.sources.text.numbers import kind
 
-_SEPARATORS = "\t;,| "
-_GAPS = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "--", "–", "—", "?", ".", "<na>"}
-_WORDS = {"true": 1.0, "false": 0.0}
-_SIGNS = str.maketrans({"−": "-", "’": "'"})
-_ACCOUNTS_NEGATIVE = re.compile(r"\(([\d.,' ]+)\)|([\d.,' ]*[.,]\d+|\d+)-")
-_NUMBER = re.compile(
-    r"[+-]?((\d+|\d{1,3}(?P<group>[,.' ])\d{3}((?P=group)\d{3})*)([.,]\d*)?|[.,]\d+)"
-    r"(e[+-]?\d+)?|[+-]?inf(inity)?",
-    re.IGNORECASE,
-)
-_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _DECORATED = re.compile(r"[-+(<>$€£¥'= ]*\d[\d.,' ]*[ )%$€£¥-]*|[-+]?[\d.,]+ [^\d\s]{1,4}")
 DATE = re.compile(
     r"\d{4}-\d\d($|-\d)|\d{1,4}([-/.])\d{1,2}\2\d{1,4}(\D|$)"
@@ -38,41 +28,15 @@ _FEWEST_ORDERED = 8  # so many measurements are in order by chance once in 20,00
 @dataclass(frozen=True)
 class TableLayout:
     separator: str
-    decimal: str
-    grouped: bool
-    """Whether numbers have the other of point and comma between their thousands."""
     first_line: int
     """The number of lines above the data."""
     header: list[str] | None
+    header_line: bytes
     width: int
     features: list[int]
     labels: list[int]
-
-    def number(self, cell: str) -> float:
-        text = _plain(cell)
-        if text in _GAPS or text in _WORDS:
-            return _WORDS.get(text, float("nan"))
-        match = _NUMBER.fullmatch(text)
-        group = match and match["group"]
-        if group and group != self.decimal and (self.grouped or group in "' "):
-            text = text.replace(group, "")
-        if self.decimal == "," and "." in text:
-            raise ValueError(cell)
-        return float(text.replace(self.decimal, "."))
-
-
-def _plain(cell: str) -> str:
-    """A cell in lower case, with ordinary digits, spaces and minus signs."""
-    text = unicodedata.normalize("NFKC", cell).translate(_SIGNS).strip().lower()
-    negative = _ACCOUNTS_NEGATIVE.fullmatch(text)
-    return f"-{negative[1] or negative[2]}" if negative else text
-
-
-def split(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
-    """The cells of each row. A row takes just its own lines from `lines`."""
-    if separator == " ":
-        lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    rows: list[list[str]]
+    """The first of them."""
 
 
 def is_comment(row: Sequence[str]) -> bool:
@@ -80,15 +44,8 @@ def is_comment(row: Sequence[str]) -> bool:
     return row[0].startswith("#") and not (len(row) > 1 and re.fullmatch(r"#[\w/]+[!?]?", row[0]))
 
 
-def kind(cell: str) -> str:
-    text = _plain(cell)
-    if text in _GAPS:
-        return "gap"
-    return "number" if text in _WORDS or _NUMBER.fullmatch(text) else "text"
-
-
 def work_out(lines: Sequence[str], label: str) -> TableLayout:
-    separator = max(_SEPARATORS, key=lambda separator: _fit(lines, separator))
+    separator = max(SEPARATORS, key=lambda separator: _fit(lines, separator))
     numbered = _rows(lines, separator)
     if not _fit(lines, separator):
         raise UnreadableError(
@@ -126,23 +83,15 @@ def work_out(lines: Sequence[str], label: str) -> TableLayout:
             labels.append(position)
         else:
             features.append(position)
-    numbers = [row[position] for row in rows for position in features + labels]
-    decimal, grouped = _marks(numbers, separator, label)
-    return TableLayout(separator, decimal, grouped, numbered[start][0], header, width, features, labels)
+    written = next((lines[at] for at, row in numbered[:start] if _names(row, width) == header), "").strip()
+    return TableLayout(separator, numbered[start][0], header, written.encode(), width, features, labels, rows)
 
 
 def _rows(lines: Sequence[str], separator: str) -> list[tuple[int, list[str]]]:
-    """The rows that are not blank, each with the number of lines above it."""
-    reader = split(lines, separator)
-    rows, above = [], 0
     try:
-        for row in reader:
-            if any(map(str.strip, row)):
-                rows.append((above, row))
-            above = reader.line_num  # type: ignore[attr-defined]
+        return list(split(lines, separator))
     except csv.Error:
-        pass  # a cell of enormous length: this is not the separator
-    return rows
+        return []  # a cell of enormous length: this is not the separator
 
 
 def _fit(lines: Sequence[str], separator: str) -> float:
@@ -160,7 +109,8 @@ def _fit(lines: Sequence[str], separator: str) -> float:
 
 
 def _column_kind(cells: Sequence[str]) -> str:
-    kinds = Counter(map(kind, cells))
+    """A sensor that is down may repeat one message in most of its rows."""
+    kinds = Counter(map(kind, set(cells)))
     return "text" if kinds["text"] > kinds["number"] else "number" if kinds["number"] else "gap"
 
 
@@ -220,36 +170,7 @@ def _is_ordered(cells: list[str]) -> bool:
 
 
 def _refuse_decorated(cells: Sequence[str], name: str, label: str) -> None:
-    """A column such as 12% or $3 is meant as numbers, and must not pass for labels."""
+    """A column such as $3 or 12 kg is meant as numbers, and must not pass for labels."""
     texts = [cell.strip() for cell in cells if kind(cell) == "text"]
     if all(_DECORATED.fullmatch(text) and not DATE.match(text) for text in texts):
         raise OrmfError(f"Column {name} of {label} holds {texts[0]!r}; write plain numbers, without units")
-
-
-def _marks(cells: Iterable[str], separator: str, label: str) -> tuple[str, bool]:
-    """The decimal mark, and whether the other mark groups thousands."""
-    votes: Counter[str] = Counter()
-    doubtful: dict[str, str] = {}
-    grouped = False
-    for cell in cells:
-        text = _plain(cell)
-        marks = re.findall("[.,]", text)
-        if not marks or not _NUMBER.fullmatch(text):
-            continue
-        if _THOUSANDS.fullmatch(text):
-            doubtful.setdefault(marks[0], text)
-        elif len(marks) > 1:
-            grouped = True
-            votes["," if marks[0] == "." else "."] += 1
-        else:
-            votes[marks[0]] += 1
-    if votes:
-        decimal = votes.most_common(1)[0][0]
-        # With decimal commas, 1.234 may be a stray point; only a number with both marks proves grouping.
-        return decimal, grouped or (decimal == "." and separator == ",")
-    if "," in doubtful and (separator != ";" or "." in doubtful):
-        raise OrmfError(
-            f"In {label}, {doubtful[',']!r} may have a decimal comma or a thousands separator; "
-            "save it with decimal points and no thousands separators"
-        )
-    return "," if separator == ";" and "." not in doubtful else ".", False

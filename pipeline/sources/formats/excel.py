@@ -1,0 +1,60 @@
+"""Workbooks. A sheet is read as the text table that it would be saved as, titles, footers and all."""
+
+from __future__ import annotations
+
+import csv
+import io
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from ormf.pipeline.sources.arrays import ArraySource
+from ormf.pipeline.sources.base import Request
+from ormf.pipeline.sources.extras import require
+from ormf.pipeline.sources.files import File
+from ormf.pipeline.sources.formats.csv_files import open_text
+from ormf.pipeline.sources.text.blocks import TextFile
+from ormf.pipeline.sources.variables import choose_one
+
+_ROWS_AT_ONCE = 256
+_CELL_BYTES = 64  # the library holds a whole sheet
+
+
+def open_file(file: File, request: Request, resources: ExitStack) -> ArraySource:
+    calamine = require("python_calamine", "tables")
+    with file.open() as handle:
+        book = calamine.load_workbook(handle)
+    shown = [
+        sheet.name
+        for sheet in book.sheets_metadata
+        if sheet.typ == calamine.SheetTypeEnum.WorkSheet
+        if sheet.visible == calamine.SheetVisibleEnum.Visible or request.var
+    ]
+    shapes, likely = {}, {}
+    for name in [request.var] if request.var in shown else shown:
+        sheet = book.get_sheet_by_name(name)
+        shapes[name] = sheet.height, sheet.width
+        rows = islice(sheet.iter_rows(), _ROWS_AT_ONCE) if sheet.height else ()
+        if sum(sum(type(cell) in (int, float) for cell in row) > 1 for row in rows) > 1:
+            likely[name] = None
+    filled = [name for name, shape in shapes.items() if min(shape) > 1]
+    chosen = choose_one(shapes, likely or filled, request.var, file.label)
+    sheet = sheet if chosen == name else book.get_sheet_by_name(chosen)
+    source = open_text(TextFile(file, resources, _text(sheet)), file, replace(request, var=None), resources)
+    source.overhead_bytes += sheet.height * sheet.width * _CELL_BYTES
+    source.variable = request.var and chosen
+    return source
+
+
+def _text(sheet: Any) -> Iterator[bytes]:
+    rows = sheet.iter_rows()
+    while some := list(islice(rows, _ROWS_AT_ONCE)):
+        text = io.StringIO()
+        # The library gives every number as a float, but 7 may be a sensor's name.
+        csv.writer(text).writerows(
+            [int(cell) if isinstance(cell, float) and cell.is_integer() else cell for cell in row]
+            for row in some
+        )
+        yield text.getvalue().encode()
