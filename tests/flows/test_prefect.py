@@ -12,26 +12,18 @@ import psutil
 import pytest
 from markdown_it import MarkdownIt
 from planted import plant, relative_error
-from prefect.settings import PREFECT_API_URL, temporary_settings
 from stores import ORMF, assert_same_arrays, grow, load, rebuilt, save
 
 import ormf.flows
 import ormf.pipeline
 from ormf import OrmfError
 from ormf.flows.publishing import ALERT_EVENT, summary_markdown
-from ormf.flows.server import local_server
 from ormf.pipeline import events
 from ormf.pipeline.store import places
 from ormf.pipeline.store.record import read_record
 
 pytestmark = pytest.mark.xdist_group("prefect")
 TRUTH = plant(n=1500, d=120)
-
-
-@pytest.fixture(scope="module")
-def server(free_port):
-    with local_server(free_port()) as url, temporary_settings({PREFECT_API_URL: url}):
-        yield url
 
 
 def ask(server, what, **body):
