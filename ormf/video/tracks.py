@@ -25,13 +25,16 @@ _LONGEST_HIDDEN, _LONGEST_TOUCHING = 50, 500  # frames, for an object that has b
 _MEMORY = 8  # frames over which the velocity and the error of the prediction are averaged
 _SHRINKING = 0.1  # the most in a frame; a mask may lack a limb for a moment
 _FIRST_STEP = 16.0  # pixels that a new object may move in a frame, besides its own length
-_OUTWARDS = np.array([[-1], [1]])
 _PIECE = 0.25  # a region beside a known object and below this share of its area is a piece of it
+_CRUMB = 0.1  # and below this share it stays one, however long it keeps apart
+_STILL = 2.0  # pixels
+_OUTWARDS = np.array([[-1], [1]])
 
 
-def _middle(a: np.ndarray, b: np.ndarray, c: np.ndarray | float) -> np.ndarray:
-    """The median of three. Where `a` and `b` are an object's two edges, either may be hidden or another's."""
-    return np.maximum(np.minimum(a, b), np.minimum(np.maximum(a, b), c))
+def _middle(edges: np.ndarray, expected: np.ndarray | float = 0) -> np.ndarray:
+    """The median of what is expected and what an object's two edges say: either may be hidden or another's."""
+    low, high = edges[..., 0, :], edges[..., 1, :]
+    return np.maximum(np.minimum(low, high), np.minimum(np.maximum(low, high), expected))
 
 
 class _Track:
@@ -41,6 +44,8 @@ class _Track:
         self.velocity, self.error = np.zeros(2), 0.0
         self.last = self.alone = frame
         self.n_alone, self.is_over = 1, False
+        self.split: tuple[int, np.ndarray] | None = None
+        """Since when it has been in pieces, and the edges of the gap between them at that time."""
         self.rows = array("q")
         self._note(frame, box, area, False)
 
@@ -57,14 +62,14 @@ class _Track:
         return 0.5 * min(height, width) + 1 + swerve
 
     def see(self, frame: int, box: np.ndarray, area: int, is_whole: bool, view: np.ndarray) -> None:
-        shift, gain = _middle(*(box - self.box), 0), 1 / min(self.n_alone, _MEMORY)
+        shift, gain = _middle(box - self.box), 1 / min(self.n_alone, _MEMORY)
         steps = (box - self.seen) / (frame - self.alone)
         # Of what enters or leaves, only the edge inside the frame moves.
         motion = np.where((box == view) & (steps == 0), steps[::-1], steps)
         if self.n_alone == 1:
             self.velocity = motion.mean(axis=0)
         else:
-            change = _middle(*motion, self.velocity) - self.velocity
+            change = _middle(motion, self.velocity) - self.velocity
             is_turn = np.abs(change) > 3 * self.error + 1
             self.velocity += (frame - self.alone == 1) * np.where(is_turn, 0.7, gain) * change
             self.error += gain * (math.hypot(*shift) / (frame - self.last) ** 0.5 - self.error)
@@ -74,6 +79,13 @@ class _Track:
         self.box = box + np.maximum(beyond, 0) * _OUTWARDS if is_whole else self.box + shift
         self.seen, self.area, self.alone, self.n_alone = box, area, frame, self.n_alone + 1
         self._note(frame, box, area, False)
+
+    def comes_apart(self, frame: int, parts: np.ndarray) -> bool:
+        """Whether two boxes are objects that came into view together. A gap that stays in place is a post."""
+        gap = np.array([parts[:, 1].min(axis=0), parts[:, 0].max(axis=0)])
+        since, first_gap = self.split = self.split or (frame, gap)
+        axis = np.argmax(gap[1] - gap[0])
+        return frame - since >= LONGEST_GAP and np.abs(gap - first_gap)[:, axis].min() > _STILL
 
     def touch(self, frame: int, shift: np.ndarray, region: np.ndarray) -> None:
         self.box += shift
@@ -99,7 +111,7 @@ def _share(frame: int, tracks: list[_Track], region: np.ndarray, view: np.ndarra
     boxes = np.array([track.box for track in tracks])
     # At the edge of the frame, an object may reach beyond its region.
     room = np.where(region == view, np.inf * _OUTWARDS, region)
-    shifts = _middle(*(room - boxes).transpose(1, 0, 2), 0)
+    shifts = _middle(room - boxes)
     for side, sign in enumerate((1, -1)):
         for axis in range(2):
             short = sign * (boxes[:, side, axis] + shifts[:, axis] - region[side, axis])
@@ -121,7 +133,7 @@ def _advance(frame: int, tracks: list[_Track], objects: np.ndarray, view: np.nda
     tolerance = np.array([[track.tolerance(frame)] for track in tracks])
     errors = regions - boxes[:, None]  # track, region, side, axis
     # How far a box must move to lie within a region, or around it.
-    distance = np.linalg.norm(_middle(errors[:, :, 0], errors[:, :, 1], 0), axis=2)
+    distance = np.linalg.norm(_middle(errors), axis=2)
     misfit = np.linalg.norm(errors, axis=3).mean(axis=2)
     size = (boxes[:, 1] - boxes[:, 0]).mean(axis=1, keepdims=True)
     trust = np.array([[min(track.n_alone, _MEMORY) / (frame - track.last) ** 0.5] for track in tracks])
@@ -154,10 +166,16 @@ def _advance(frame: int, tracks: list[_Track], objects: np.ndarray, view: np.nda
             track.is_over = track not in group
         if len(group) > 1:
             _share(frame, group, regions[region], view)
-        else:
-            parts = [region, *pieces[min(numbers)]]
-            whole = np.array([regions[parts, 0].min(axis=0), regions[parts, 1].max(axis=0)])
-            oldest.see(frame, whole, int(areas[parts].sum()), len(parts) == 1, view)
+            continue
+        parts = [region, *sorted(pieces[min(numbers)], key=lambda piece: -areas[piece])]
+        if len(parts) == 1 or areas[parts[1]] < _CRUMB * areas[region]:
+            oldest.split = None
+        elif oldest.comes_apart(frame, regions[parts[:2]]):
+            begun += [_Track(frame, regions[piece], int(areas[piece])) for piece in parts[1:]]
+            oldest.box, oldest.split, parts = regions[region].copy(), None, [region]
+            oldest.seen = oldest.box - oldest.velocity
+        whole = np.array([regions[parts, 0].min(axis=0), regions[parts, 1].max(axis=0)])
+        oldest.see(frame, whole, int(areas[parts].sum()), len(parts) == 1, view)
     return begun
 
 

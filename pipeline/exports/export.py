@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from fnmatch import fnmatch
 from itertools import chain
 from numbers import Integral, Real
@@ -14,13 +14,16 @@ from typing import Any
 from ormf.errors import OrmfError
 from ormf.kernels.threads import serial_blas
 from ormf.pipeline.events import Outcome
-from ormf.pipeline.exports import movies, naming, table_files, tables
+from ormf.pipeline.exports import cleaned, movies, naming, table_files, tables
+from ormf.pipeline.exports.clips import write_clips
 from ormf.pipeline.exports.frames import Frames
 from ormf.pipeline.exports.options import FOLDER, TABLE, ExportOptions
+from ormf.pipeline.exports.overlay import overlay
 from ormf.pipeline.output_files import Location, checked_output
 from ormf.pipeline.report.footage import USUAL_RATE
 from ormf.pipeline.report.stored import Stored
 from ormf.pipeline.report.summary import unfinished
+from ormf.pipeline.store.atomic import replacing
 from ormf.pipeline.store.verification import input_of
 
 _MOST_OUTLIERS = 5_000_000
@@ -28,7 +31,7 @@ _RATES = 0.01, 1000
 
 
 def export(result: Location, output: Location, **options: Any) -> Outcome:
-    """Write part of the store at `result` as .mp4, .csv or .parquet, or as a folder of PNG frames."""
+    """Write part of the store at `result` for other programs. The output's name says which part."""
     given, stored = ExportOptions.parse(options), Stored.at(result)
     if not isinstance(given.top, Integral) or not 1 <= given.top <= _MOST_OUTLIERS:
         raise OrmfError(f"--top must be a whole number from 1 to {_MOST_OUTLIERS:,}, not {given.top}.")
@@ -38,6 +41,11 @@ def export(result: Location, output: Location, **options: Any) -> Outcome:
     if not stored.n_samples:
         raise OrmfError(f"{stored.place.label} has no encoded samples yet; run its job again until it ends.")
     write = _export_table if suffix in TABLE else _export_pictures
+    write = {"cleaned": _export_cleaned, "clips": _export_clips}.get(what, write)
+    if what in ("outliers", "cleaned") and "outliers" not in stored:
+        raise OrmfError(
+            f"{stored.place.label} was made with --keep masks and has no outliers; export its events or tracks."
+        )
     with serial_blas():
         path, facts, rows, notes = write(stored, output, suffix, what, given)
     facts = {"Exported": what} | facts
@@ -53,54 +61,125 @@ def _checked(stored: Stored, output: Location, is_ours: Callable[[bytes], bool])
     return path
 
 
+def _checked_folder(stored: Stored, output: Location) -> Path:
+    # A file that could be inside the folder stands for it.
+    path = _checked(stored, f"{os.fspath(output)}/.frames.mp4", lambda head: False).parent
+    if path in (Path.cwd(), *Path(input_of(stored.record) or "/").parents):
+        raise OrmfError(f"{path} is in use; name a new folder.")
+    return path
+
+
 _Written = tuple[Path, dict[str, str], int, list[str]]
+
+
+@contextmanager
+def _frames(stored: Stored, what: str) -> Iterator[Frames]:
+    if stored.is_drawn or not stored.holds_pictures or stored.line != 1:
+        raise OrmfError(f"{stored.place.label} does not hold frames; export its scores, codes or outliers.")
+    shows_input = what not in ("background", "mask") and (what != "foreground" or "outliers" not in stored)
+    with stored.input() if shows_input else nullcontext() as source:
+        if shows_input and source is None and "outliers" not in stored:
+            raise OrmfError(
+                f"{stored.place.label} keeps only masks, and its input is gone or has changed; put it back, "
+                "or export the mask or the background."
+            )
+        yield Frames(stored, source)
+
+
+def _stand_ins(frames: Frames) -> list[str]:
+    rest = "the outliers" if "outliers" in frames.stored else "grey silhouettes"
+    words = f"The input is gone or has changed for {frames.n_stand_ins:,} frames; they show the background with {rest}"
+    return [words] * bool(frames.n_stand_ins)
 
 
 def _export_pictures(
     stored: Stored, output: Location, suffix: str, what: str, given: ExportOptions
 ) -> _Written:
-    if stored.is_drawn or not stored.holds_pictures or stored.line != 1:
-        raise OrmfError(f"{stored.place.label} does not hold frames; export its scores, codes or outliers.")
-    if suffix == FOLDER:
-        # A file that could be inside the folder stands for it.
-        path = _checked(stored, f"{os.fspath(output)}/.frames", lambda head: False).parent
-        movies.check_folder(path)
-        if path in (Path.cwd(), *Path(input_of(stored.record) or "/").parents):
-            raise OrmfError(f"{path} is in use; name a new folder for the frames.")
-    else:
-        path = _checked(stored, output, lambda head: movies.is_our_movie(Path(output).expanduser()))
-    facts, notes = {"Frames": f"{stored.n_samples:,}"}, []
-    with stored.input() if what == "side-by-side" else nullcontext() as source:
-        frames = Frames(stored, what, source)
-        if suffix == FOLDER:
-            movies.write_folder(path, frames, what, stored.n_samples)
+    every, notes = range(stored.n_samples), []
+    facts = {"Frames": f"{len(every):,}"}
+    with _frames(stored, what) as frames:
+        pictures = (
+            overlay(frames)
+            if what == "overlay"
+            else map(getattr(frames, what.replace("-", "_")), frames.walk(every))
+        )
+        if suffix == ".png":
+            path, every = _checked(stored, output, movies.is_our_png), range(1)
+            facts = {"As at": stored.label(frame := frames.typical())}
+            with replacing(path) as file:
+                movies.write_png(file, frames.background(frame))
+        elif suffix == FOLDER:
+            movies.check_folder(path := _checked_folder(stored, output))
+            movies.write_folder(path, pictures, what, len(every))
         else:
-            times, rate = movies.timing(stored, given.fps, range(stored.n_samples))
-            size = movies.write_movie(path, frames, times, rate or USUAL_RATE)
+            path = _checked(
+                stored, output, lambda head: movies.title_of(Path(output).expanduser()) is not None
+            )
+            times, rate = movies.timing(stored, given.fps, every)
+            size = movies.write_movie(path, pictures, times, rate)
             facts["Frames"] += f" of {size}, at {rate or USUAL_RATE:.4g} a second"
             notes += ["The source has no frame rate of its own; give --fps to set one"] * (rate is None)
     if what == "side-by-side":
-        facts["Left to right"] = f"{'input' if source else 'background + outliers'}, background, foreground"
-        notes += ["The input is gone, has changed or cannot be read frame by frame"] * (source is None)
-    if frames.levels:
+        first = "background + outliers" if frames.n_stand_ins == len(every) else "input"
+        facts["Left to right"] = f"{first}, background, foreground"
+    if frames.levels and what != "mask":
         facts["Black to white"] = "{:.4g} to {:.4g}".format(*frames.levels)
-    return path, facts, stored.n_samples, notes
+    is_exact = what == "foreground" and "outliers" in stored
+    return path, facts, len(every), notes + _stand_ins(frames) * (not is_exact)
 
 
-def _export_table(stored: Stored, output: Location, suffix: str, what: str, given: ExportOptions) -> _Written:
+def _export_clips(stored: Stored, output: Location, suffix: str, what: str, given: ExportOptions) -> _Written:
+    path = _checked_folder(stored, output)
+    with _frames(stored, what) as frames:
+        counts = write_clips(path, frames, given.fps)
+    facts = {"Clips": f"{counts['written']:,} written, {counts['kept']:,} kept from before"}
+    notes = [f"{counts['gone']:,} event(s) have no clip, since their input is gone"] * bool(counts["gone"])
+    return path, facts, counts["written"] + counts["kept"], notes + _stand_ins(frames)
+
+
+def _write_table(
+    stored: Stored, output: Location, suffix: str, pieces: Iterator[tables.Columns]
+) -> tuple[Path, int]:
     _checked(stored, output, lambda head: True)
-    pieces = (
-        iter([tables.outliers(stored, given.top)]) if what == "outliers" else getattr(tables, what)(stored)
-    )
     first = next(pieces)
     if suffix == ".csv":
         path = _checked(stored, output, lambda head: table_files.is_our_csv(head, first))
-        rows = table_files.write_csv(path, chain([first], pieces))
-    else:
-        path = _checked(stored, output, lambda head: table_files.is_our_parquet(Path(output).expanduser()))
-        rows = table_files.write_parquet(path, chain([first], pieces))
+        return path, table_files.write_csv(path, chain([first], pieces))
+    path = _checked(stored, output, lambda head: table_files.is_our_parquet(Path(output).expanduser()))
+    return path, table_files.write_parquet(path, chain([first], pieces))
+
+
+def _export_table(stored: Stored, output: Location, suffix: str, what: str, given: ExportOptions) -> _Written:
+    pieces = tables.outliers(stored, given.top) if what == "outliers" else getattr(tables, what)(stored)
+    path, rows = _write_table(stored, output, suffix, pieces)
     total = int(stored.record.totals.get("outliers", 0)) if what == "outliers" else 0
-    notes = [f"These are the largest of {total:,} outliers; give --top for more"] * (
-        given.top == rows < total
-    )
-    return path, {"Rows": f"{rows:,}"}, rows, notes
+    more = f"These are the largest of {total:,} outliers; give --top for more"
+    return path, {"Rows": f"{rows:,}"}, rows, [more] * (given.top == rows < total)
+
+
+def _export_cleaned(
+    stored: Stored, output: Location, suffix: str, what: str, given: ExportOptions
+) -> _Written:
+    if suffix in TABLE and len(stored.features) > 1:
+        raise OrmfError(f"The samples of {stored.place.label} are not rows of a table; export cleaned.nc.")
+    with stored.input(is_whole=True) as source:
+        if source is None:
+            raise OrmfError(
+                f"The input of {stored.place.label} is gone, has changed or was no file, and only it tells where "
+                "the gaps are; put it back, or take `low_rank` from open_result."
+            )
+        cleaner, path = cleaned.Cleaner(stored, source), Path(output).expanduser()
+        if suffix in TABLE:
+            path, _ = _write_table(stored, output, suffix, cleaned.table(cleaner))
+        elif suffix == ".zarr":
+            path = _checked_folder(stored, output)
+            if path.exists() and any(path.iterdir()) and not cleaned.is_ours(path):
+                raise OrmfError(
+                    f"{output} exists and is not an earlier export; remove it or choose another name."
+                )
+            cleaned.write_arrays(path, cleaner)
+        else:
+            path = _checked(stored, output, lambda head: cleaned.is_ours(path))
+            cleaned.write_arrays(path, cleaner)
+    facts = {name.replace("_", " ").capitalize(): f"{n:,} values" for name, n in (+cleaner.counts).items()}
+    return path, facts, stored.n_samples, []

@@ -3,39 +3,56 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
+from ormf.pipeline.events import checkpoint
 from ormf.pipeline.report.series import spread
-from ormf.pipeline.report.stored import Stored
+from ormf.pipeline.report.stored import Stored, holds
 from ormf.pipeline.sources import Source
-from ormf.pipeline.store.commit import rebuild
+from ormf.video.background.views import as_seen
 
-_LEVEL_FRAMES, _LEVEL_SIDE = 8, 256
+_SPREAD_FRAMES, _SPREAD_SIDE = 9, 256
 _TAIL = 0.1  # percent of the values that may be clipped at each end
+_SILHOUETTE = 128
+
+
+class _Rows:
+    """A variable that is read frame by frame, with one chunk of it held."""
+
+    def __init__(self, stored: Stored, name: str) -> None:
+        self._array, self._step = stored[name], stored.record.array(stored.place, name).chunks[0]
+        self._first, self._held = -1, np.empty(0)
+
+    def __getitem__(self, row: int) -> np.ndarray:
+        if (first := row - row % self._step) != self._first:
+            self._held = np.empty(0)  # so that two are never held
+            self._first, self._held = first, self._array[first : first + self._step]
+        return np.asarray(self._held[row - first])
 
 
 class Frames:
     """Holds one chunk of frames and one version of the dictionary."""
 
-    def __init__(self, stored: Stored, what: str, source: Source | None) -> None:
-        self._stored, self._what, self._source = stored, what, source
+    def __init__(self, stored: Stored, source: Source | None) -> None:
+        self.stored, self._source = stored, source
         self._shape = (*stored.features.values(), 1)[:3]
-        self._version, self._atoms = -1, np.empty(0)
-        is_ready = what == "mask" or stored.record.input["dtype"] == "uint8"
-        self.levels = None if is_ready else self._levels()
+        names = "codes", "dictionary_version", "dictionary_history", "outliers", "mask", "transform"
+        self._rows = {name: _Rows(stored, name) for name in names if name in stored}
+        self.levels = None if stored.record.input["dtype"] == "uint8" else self._levels()
         """The values that become black and white, where the input is not 8-bit."""
+        self.n_stand_ins = 0
+        """How many frames have been asked for that the input no longer has."""
+
+    def _thinned(self, values: np.ndarray) -> np.ndarray:
+        step = max(max(self._shape) // _SPREAD_SIDE, 1)
+        return np.nan_to_num(values[::step, ::step])
 
     def _levels(self) -> tuple[float, float]:
-        stored, values = self._stored, []
-        thin = tuple(slice(None, None, max(size // _LEVEL_SIDE, 1)) for size in stored.features.values())
-        for frame in spread(stored.n_samples, _LEVEL_FRAMES):
-            one = slice(frame, frame + 1)
-            codes, versions = stored["codes"][one], stored["dictionary_version"][one]
-            background = rebuild(codes, versions, stored["dictionary_history"], thin)
-            values += [background, background + stored["outliers"][(one, *thin)]]
-        low, high = map(float, np.percentile(np.nan_to_num(values), [_TAIL, 100 - _TAIL]))
+        values = []
+        for frame in spread(self.stored.n_samples, _SPREAD_FRAMES):
+            values += [self._thinned(self._low_rank(frame)), self._thinned(self._rebuilt(frame))]
+        low, high = map(float, np.percentile(values, [_TAIL, 100 - _TAIL]))
         return low, high if high > low else low + 1
 
     def _pixels(self, values: np.ndarray) -> np.ndarray:
@@ -46,38 +63,49 @@ class Frames:
             return values
         return np.fmin(np.fmax(values + 0.5, 0), 255).astype(np.uint8)  # fmax turns a gap black
 
-    def _backgrounds(self, lines: slice) -> Iterator[np.ndarray]:
-        stored = self._stored
-        for code, version in zip(stored["codes"][lines], stored["dictionary_version"][lines], strict=True):
-            if version != self._version:
-                self._atoms = np.empty(0)  # so that two versions are never held
-                self._version, self._atoms = version, stored["dictionary_history"][int(version)]
-            yield np.tensordot(code, self._atoms, 1)
+    def _low_rank(self, frame: int) -> np.ndarray:
+        rows = self._rows
+        atoms = rows["dictionary_history"][int(rows["dictionary_version"][frame])]
+        canvas = np.tensordot(rows["codes"][frame], atoms, 1)
+        return as_seen(canvas, rows["transform"][frame]) if "transform" in rows else canvas
 
-    def _block(self, lines: slice) -> Iterator[np.ndarray]:
-        stored, what = self._stored, self._what
-        if what == "background":
-            yield from map(self._pixels, self._backgrounds(lines))
-            return
-        outliers = stored["outliers"][lines] if what != "mask" or "mask" not in stored else np.empty(0)
-        masks: Any = (
-            stored["mask"][lines] if "mask" in stored else outliers.reshape(-1, *self._shape).any(axis=3)
-        )
-        if what == "mask":
-            yield from masks[..., None] * np.uint8(255)
-            return
-        for row, background in enumerate(self._backgrounds(lines)):
-            if self._source:
-                frame = self._pixels(self._source.read(lines.start + row, lines.start + row + 1))
-            else:  # exact within the mask, where the whole residual is stored
-                frame = self._pixels(background + outliers[row])
-            foreground = frame * masks[row][..., None]
-            yield (
-                foreground
-                if what == "foreground"
-                else np.hstack([frame, self._pixels(background), foreground])
-            )
+    def _rebuilt(self, frame: int) -> np.ndarray:
+        """Exact within the mask, where the whole residual is stored."""
+        return self._low_rank(frame) + (self._rows["outliers"][frame] if "outliers" in self._rows else 0)
 
-    def __iter__(self) -> Iterator[np.ndarray]:
-        for lines in self._stored.walk("outliers"):
-            yield from self._block(lines)
+    def has_input(self, frames: range) -> bool:
+        return holds(self._source, frames.start, frames.stop)
+
+    def input(self, frame: int) -> np.ndarray:
+        """Where it is gone, the background stands in, with the outliers or else a grey silhouette."""
+        if self._source and self.has_input(range(frame, frame + 1)):
+            return self._pixels(self._source.read(frame, frame + 1))
+        self.n_stand_ins += 1
+        pixels = self._pixels(self._rebuilt(frame))
+        return pixels if "outliers" in self._rows else np.where(self.mask(frame), _SILHOUETTE, pixels)
+
+    def background(self, frame: int) -> np.ndarray:
+        return self._pixels(self._low_rank(frame))
+
+    def mask(self, frame: int) -> np.ndarray:
+        values = self._rows["mask" if "mask" in self._rows else "outliers"][frame]
+        return np.asarray(values.reshape(*self._shape[:2], -1).any(axis=2, keepdims=True), np.uint8) * 255
+
+    def foreground(self, frame: int) -> np.ndarray:
+        return self.input(frame) & self.mask(frame)
+
+    def side_by_side(self, frame: int) -> np.ndarray:
+        pixels = self.input(frame)
+        return np.hstack([pixels, self.background(frame), pixels & self.mask(frame)])
+
+    def typical(self) -> int:
+        """Of some evenly spaced frames, that whose background is nearest to the others'."""
+        frames = spread(self.stored.n_samples, _SPREAD_FRAMES)
+        backgrounds = np.array([self._thinned(self._low_rank(frame)).ravel() for frame in frames])
+        return frames[np.abs(backgrounds - np.median(backgrounds, axis=0)).sum(axis=1).argmin()]
+
+    def walk(self, frames: range) -> Iterator[int]:
+        """Tells its progress, and stops when asked to."""
+        for frame in frames:
+            checkpoint("exporting", frame, self.stored.n_samples, "frames")
+            yield frame

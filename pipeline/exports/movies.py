@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import itertools
 import re
-import secrets
-import shutil
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from pathlib import Path
+from typing import IO
 
 import av
 import numpy as np
 from PIL import Image, PngImagePlugin
 
 from ormf.errors import OrmfError
-from ormf.pipeline.output_files import replacing
+from ormf.pipeline.output_files import replacing_folder
 from ormf.pipeline.report import footage
 from ormf.pipeline.report.stored import Stored
+from ormf.pipeline.store.atomic import replacing
 
 _MARK = "ormf export"
 _TICKS = 120_000  # in a second: a whole number for a frame at 24, 25, 30 or 60, and at 1000/1001 of these
@@ -43,23 +43,27 @@ def timing(stored: Stored, fps: float | None, frames: range) -> tuple[Iterator[f
     return (frame / float(rate or footage.USUAL_RATE) for frame in range(len(frames))), rate and float(rate)
 
 
-def is_our_movie(path: Path) -> bool:
+def title_of(path: Path) -> str | None:
+    """None unless the file is a movie of ours."""
     try:
         with path.open("rb") as file, av.open(file, "r", format="mp4") as movie:
-            return movie.metadata.get("comment") == _MARK
+            return movie.metadata.get("title", "") if movie.metadata.get("comment") == _MARK else None
     except (av.FFmpegError, UnicodeError):
-        return False
+        return None
 
 
-def write_movie(path: Path, frames: Iterable[np.ndarray], times: Iterable[float], rate: float) -> str:
+def write_movie(
+    path: Path, frames: Iterable[np.ndarray], times: Iterable[float], rate: float | None, title: str = ""
+) -> str:
     """Returns the size of the picture."""
+    rate = rate or footage.USUAL_RATE
     tick, pts = Fraction(1, _TICKS), -1
     # The index goes first, so that a browser can play the file as it loads. For that, FFmpeg needs a name.
     with (
         replacing(path) as file,
-        av.open(file.name, "w", format="mp4", options={"movflags": "+faststart"}) as movie,
+        av.open(file.name, "w", format="mp4", container_options={"movflags": "+faststart"}) as movie,
     ):
-        movie.metadata["comment"] = _MARK
+        movie.metadata.update(comment=_MARK, title=title)
         # With no B-frames, packets come in the frames' own order and uneven times keep their true length.
         settings = {"crf": "18", "preset": "veryfast", "bf": "0"}
         stream = movie.add_stream("libx264", Fraction(rate).limit_denominator(1001), settings)
@@ -107,24 +111,24 @@ def _is_our_frame(path: Path) -> bool:
     if not (_FRAME_NAME.fullmatch(path.name) and path.is_file()):
         return False
     with path.open("rb") as file:
-        return _MARK.encode() in file.read(_PNG_HEAD)
+        return is_our_png(file.read(_PNG_HEAD))
+
+
+def is_our_png(head: bytes) -> bool:
+    return _MARK.encode() in head[:_PNG_HEAD]
+
+
+def write_png(file: Path | IO[bytes], pixels: np.ndarray) -> None:
+    text = PngImagePlugin.PngInfo()
+    text.add_text("Software", _MARK)
+    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    image.save(file, "png", pnginfo=text, compress_level=3)
 
 
 def write_folder(folder: Path, frames: Iterable[np.ndarray], what: str, count: int) -> None:
     """The frames appear all at once, in the place of any earlier ones."""
-    draft, old = (folder.with_name(f".{secrets.token_hex(8)}.tmp") for _ in range(2))
-    text, digits = PngImagePlugin.PngInfo(), max(len(str(count - 1)), 6)
-    text.add_text("Software", _MARK)
-    draft.mkdir(parents=True)
-    try:
+    digits = max(len(str(count - 1)), 6)
+    with replacing_folder(folder) as draft:
         for number, pixels in enumerate(frames):
-            image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-            image.save(draft / f"{what}_{number:0{digits}}.png", pnginfo=text, compress_level=3)
+            write_png(draft / f"{what}_{number:0{digits}}.png", pixels)
         check_folder(folder)
-        if folder.exists():
-            shutil.copymode(folder, draft)
-            folder.rename(old)
-        draft.rename(folder)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-    shutil.rmtree(old, ignore_errors=True)

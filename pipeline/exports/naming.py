@@ -10,7 +10,15 @@ from ormf.errors import OrmfError
 from ormf.pipeline.exports.options import FOLDER, FORMATS
 from ormf.pipeline.output_files import Location
 
-_DEFAULTS = {".mp4": "foreground", FOLDER: "mask", ".csv": "scores", ".parquet": "scores"}
+_DEFAULTS = {
+    ".mp4": "foreground",
+    FOLDER: "mask",
+    ".png": "background",
+    ".csv": "scores",
+    ".parquet": "scores",
+    ".nc": "cleaned",
+    ".zarr": "cleaned",
+}
 _SYNONYMS = {
     "atoms": "dictionary",
     "components": "dictionary",
@@ -23,7 +31,7 @@ _SYNONYMS = {
 }
 # People call a recording a clip or an event, and film race tracks.
 _ORDINARY_WORDS = ("clip", "event", "track")
-_NOT_EXPORTED = ("noise", "loss", "residual", "residuals")
+_NOT_EXPORTED = ("noise", "loss", "residual", "residuals", "modes", "eofs", "activity")
 
 
 def choose(output: Location, given: str | None) -> tuple[str, str]:

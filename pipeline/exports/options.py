@@ -9,15 +9,18 @@ FOLDER = ""
 FRAMES, TABLE = (".mp4", FOLDER), (".csv", ".parquet")
 FORMATS = {
     "foreground": FRAMES,
-    "background": FRAMES,
+    "background": (*FRAMES, ".png"),
     "mask": FRAMES,
     "side-by-side": FRAMES,
+    "overlay": FRAMES,
+    "clips": (FOLDER,),
     "scores": TABLE,
     "codes": TABLE,
     "dictionary": TABLE,
     "outliers": TABLE,
     "events": TABLE,
     "tracks": TABLE,
+    "cleaned": (".nc", ".zarr", *TABLE),
 }
 
 

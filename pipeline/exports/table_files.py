@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from ormf.pipeline.exports.tables import Columns
-from ormf.pipeline.output_files import replacing
 from ormf.pipeline.sources.extras import require
 from ormf.pipeline.spreadsheet import as_text
+from ormf.pipeline.store.atomic import replacing
 
 _MARK = b"ormf export"
 _ATOMS = re.compile(rb"(,atom_\d+)+")

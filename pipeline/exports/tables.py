@@ -33,11 +33,11 @@ def _labels(stored: Stored, steps: dict[str, np.ndarray]) -> Columns:
     return columns
 
 
-def _joined(labels: Columns, values: Columns) -> Columns:
+def joined(labels: Columns, values: Columns) -> Columns:
     return {f"input_{name}" if name in values else name: each for name, each in labels.items()} | values
 
 
-def _by_sample(stored: Stored, name: str) -> Iterator[tuple[Columns, slice]]:
+def by_sample(stored: Stored, name: str) -> Iterator[tuple[Columns, slice]]:
     for block in stored.walk(name):
         for start, stop in batches(block.start, block.stop, max(_MOST_ROWS // stored.line, 1)):
             samples = np.arange(start * stored.line, stop * stored.line)
@@ -46,15 +46,15 @@ def _by_sample(stored: Stored, name: str) -> Iterator[tuple[Columns, slice]]:
 
 
 def scores(stored: Stored) -> Iterator[Columns]:
-    for labels, lines in _by_sample(stored, "outlier_score"):
-        yield _joined(labels, {"outlier_score": stored["outlier_score"][lines].ravel()})
+    for labels, lines in by_sample(stored, "outlier_score"):
+        yield joined(labels, {"outlier_score": stored["outlier_score"][lines].ravel()})
 
 
 def codes(stored: Stored) -> Iterator[Columns]:
-    for labels, lines in _by_sample(stored, "codes"):
+    for labels, lines in by_sample(stored, "codes"):
         versions = {"dictionary_version": stored["dictionary_version"][lines].ravel()}
         values = stored["codes"][lines].reshape(-1, stored.rank)
-        yield _joined(labels, versions | _by_atom(values.T))
+        yield joined(labels, versions | _by_atom(values.T))
 
 
 def _by_atom(values: np.ndarray) -> Columns:
@@ -70,7 +70,7 @@ def dictionary(stored: Stored) -> Iterator[Columns]:
         atoms = stored["dictionary_history"][version, :, start:stop]
         steps = np.unravel_index(np.arange(start * inner, stop * inner), sizes)
         labels = _labels(stored, dict(zip(stored.features, steps, strict=True)))
-        yield _joined(labels, _by_atom(stored.where_observed(atoms, version, (slice(start, stop),))))
+        yield joined(labels, _by_atom(stored.where_observed(atoms, version, (slice(start, stop),))))
 
 
 def events(stored: Stored) -> Iterator[Columns]:
@@ -95,12 +95,12 @@ def _track_columns(stored: Stored, rows: np.ndarray) -> Columns:
     found = {"track": track, "frame": frame, "x": (left + right - 1) / 2, "y": (top + bottom - 1) / 2}
     found |= {"left": left, "top": top, "width": right - left, "height": bottom - top, "area": area}
     found["touching"] = touching.astype(bool)
-    return found | _joined(
+    return found | joined(
         {name: stored.coordinate(name, frame) for name in footage.frame_labels(stored)}, found
     )
 
 
-def outliers(stored: Stored, top: int) -> Columns:
+def outliers(stored: Stored, top: int) -> Iterator[Columns]:
     """The `top` outliers that are furthest from 0, the furthest first."""
     places, values = _largest(stored, top)
     sizes, n_sample_dims = stored.sizes("outliers"), len(stored.samples)
@@ -121,7 +121,7 @@ def outliers(stored: Stored, top: int) -> Columns:
     if "noise_history" in stored:
         with np.errstate(divide="ignore"):
             found["noise_levels"] = np.abs(values) / _points(stored["noise_history"], (versions, *features))
-    return _joined(_labels(stored, dict(zip(sizes, index, strict=True))), found)
+    yield joined(_labels(stored, dict(zip(sizes, index, strict=True))), found)
 
 
 def _points(array: Any, index: tuple[np.ndarray, ...]) -> np.ndarray:

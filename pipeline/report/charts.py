@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,14 +14,36 @@ from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, PercentForm
 from ormf.errors import OrmfError
 from ormf.pipeline.report import style
 from ormf.pipeline.report.pictures import colour_bar, draw_plane, scale_of
-from ormf.pipeline.report.series import Codes, Envelope, Scores, spread
+from ormf.pipeline.report.series import BINS, Codes, Envelope, Scores, spread
 from ormf.pipeline.report.stored import Stored, as_labels
-from ormf.pipeline.report.style import BLUE, RED, Chart, head, percent, plain
+from ormf.pipeline.report.style import BLUE, RED, Chart, head, plain
+from ormf.pipeline.report.summary import percent
 from ormf.pipeline.report.views import is_ordered
 
 _MOST_CODES = 6
 _MOST_MAPPED = 2**22
 _FEW_POINTS = 60
+_TIME = re.compile(r"t|frame|step|.*(time|date|day|month|year|hour|minute|second|clock).*", re.IGNORECASE)
+_TAG = {"facecolor": "white", "linewidth": 0, "pad": 1}
+_JUMP = 20  # usual steps, across which no line is drawn
+
+
+def date_axis(panel: Any) -> None:
+    panel.xaxis_date()
+    panel.xaxis.set_major_locator(AutoDateLocator())
+    panel.xaxis.set_major_formatter(ConciseDateFormatter(panel.xaxis.get_major_locator()))
+
+
+def _is_sequence(stored: Stored) -> bool:
+    """Whether each sample follows from the one before, as in time or along a measured axis."""
+    dim = next(iter(stored.samples))
+    if stored.line != 1 or stored.record.kind == "video":
+        return stored.line == 1
+    steps, is_time = np.array(spread(stored.n_samples, BINS), int), bool(_TIME.fullmatch(dim))
+    for values in (stored.coordinate(name, steps) for name in stored.coordinates(dim)[:1]):
+        if values.dtype.kind in "iufM":
+            return (is_time or values.dtype.kind in "fM") and is_ordered(values)
+    return is_time
 
 
 def _sample_axis(panel: Any, stored: Stored, samples: np.ndarray) -> np.ndarray:
@@ -37,23 +61,27 @@ def _sample_axis(panel: Any, stored: Stored, samples: np.ndarray) -> np.ndarray:
         panel.set_xticks(steps, [plain(each, 22) for each in as_labels(stored.coordinate(names[0], steps))])
         return samples
     if values.dtype.kind == "M":
-        panel.xaxis_date()
-        panel.xaxis.set_major_locator(AutoDateLocator())
-        panel.xaxis.set_major_formatter(ConciseDateFormatter(panel.xaxis.get_major_locator()))
+        date_axis(panel)
     return values
 
 
-def _series(panel: Any, x: np.ndarray, envelope: Envelope, column: int = 0, colour: str = BLUE) -> None:
+def _series(panel: Any, x: np.ndarray, envelope: Envelope, column: int = 0, is_joined: bool = True) -> None:
+    low, mean, high = (each[:, column] for each in (envelope.low, envelope.mean, envelope.high))
+    if not is_joined:
+        for values in (low, high) if envelope.is_thinned else (mean,):
+            panel.plot(x, values, ".", color=BLUE, markersize=6 if len(x) <= _FEW_POINTS else 2.5)
+        return
+    steps = np.abs(np.diff(x))
+    jumps = 1 + np.flatnonzero(steps > _JUMP * np.median(steps) if len(steps) else [])
+    x, (low, mean, high) = np.insert(x, jumps, x[jumps]), np.insert([low, mean, high], jumps, np.nan, axis=1)
     if envelope.is_thinned:
-        low, high = envelope.low[:, column], envelope.high[:, column]
-        panel.fill_between(x, low, high, color=colour, alpha=0.4, linewidth=0.7)
-    marker = "o" if len(x) <= _FEW_POINTS else ""
-    panel.plot(x, envelope.mean[:, column], color=colour, linewidth=1, marker=marker, markersize=3)
+        panel.fill_between(x, low, high, color=BLUE, alpha=0.4, linewidth=0.7)
+    panel.plot(x, mean, color=BLUE, linewidth=1, marker="o" if len(x) <= _FEW_POINTS else "", markersize=3)
 
 
 def _thinning(envelope: Envelope) -> str:
     each = round(envelope.length / max(envelope.n_bins, 1))
-    return f" The band spans the least and greatest of every {max(each, 2):,} or so." * envelope.is_thinned
+    return f" Of every {max(each, 2):,} or so, the least and greatest are shown." * envelope.is_thinned
 
 
 def _is_mapped(stored: Stored) -> bool:
@@ -61,10 +89,11 @@ def _is_mapped(stored: Stored) -> bool:
     return len(stored.samples) == 2 and min(stored.samples.values()) > 1 and stored.n_samples <= _MOST_MAPPED
 
 
-def _sample_maps(stored: Stored, maps: dict[str, np.ndarray]) -> Chart:
+def _sample_maps(stored: Stored, maps: dict[str, np.ndarray], marked: Sequence[int] = ()) -> Chart:
     columns = min(len(maps), 3 if len(maps) != 4 else 2)
     rows, (down, across) = math.ceil(len(maps) / columns), stored.samples.values()
-    chart = Chart(rows * (3.2 * np.clip(down / across, 0.25, 1.5) + 1))
+    aspect = float(np.clip(down / across, 0.25, 1.5))
+    chart = Chart(rows * ((5 if columns == 1 else 3.2) * aspect + 1))
     panels = chart.grid(rows, columns)
     ticks = [stored.coordinate(dim) for dim in stored.samples if dim in stored.coordinates(dim)]
     ticks = ticks if len(ticks) == 2 and all(map(is_ordered, ticks)) else []
@@ -72,8 +101,19 @@ def _sample_maps(stored: Stored, maps: dict[str, np.ndarray]) -> Chart:
         panel.remove()
     for panel, (title, values) in zip(panels.flat, maps.items(), strict=False):
         head(panel, title)
-        colour_bar(chart, draw_plane(panel, values, ticks, *scale_of(values)), panel)
+        colour_bar(
+            chart,
+            draw_plane(panel, values, ticks, *scale_of(values)),
+            panel,
+            shrink=0.5 if columns == 1 else 0.8,
+        )
         panel.set(**dict(zip(("ylabel", "xlabel"), map(plain, stored.samples), strict=True)))
+        for number, (row, column) in enumerate(map(stored.index, marked), 1):
+            place = (ticks[1][column], ticks[0][row]) if ticks else (column, row)
+            panel.plot(*place, "o", color=RED, markeredgecolor="white", scalex=False, scaley=False)
+            panel.annotate(
+                number, place, (6, 4), textcoords="offset points", color=RED, fontsize=9, bbox=_TAG
+            )
     return chart
 
 
@@ -88,10 +128,15 @@ def _neighbours(samples: list[int], reach: int) -> list[list[int]]:
 
 
 def draw_scores(stored: Stored, scores: Scores) -> Chart:
+    words = "How unusual each sample is: about 1 for an ordinary one. The numbers mark the most unusual."
+    if _is_mapped(stored):
+        chart = _sample_maps(stored, {"": stored["outlier_score"][:]}, list(dict(scores.unusual)))
+        chart.caption = words
+        return chart
     chart, envelope = Chart(2.5), scores.envelope
     panel = chart.grid(1)[0, 0]
     x = _sample_axis(panel, stored, np.array([*envelope.positions, *dict(scores.unusual)], int))
-    _series(panel, x[: envelope.n_bins], envelope)
+    _series(panel, x[: envelope.n_bins], envelope, 0, _is_sequence(stored))
     places, heights = x[envelope.n_bins :], [score for _, score in scores.unusual]
     panel.plot(places, heights, "o", color=RED, markersize=4)
     for group in _neighbours([sample for sample, _ in scores.unusual], stored.n_samples // 50):
@@ -100,35 +145,36 @@ def draw_scores(stored: Stored, scores: Scores) -> Chart:
     panel.set_ylabel("outlier score")
     panel.margins(x=0.015)
     panel.set_ylim(0, 1.15 * max(heights, default=0) or None)
-    chart.caption = (
-        "How far each sample is from its low-rank part, in noise levels. The numbers mark the most unusual."
-        + _thinning(envelope)
-    )
+    chart.caption = words + _thinning(envelope)
     return chart
 
 
 def draw_codes(stored: Stored, codes: Codes) -> Chart:
     order = np.argsort(-codes.usage, kind="stable")[:_MOST_CODES].tolist()
     if _is_mapped(stored):
-        chart = _sample_maps(stored, {f"Atom {atom}": stored["codes"][..., atom] for atom in order})
+        values = np.concatenate([codes.read(lines)[..., order] for lines in stored.blocks("codes")])
+        chart = _sample_maps(
+            stored, dict(zip(map(codes.name, order), np.moveaxis(values, 2, 0), strict=True))
+        )
     else:
         chart = Chart(0.85 * len(order) + 0.6)
         panels = chart.grid(len(order), sharex=True)[:, 0]
         x = _sample_axis(panels[-1], stored, codes.envelope.positions)
         for panel, atom in zip(panels, order, strict=True):
-            _series(panel, x, codes.envelope, atom)
-            panel.set_ylabel(f"Atom {atom}")
+            _series(panel, x, codes.envelope, atom, _is_sequence(stored))
+            panel.set_ylabel(codes.name(atom))
             panel.locator_params(axis="y", nbins=3)
             panel.margins(x=0.015)
         chart.align_ylabels()
         chart.caption = _thinning(codes.envelope)
         chart.caption += " Evenly spaced stretches were read, and the gaps were not." * codes.is_partial
+    noun = "mode" if codes.are_modes else "atom"
     chart.caption = (
-        "How much of each atom is in each sample"
-        + (f", for the {len(order)} most used atoms." if len(order) < stored.rank else ".")
+        f"How much of each {noun} is in each sample"
+        + (f", for the {len(order)} largest." if len(order) < len(codes.usage) else ".")
         + chart.caption
         + " A code belongs to its version of the dictionary, so it may jump where a new one begins."
-        * (stored.record.position.versions > 1)
+        * (stored.record.position.versions > 1 and not codes.are_modes)
     )
     return chart
 

@@ -49,6 +49,24 @@ def frame_rate(stored: Stored) -> float:
     return float(stored.record.input["attrs"].get("frame_rate") or USUAL_RATE)
 
 
+def clock_time(stored: Stored, frame: int) -> str | None:
+    """Such as "2024-05-01 09:05:03"."""
+    name = clock_name(stored)
+    time = stored.coordinate(name, slice(frame, frame + 1))[0] if name else np.datetime64("NaT")
+    return None if np.isnat(time) else str(time.astype("M8[s]")).replace("T", " ")
+
+
+def moment(stored: Stored, frame: int) -> str:
+    """When a frame was taken and in which file it is, for people."""
+    files = [name for name in ("clip", "file") if name in frame_labels(stored)]
+    words = clock_time(stored, frame) or f"frame {frame}"
+    for name in files[:1]:
+        words += f", in {stored.coordinate(name, slice(frame, frame + 1))[0]}"
+    if "clip_frame" in frame_labels(stored):
+        words += f" after {stored['clip_frame'][frame] / frame_rate(stored):.1f} s"
+    return words
+
+
 def recordings(stored: Stored, first: int = 0, stop: int | None = None) -> list[range]:
     """The stretches of frames between jumps of the clock."""
     starts, stop = [first], stored.n_samples if stop is None else stop

@@ -7,6 +7,7 @@ moments of `[codes, 1]`, times those few rows, has the same scatter as all of it
 from __future__ import annotations
 
 from collections import defaultdict
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,22 @@ from ormf.pipeline.report.stored import Stored
 _SPARE = 8  # directions kept from version to version, besides twice the rank
 _ROUNDING = 1e-13  # of the sum of squares: what float32 factors cannot tell from nothing
 _MINOR = 1e-3  # the share from which versions that differ give more modes than the rank
+
+
+@dataclass(frozen=True)
+class Modes:
+    mean: np.ndarray
+    patterns: np.ndarray
+    shares: np.ndarray
+    to_scores: np.ndarray
+    """For each version, the matrix that takes `[codes, 1]` to scores."""
+
+    def scores(self, codes: np.ndarray, versions: np.ndarray) -> np.ndarray:
+        scores = np.empty((*versions.shape, len(self.shares)))
+        for version in np.unique(versions).tolist():
+            matrix = self.to_scores[version]
+            scores[versions == version] = codes[versions == version] @ matrix[:-1] + matrix[-1]
+        return scores
 
 
 def _moments(stored: Stored) -> dict[int, np.ndarray]:
@@ -48,8 +65,9 @@ def _eigen(symmetric: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return values[::-1].clip(0), vectors.T[::-1]
 
 
-def _decompose(stored: Stored, weights: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The mean, the patterns, their shares, and for each version the matrix from `[codes, 1]` to scores."""
+def find_modes(stored: Stored, weights: np.ndarray | None = None) -> Modes:
+    shape = tuple(stored.features.values())
+    weights = np.ones(shape).ravel() if weights is None else weights
     moments = _moments(stored)
     sums, counts, noises = np.zeros((3, len(weights)))
     for version, moment in moments.items():
@@ -78,22 +96,16 @@ def _decompose(stored: Stored, weights: np.ndarray) -> tuple[np.ndarray, ...]:
     to_scores = np.zeros((stored.record.position.versions, stored.rank + 1, len(basis)))
     for version in moments:
         to_scores[version] = centred(version) @ basis.T
-    values, vectors = _eigen(sum(to_scores[v].T @ moment @ to_scores[v] for v, moment in moments.items()))
+    values, vectors = _eigen(
+        np.sum([to_scores[v].T @ moment @ to_scores[v] for v, moment in moments.items()], 0)
+    )
     shares = values / (scatter + noises @ weights**2 or 1)
     count = max(stored.rank, np.count_nonzero(shares > _MINOR))
     patterns = vectors[:count] @ basis
     signs = np.sign(np.take_along_axis(patterns, np.abs(patterns).argmax(axis=1, keepdims=True), axis=1))
     seen = np.where(counts > 0, 1, np.nan)
-    return mean * seen, signs * patterns * seen, shares[:count], to_scores @ (signs * vectors[:count]).T
-
-
-def _scores(codes: np.ndarray, versions: np.ndarray, to_scores: np.ndarray) -> np.ndarray:
-    scores = np.empty((*versions.shape, to_scores.shape[2]))
-    for version in np.unique(versions).tolist():
-        scores[versions == version] = (
-            codes[versions == version] @ to_scores[version, :-1] + to_scores[version, -1]
-        )
-    return scores
+    patterns, to_scores = signs * patterns * seen, to_scores @ (signs * vectors[:count]).T
+    return Modes((mean * seen).reshape(shape), patterns.reshape(-1, *shape), shares[:count], to_scores)
 
 
 def _flat_weights(weights: Any, like: xr.DataArray) -> np.ndarray:
@@ -115,24 +127,23 @@ def modes(stored: Stored, result: xr.Dataset, weights: Any = None) -> xr.Dataset
     if not stored.n_samples:
         raise OrmfError(f"{stored.name} has no encoded samples yet; run its job again until it ends.")
     like = result["dictionary_history"].isel(version=0, atom=0, drop=True)
-    flat = _flat_weights(1.0 if weights is None else weights, like)
-    mean, patterns, shares, to_scores = _decompose(stored, flat)
+    found = find_modes(stored, None if weights is None else _flat_weights(weights, like))
     scores = xr.apply_ufunc(
-        lambda codes, versions: _scores(codes, versions, to_scores),
+        found.scores,
         result["codes"],
         result["dictionary_version"],
         input_core_dims=[["atom"], []],
         output_core_dims=[["mode"]],
         dask="parallelized",
         output_dtypes=[float],
-        dask_gufunc_kwargs={"output_sizes": {"mode": len(shares)}, "allow_rechunk": True},
+        dask_gufunc_kwargs={"output_sizes": {"mode": len(found.shares)}, "allow_rechunk": True},
         keep_attrs=False,
     )
     units = {"units": stored.units} if stored.units else {}
     variables = {
-        "mean": (like.dims, mean.reshape(like.shape), units),
-        "patterns": (("mode", *like.dims), patterns.reshape(len(shares), *like.shape)),
+        "mean": (like.dims, found.mean, units),
+        "patterns": (("mode", *like.dims), found.patterns),
         "scores": scores.assign_attrs(units),
-        "explained_variance_ratio": ("mode", shares),
+        "explained_variance_ratio": ("mode", found.shares),
     }
-    return xr.Dataset(variables, {**like.coords, "mode": np.arange(1, len(shares) + 1)})
+    return xr.Dataset(variables, {**like.coords, "mode": np.arange(1, len(found.shares) + 1)})

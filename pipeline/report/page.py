@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import math
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
@@ -13,18 +14,26 @@ import numpy as np
 from ormf.errors import OrmfError
 from ormf.pipeline import events
 from ormf.pipeline.events import Outcome
-from ormf.pipeline.output_files import Location, checked_output, replacing
-from ormf.pipeline.report import charts, footage, pictures, series, summary
+from ormf.pipeline.exports.frames import Frames
+from ormf.pipeline.output_files import Location, checked_output
+from ormf.pipeline.report import activity, charts, footage, pictures, series, summary
+from ormf.pipeline.report.modes import Modes, find_modes
 from ormf.pipeline.report.options import ReportOptions
 from ormf.pipeline.report.stored import Stored, as_labels
 from ormf.pipeline.report.style import Chart
+from ormf.pipeline.report.summary import percent
 from ormf.pipeline.report.templates import render
-from ormf.pipeline.report.views import View
+from ormf.pipeline.report.views import Split, View
+from ormf.pipeline.store.atomic import replacing
 from ormf.pipeline.store.verification import input_of
 
 _MARK = b'<meta name="generator" content="ormf report">'
 _MOST_UNUSUAL = 50
-_EVENT_FRAMES, _EVENT_ROWS = 30_000, 25
+_EVENT_ROWS = 24
+_UNLISTED = ("last_clock", "last_clip", "first_clip_frame", "last_clip_frame")
+_NAMED_FEATURES, _FAR = 5, 3.0  # noise levels
+_TOP_FEATURES, _LISTED_ATOMS = 12, 100
+_MODE_VALUES, _MODE_READS = 2**24, 2**27  # of one version; and of all versions, or of all codes
 _FEW_MINIBATCHES = 2
 # Text stays text, in the reader's fonts; and the same result gives the same page.
 _STYLE = ["default", {"svg.fonttype": "none", "svg.hashsalt": "ormf"}]
@@ -44,6 +53,8 @@ class Section:
     words: str = ""
     table: list[list[str]] = field(default_factory=list)
     """Its first row is the header."""
+    is_prose: bool = False
+    """Whether the table's cells are words, which wrap."""
 
 
 def _plate(chart: Chart, heading: str = "") -> Plate:
@@ -55,6 +66,23 @@ def _plate(chart: Chart, heading: str = "") -> Plate:
     return Plate(f"data:image/{kind};base64,{base64.b64encode(data).decode()}", chart.caption, heading)
 
 
+def _features_behind(view: View, split: Split) -> str:
+    if view.stored.record.kind != "matrix" or split.misfit.ndim > 2:
+        return ""
+    sizes = np.abs(np.nan_to_num(split.misfit)).ravel()
+    worst = np.argsort(-sizes, kind="stable")[: min(_NAMED_FEATURES, np.count_nonzero(sizes > _FAR))]
+    if not len(worst):
+        return "No one feature is far from its expected value." * split.is_true_input
+    return (
+        "Furthest from the expected: "
+        + "; ".join(
+            f"{name} is {split.input.flat[at]:.5g}, not {split.low_rank.flat[at]:.5g} ({sizes[at]:,.0f} noise levels)"
+            for name, at in zip(view.names(worst), worst, strict=True)
+        )
+        + "."
+    )
+
+
 def _unusual(view: View, scores: series.Scores) -> Section:
     stored, plates, is_true = view.stored, {}, True
     with stored.input(is_hurried=True) as source:
@@ -63,7 +91,9 @@ def _unusual(view: View, scores: series.Scores) -> Section:
             is_true &= split.is_true_input
             number = scores.unusual.index((sample, score)) + 1
             heading = f"{number}. {stored.label(sample)} · score {score:.3g}"
-            plates[number] = _plate(pictures.draw_split(view, split), heading)
+            chart = pictures.draw_split(view, split)
+            chart.caption = _features_behind(view, split)
+            plates[number] = _plate(chart, heading)
     words = [
         "The input is gone, has changed or is slow to read again, so the low-rank part plus the outliers "
         "stands in for it. That lacks the noise." * (not is_true),
@@ -77,20 +107,65 @@ def _unusual(view: View, scores: series.Scores) -> Section:
 
 
 def _events(stored: Stored) -> Section:
-    first = max(stored.n_samples - _EVENT_FRAMES, 0)
-    columns = footage.event_table(stored, footage.tracks(stored, first))
-    count = len(columns["pixels"])
-    words = f"{count:,} in {f'the last {_EVENT_FRAMES:,} frames' if first else 'all'}. "
-    words += "An event is something that moved, with whatever it touched. Its box holds its whole path, "
+    first = activity.first_shown(stored)
+    tracks = list(footage.tracks(stored, first))
+    found = footage.event_table(stored, iter(tracks))
+    rows = np.sort(np.argsort(-found["pixels"], kind="stable")[:_EVENT_ROWS]).tolist()
+    words = f"{len(tracks):,} in {f'the last {stored.n_samples - first:,} frames' if first else 'all'}. "
+    words += "An event is one object, from when it appears until it is gone. Its box holds its whole path, "
     words += "and pixels are the most that it covered at once."
-    if count > _EVENT_ROWS or first:
-        words += f" The largest are listed here, and “ormf export {stored.name} events.csv” lists all."
-    rows = np.sort(np.argsort(-columns["pixels"], kind="stable")[:_EVENT_ROWS])
+    if len(tracks) > _EVENT_ROWS or first:
+        words += f" The largest are shown here, and “ormf export {stored.name} events.csv” lists all."
+    section = Section("Events", words=words)
+    with stored.input(is_hurried=True) as source:
+        frames = Frames(stored, source)
+        if tracks:
+            section.plates += [
+                _plate(activity.draw_timeline(stored, first, found), "Timeline"),
+                _plate(activity.draw_thumbnails(frames, {row + 1: tracks[row] for row in rows})),
+            ]
+        section.plates.append(_plate(activity.draw_activity(frames), "Where activity is"))
+    columns = {"event": found.pop("track")} | {
+        name: values.astype("M8[s]") if values.dtype.kind == "M" else values
+        for name, values in found.items()
+        if name not in _UNLISTED
+    }
     header = [
         f"{end} {stored.titled(rest)}".strip() for end, _, rest in (name.partition("_") for name in columns)
     ]
     cells = zip(*(as_labels(values[rows]) for values in columns.values()), strict=True)
-    return Section("Events", words=words, table=[header, *map(list, cells)] if count else [])
+    section.table = [header, *map(list, cells)] if tracks else []
+    return section
+
+
+def _modes(stored: Stored) -> Modes | None:
+    """Free atoms mean nothing one by one, so their principal components are shown, if that is quick."""
+    settings, size = stored.record.settings, stored.rank * math.prod(stored.features.values())
+    if stored.record.kind != "matrix" or any(settings.get(each) for each in ("nonneg", "sparsity", "tensor")):
+        return None
+    reads = max(size * stored.record.position.versions, stored.rank * stored.n_samples)
+    modes = find_modes(stored) if stored.n_samples and size <= _MODE_VALUES and reads <= _MODE_READS else None
+    return modes if modes and len(modes.shares) else None
+
+
+def _dictionary(view: View, usage: np.ndarray) -> Section:
+    record = view.stored.record
+    section = Section("The dictionary", [_plate(pictures.draw_atoms(view, usage))])
+    if record.position.versions > 1:
+        section.words = f"This is the latest of {record.position.versions:,} versions."
+    if record.kind == "image":
+        section.plates.append(_plate(charts.draw_usage(usage)))
+    if (
+        record.settings.get("nonneg")
+        and view.form == "bars"
+        and math.prod(view.stored.features.values()) > _TOP_FEATURES
+    ):
+        order = np.argsort(-usage, kind="stable")[:_LISTED_ATOMS].tolist()
+        section.table, section.is_prose = [["atom", "use", "largest features"]], True
+        for number, atom in zip(order, map(np.nan_to_num, view.atoms(order)), strict=True):
+            top = np.argsort(-atom, kind="stable")[: min(_TOP_FEATURES, np.count_nonzero(atom))]
+            section.table.append([str(number), percent(usage[number]), ", ".join(view.names(top))])
+    return section
 
 
 def _learning(stored: Stored) -> Section:
@@ -111,24 +186,24 @@ def _learning(stored: Stored) -> Section:
 
 
 def _sections(stored: Stored, unusual: int) -> list[Section]:
-    view, codes = View(stored), series.read_codes(stored)
-    atoms = Section("The dictionary", [_plate(pictures.draw_atoms(view, codes.usage))])
-    if stored.record.position.versions > 1:
-        atoms.words = f"This is the latest of {stored.record.position.versions:,} versions."
-    if stored.record.kind == "image":
-        atoms.plates.append(_plate(charts.draw_usage(codes.usage)))
-    sections = [atoms]
+    view, modes = View(stored), _modes(stored)
+    codes = series.read_codes(stored, modes)
+    sections = [
+        Section("The modes", [_plate(pictures.draw_modes(view, modes))])
+        if modes
+        else _dictionary(view, codes.usage)
+    ]
     events.progress("drawing", 1, 4, "parts")
     if stored.n_samples and not stored.is_drawn:
         scores = series.read_scores(stored, unusual)
         plates = [
             _plate(charts.draw_scores(stored, scores), "Outlier score"),
-            _plate(charts.draw_codes(stored, codes), "Codes"),
+            _plate(charts.draw_codes(stored, codes), "Scores of the modes" if modes else "Codes"),
         ]
         sections.append(Section("Frame by frame" if "mask" in stored else "Sample by sample", plates))
         events.progress("drawing", 2, 4, "parts")
         sections += [_unusual(view, scores)] if scores.unusual else []
-        sections += [_events(stored)] if "objects" in stored else []
+        sections[:0] = [_events(stored)] if "objects" in stored else []
     events.progress("drawing", 3, 4, "parts")
     sections.append(_learning(stored))
     events.progress("drawing", 4, 4, "parts")
@@ -151,7 +226,5 @@ def write_report(result: Location, output: Location, **options: Any) -> Outcome:
     headline = summary.headline(stored)
     with replacing(path) as file:
         file.write(render("page.html", sections=sections, **headline).encode(errors="replace"))
-    findings = headline["findings"]
-    facts = {each.topic: each.value for each in findings} | {"Report": path.as_uri()}
-    doubts = [f"{each.topic}: {each.value}. {each.words}" for each in findings if each.is_warning]
-    return Outcome(str(path), facts, notes=(*headline["warnings"], *doubts))
+    facts = {each.topic: each.value for each in headline["findings"]} | {"Report": path.as_uri()}
+    return Outcome(str(path), facts, notes=(*headline["warnings"], *summary.doubts(stored)))

@@ -7,26 +7,30 @@ from typing import Any
 
 import numpy as np
 from matplotlib.collections import LineCollection
+from matplotlib.ticker import MaxNLocator
 
 from ormf.errors import OrmfError
-from ormf.pipeline.output_files import Location, checked_output, replacing
+from ormf.pipeline.output_files import Location, checked_output
 from ormf.pipeline.report import style
+from ormf.pipeline.report.modes import Modes
 from ormf.pipeline.report.series import Envelope, read_scores
-from ormf.pipeline.report.stored import Stored, as_labels
-from ormf.pipeline.report.style import BLUE, RED, Chart, head, limits, percent, plain
+from ormf.pipeline.report.stored import Stored
+from ormf.pipeline.report.style import BLUE, RED, Chart, head, limits, plain
+from ormf.pipeline.report.summary import percent
 from ormf.pipeline.report.views import Split, View
+from ormf.pipeline.store.atomic import replacing
 
 _MOST_ATOMS = {"picture": 24, "map": 12, "motif": 25, "line": 12, "bars": 9}
-_MOST_PATCHES = 256
+_MOST_PATCHES, _MOST_MODES = 256, 8
 _ATOM_BARS, _SAMPLE_BARS = 12, 8
 _PANELS_MARK = "ormf panels"
-_ATOM_CAPTIONS = {
-    "picture": "Each atom is a picture, on a scale of its own.",
-    "map": "Each atom is a map, on a scale of its own. Grey marks where there is no data.",
+_CAPTIONS = {
+    "picture": "Each is a picture, on a scale of its own.",
+    "map": "Grey marks where there is no data.",
     "motif": "Each motif is a chain of nodes, set on a circle from the top clockwise. The darker a line, the "
     "more the motif joins those two nodes.",
-    "line": "Each atom is a curve over the features.",
-    "bars": "Each atom is a weight for each feature; the largest are shown.",
+    "line": "Each is a curve over the features.",
+    "bars": "Each is a weight for each feature; the largest are shown.",
 }
 
 
@@ -68,11 +72,13 @@ def _scale(view: View, values: Any) -> tuple[Any, float, float]:
     return scale_of(values, style.POSITIVE if view.form == "map" else style.GREY)
 
 
-def colour_bar(chart: Chart, image: Any, panels: Any, units: str = "") -> None:
-    bar = chart.colorbar(image, ax=panels, location="bottom", aspect=30 * np.size(panels), shrink=0.8)
+def colour_bar(chart: Chart, image: Any, panels: Any, units: str = "", shrink: float = 0.8) -> Any:
+    bar = chart.colorbar(image, ax=panels, location="bottom", aspect=30 * np.size(panels), shrink=shrink)
     bar.ax.tick_params(labelsize=8, labelcolor=style.MUTED, color=style.RULE)
     bar.ax.spines[:].set_visible(False)
     bar.set_label(plain(units), size=8, color=style.MUTED)
+    bar.locator = MaxNLocator(5)
+    return bar
 
 
 def _line(panel: Any, view: View, values: np.ndarray, colour: str) -> None:
@@ -86,10 +92,8 @@ def _line(panel: Any, view: View, values: np.ndarray, colour: str) -> None:
 
 
 def _bars(panel: Any, view: View, values: np.ndarray, chosen: np.ndarray, colour: Any) -> None:
-    ticks, dim = view.ticks[0], view.dims[0]
-    names = [f"{dim} {each}" for each in chosen] if ticks is None else as_labels(ticks[chosen])
     panel.barh(range(len(chosen)), np.nan_to_num(values[chosen]), color=colour, height=0.7)
-    panel.set_yticks(range(len(chosen)), [plain(name, 24) for name in names])
+    panel.set_yticks(range(len(chosen)), [plain(name, 24) for name in view.names(chosen)])
     panel.set_ylim(len(chosen) - 0.5, -0.5)
     panel.tick_params(axis="y", length=0, labelcolor=style.INK)
     panel.axvline(0, color=style.RULE, linewidth=0.8)
@@ -141,43 +145,56 @@ def _patch_sheet(view: View, order: list[int]) -> Chart:
     return chart
 
 
+def _draw_patterns(view: View, patterns: dict[str, np.ndarray], words: str) -> Chart:
+    first, is_map = next(iter(patterns.values())), view.form == "map"
+    columns = {"picture": 4, "motif": 5}.get(view.form, 3)
+    columns = 2 if len(patterns) in (1, 2, 4) and view.form != "motif" else columns
+    rows = math.ceil(len(patterns) / columns)
+    chart = Chart(rows * (min(style.WIDTH / columns, 4) * _aspect(view, first) + 0.25 + 0.6 * is_map) + 0.4)
+    chart.is_dense = view.form in ("picture", "motif")
+    panels = chart.grid(rows, columns, sharey=is_map)
+    _name_axes(panels, view)
+    for panel in panels.flat[len(patterns) :]:
+        panel.remove()
+    for panel, (title, values) in zip(panels.flat, patterns.items(), strict=False):
+        head(panel, title)
+        if view.form == "motif":
+            _motif(panel, values)
+        elif view.form == "line":
+            _line(panel, view, values, BLUE)
+        elif view.form == "bars":
+            chosen = _largest(np.abs(values), _ATOM_BARS)
+            _bars(panel, view, values, chosen, [BLUE if weight < 0 else RED for weight in values[chosen]])
+        else:
+            image = _plane(panel, view, values, *_scale(view, values))
+            if is_map:
+                colour_bar(chart, image, panel, view.stored.units * (title == "Mean"))
+    is_signed = first.ndim == 2 and any(-low == high for _, low, high in map(scale_of, patterns.values()))
+    colours = "Red is above 0 and blue below." * (is_signed and view.form == "picture")
+    chart.caption = " ".join(filter(None, [words, _CAPTIONS[view.form], colours, view.left_out]))
+    return chart
+
+
 def draw_atoms(view: View, usage: np.ndarray) -> Chart:
     stored, order = view.stored, np.argsort(-usage, kind="stable").tolist()
     if stored.record.kind == "image":
         return _patch_sheet(view, order[:_MOST_PATCHES])
-    order = order[: _MOST_ATOMS[view.form]]
-    atoms = view.atoms(order)
-    columns = {"picture": 4, "motif": 5}.get(view.form, 3)
-    columns = 2 if len(order) in (1, 2, 4) and view.form != "motif" else columns
-    rows = math.ceil(len(order) / columns)
-    chart = Chart(rows * (min(style.WIDTH / columns, 4) * _aspect(view, atoms[0]) + 0.25) + 0.4)
-    chart.is_dense = view.form in ("picture", "motif")
-    panels = chart.grid(rows, columns, sharex=view.form == "map", sharey=view.form == "map")
-    _name_axes(panels, view)
-    for panel in panels.flat[len(order) :]:
-        panel.remove()
-    for place, (panel, number, atom) in enumerate(zip(panels.flat, order, atoms, strict=False)):
-        head(panel, f"{'Motif' if view.form == 'motif' else 'Atom'} {number} · {percent(usage[number])}")
-        if view.form == "motif":
-            _motif(panel, atom)
-        elif view.form == "line":
-            _line(panel, view, atom, BLUE)
-        elif view.form == "bars":
-            chosen = _largest(np.abs(atom), _ATOM_BARS)
-            _bars(panel, view, atom, chosen, [BLUE if weight < 0 else RED for weight in atom[chosen]])
-        else:
-            _plane(panel, view, atom, *_scale(view, atom))
-            panel.tick_params(labelbottom=place + columns >= len(order))
-    is_signed = atoms[0].ndim == 2 and any(-low == high for _, low, high in map(scale_of, atoms))
-    sentences = [
-        _ATOM_CAPTIONS[view.form],
-        "Red is above 0 and blue below." * (is_signed and view.form != "motif"),
-        "Above each is how much it is used: its share of the sum of squared codes.",
-        f"These are the {len(order)} most used of {stored.rank}." * (len(order) < stored.rank),
-        view.left_out,
-    ]
-    chart.caption = " ".join(filter(None, sentences))
-    return chart
+    order, noun = order[: _MOST_ATOMS[view.form]], "Motif" if view.form == "motif" else "Atom"
+    titles = [f"{noun} {number} · {percent(usage[number])}" for number in order]
+    words = "Above each atom is how much it is used: its share of the sum of squared codes."
+    words += f" These are the {len(order)} most used of {stored.rank}." * (len(order) < stored.rank)
+    return _draw_patterns(view, dict(zip(titles, view.atoms(order), strict=True)), words)
+
+
+def draw_modes(view: View, modes: Modes) -> Chart:
+    count = min(len(modes.shares), _MOST_MODES)
+    patterns = {
+        f"Mode {each + 1} · {percent(modes.shares[each])}": modes.patterns[each] for each in range(count)
+    }
+    words = "The principal components of the low-rank part, each with its share of the variance."
+    words += f" These are the first {count} of {len(modes.shares)}." * (count < len(modes.shares))
+    shown = {title: view.shown(values) for title, values in ({"Mean": modes.mean} | patterns).items()}
+    return _draw_patterns(view, shown, words)
 
 
 def _split_planes(chart: Chart, panels: np.ndarray, view: View, split: Split) -> None:
@@ -217,12 +234,11 @@ def draw_split(view: View, split: Split) -> Chart:
         _split_planes(chart, panels[0], view, split)
         return chart
     panels[0, 1].sharex(panels[0, 0]) if view.form == "bars" else panels[0, 1].sharey(panels[0, 0])
-    misfit = np.where(split.outliers != 0, np.abs(split.outliers), 0) + np.abs(split.input - split.low_rank)
     for panel, values, colour in zip(panels[0], parts, (style.MUTED, BLUE, RED), strict=True):
         if view.form == "line":
             _line(panel, view, values, colour)
         else:
-            _bars(panel, view, values, _largest(misfit, _SAMPLE_BARS), colour)
+            _bars(panel, view, values, _largest(np.abs(split.misfit), _SAMPLE_BARS), colour)
     if view.stored.units:
         (panels[0, 0].set_ylabel if view.form == "line" else panels[0, 0].set_xlabel)(
             plain(view.stored.units)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from ormf.pipeline.engine.figures import drift
 from ormf.pipeline.engine.overlap import batches
+from ormf.pipeline.report.modes import Modes
 from ormf.pipeline.report.stored import Stored
 
 BINS = 1000
@@ -78,21 +80,33 @@ def read_scores(stored: Stored, count: int) -> Scores:
 
 @dataclass(frozen=True)
 class Codes:
+    """The codes of the atoms, or the scores of the modes."""
+
+    read: Callable[[slice], np.ndarray]
     envelope: Envelope
     usage: np.ndarray
-    """Each atom's share of the sum of squared codes. Stored atoms have unit length."""
+    """Each atom's share of the sum of squared codes, or each mode's of the variance."""
     is_partial: bool
     """Whether only evenly spaced stretches were read."""
+    are_modes: bool
+
+    def name(self, column: int) -> str:
+        return f"Mode {column + 1}" if self.are_modes else f"Atom {column}"
 
 
-def read_codes(stored: Stored) -> Codes:
-    envelope, array, blocks = Envelope(stored.n_samples, stored.rank), stored["codes"], stored.blocks("codes")
-    squares = np.zeros(stored.rank)
+def read_codes(stored: Stored, modes: Modes | None = None) -> Codes:
+    def read(lines: slice) -> np.ndarray:
+        codes = np.asarray(stored["codes"][lines])
+        return modes.scores(codes, stored["dictionary_version"][lines]) if modes else codes
+
+    width, blocks = len(modes.shares) if modes else stored.rank, stored.blocks("codes")
+    envelope, squares = Envelope(stored.n_samples, width), np.zeros(width)
     for number in spread(len(blocks), _MOST_CODE_BLOCKS):
-        codes = array[blocks[number]].reshape(-1, stored.rank)
+        codes = read(blocks[number]).reshape(-1, width)
         envelope.add(blocks[number].start * stored.line, codes)
         squares += np.nansum(np.square(codes, dtype=np.float64), axis=0)
-    return Codes(envelope, squares / (squares.sum() or 1), len(blocks) > _MOST_CODE_BLOCKS)
+    usage = modes.shares if modes else squares / (squares.sum() or 1)
+    return Codes(read, envelope, usage, len(blocks) > _MOST_CODE_BLOCKS, modes is not None)
 
 
 def read_curves(stored: Stored) -> dict[str, Envelope]:

@@ -132,19 +132,20 @@ class Stored(Commit):
         return ", ".join(words)
 
     @contextmanager
-    def input(self, is_hurried: bool = False) -> Iterator[Source | None]:
+    def input(self, is_hurried: bool = False, is_whole: bool = False) -> Iterator[Source | None]:
         """The input, unless it is gone, has changed, or cannot be read a sample at a time.
 
         A video file is decoded to its end before any one frame is found, so a hurried reader skips long ones.
+        One that reads the whole input can follow its chunks, whatever they are.
         """
         with ExitStack() as stack:
             try:
-                source = self._open_input(stack, is_hurried)
+                source = self._open_input(stack, is_hurried, is_whole)
             except (OrmfError, OSError):
                 source = None
             yield source
 
-    def _open_input(self, stack: ExitStack, is_hurried: bool) -> Source | None:
+    def _open_input(self, stack: ExitStack, is_hurried: bool, is_whole: bool) -> Source | None:
         record, location = self.record, input_of(self.record)
         if location is None:
             return None
@@ -155,11 +156,16 @@ class Stored(Commit):
         source = stack.enter_context(
             open_source(location, var=known["variable"], sample_dims=known["sample_dim"], known_parts=parts)
         )
-        if source.needs_restaging:
+        if source.needs_restaging and not is_whole:
             return None
         touched = np.array(continuity.check_input(record, parts, source, self.place.label), int)
         touched = touched[touched < self.n_samples][:_TOUCHED_CHECKED]
         return None if mismatched_samples(self.place, record, source, touched) else source
+
+
+def holds(source: Source | None, start: int, stop: int) -> bool:
+    """Whether what `Stored.input` gave still has these samples."""
+    return source is not None
 
 
 def as_labels(values: np.ndarray) -> list[str]:

@@ -27,15 +27,6 @@ def plain(text: str, most: int = 40) -> str:
     return (text if len(text) <= most else f"{text[: most - 1]}…").replace("$", r"\$")
 
 
-def percent(share: float) -> str:
-    """Two or three digits, and never 0% or 100% for what is only close."""
-    for digits in range(1, 5):
-        text = f"{share:.{digits}%}"
-        if share in (0, 1) or min(abs(share), abs(1 - share)) >= 10.0 ** (-digits - 1):
-            return text.replace(".0%", "%")
-    return "<0.001%" if share < 0.5 else ">99.999%"
-
-
 def limits(values: Any, tail: float = 0.5) -> tuple[float, float]:
     """A range that leaves out `tail` percent of the values at each end, unless that is all that varies."""
     values = np.asarray(values)

@@ -9,13 +9,13 @@ import numpy as np
 
 from ormf.pipeline.engine.figures import explained, outlier_share
 from ormf.pipeline.report.stored import Stored
-from ormf.pipeline.report.style import percent
 from ormf.video.settings import DEFAULT_RANK
 
 _SETTLED = 0.02  # the drift from which a run raises an alert
 _LAST_MINIBATCHES = 64
 _WORSE = 1.5
 _STRONG = 3.0  # times the strength that noise alone reaches
+_MOST_ALERTS = 6
 _MANY_OUTLIERS = 0.25
 
 
@@ -25,6 +25,15 @@ class Finding:
     value: str
     words: str
     is_warning: bool = False
+
+
+def percent(share: float) -> str:
+    """Two or three digits, and never 0% or 100% for what is only close."""
+    for digits in range(1, 5):
+        text = f"{share:.{digits}%}"
+        if share in (0, 1) or min(abs(share), abs(1 - share)) >= 10.0 ** (-digits - 1):
+            return text.replace(".0%", "%")
+    return "<0.001%" if share < 0.5 else ">99.999%"
 
 
 def _explained(stored: Stored) -> Finding:
@@ -104,14 +113,29 @@ def unfinished(stored: Stored) -> list[str]:
     return [words] * (position.encoded < position.target or position.reencoded is not None)
 
 
+def findings(stored: Stored) -> list[Finding]:
+    first = _foreground if stored.record.kind == "video" else _explained
+    return [each(stored) for each in (first, _outliers, _learning, _rank)]
+
+
+def doubts(stored: Stored) -> list[str]:
+    """What the report marks in amber, for the command line."""
+    return [
+        f"{each.topic}: {each.value}{'.' * each.words[0].isupper()} {each.words.removesuffix('.')}"
+        for each in findings(stored)
+        if each.is_warning
+    ]
+
+
 def headline(stored: Stored) -> dict[str, Any]:
     """What summary.html shows."""
-    first = _foreground if stored.record.kind == "video" else _explained
     alerts = [f"In the last run, {alert}." for run in stored.record.runs[-1:] for alert in run["alerts"]]
+    if len(alerts) > _MOST_ALERTS:
+        alerts[_MOST_ALERTS - 1 :] = [f"The last run raised {len(alerts):,} alerts in all."]
     return {
         "name": stored.name,
         "subject": _subject(stored),
-        "findings": [each(stored) for each in (first, _outliers, _learning, _rank)],
+        "findings": findings(stored),
         "warnings": unfinished(stored) + alerts,
     }
 

@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from ormf.errors import OrmfError
-from ormf.pipeline.report.stored import Stored
+from ormf.pipeline.report.stored import Stored, as_labels
 from ormf.pipeline.sources import Source
 from ormf.pipeline.store.commit import rebuild
 
@@ -31,6 +31,8 @@ class Split:
     input: np.ndarray
     low_rank: np.ndarray
     outliers: np.ndarray
+    misfit: np.ndarray
+    """The input less the low-rank part, in noise levels where those are stored."""
     is_true_input: bool
     """Otherwise `input` is the low-rank part plus the outliers."""
 
@@ -97,6 +99,23 @@ class View:
         values = np.moveaxis(values, kept, range(len(kept)))
         return values.reshape(values.shape[: len(kept)]).astype(np.float32)
 
+    def shown(self, values: np.ndarray) -> np.ndarray:
+        """The part of a whole sample that is in view."""
+        return self._arranged(values[self._selection])
+
+    def names(self, places: np.ndarray) -> list[str]:
+        """Of some features, by their flat places among those in view."""
+        lengths = [len(range(*self._stepped(dim).indices(self.stored.features[dim]))) for dim in self.dims]
+        parts = []
+        for dim, ticks, steps in zip(self.dims, self.ticks, np.unravel_index(places, lengths), strict=True):
+            labels = as_labels(steps * self.step if ticks is None else ticks[steps])
+            parts.append(
+                labels
+                if ticks is not None and ticks.dtype == object
+                else [f"{dim} {each}" for each in labels]
+            )
+        return [", ".join(each) for each in zip(*parts, strict=True)]
+
     def atoms(self, numbers: list[int]) -> list[np.ndarray]:
         version, history = self.stored.record.position.versions - 1, self.stored["dictionary_history"]
         atoms = history.oindex[(version, np.array(numbers), *self._selection)]
@@ -104,12 +123,22 @@ class View:
 
     def split(self, sample: int, source: Source | None) -> Split:
         stored, index = self.stored, self.stored.index(sample)
-        version, codes = int(stored["dictionary_version"][index]), stored["codes"][index]
-        low_rank = rebuild(codes[None], np.array([version]), stored["dictionary_history"], self._selection)
+        version = int(stored["dictionary_version"][index])
+        if "transform" in stored:
+            low_rank = stored.low_rank(slice(sample, sample + 1), self._selection)
+        else:  # a line may hold many samples
+            codes, history = stored["codes"][index][None], stored["dictionary_history"]
+            low_rank = rebuild(codes, np.array([version]), history, self._selection)
         low_rank = self._arranged(stored.where_observed(low_rank[0], version, self._selection))
+        true = self._read_input(sample, source) if source else None
+        if "outliers" not in stored:  # only the masks were kept
+            shown, mask = low_rank if true is None else true, stored["mask"][(sample, *self._selection[:2])]
+            outliers = np.where(
+                mask.reshape(mask.shape + (1,) * (shown.ndim - 2)), 1 if true is None else shown - low_rank, 0
+            )
+            return Split(shown, low_rank, outliers, shown - low_rank, true is not None)
         outliers = self._arranged(np.asarray(stored["outliers"][(*index, *self.window.values())]))
         thinned = outliers[(slice(None, None, self.step),) * len(self.dims)]
-        true = self._read_input(sample, source) if source else None
         if true is not None and stored.record.kind == "matrix":
             # An edit to a large input can miss the blocks that its digests cover.
             is_kept = np.abs(true - low_rank - thinned) <= 1e-3 * (np.abs(low_rank) + np.abs(thinned))
@@ -117,7 +146,13 @@ class View:
         shown = low_rank + thinned if true is None else true
         for axis in range(len(self.dims) if self.step > 1 else 0):
             outliers = _largest(outliers, axis, self.step)
-        return Split(shown, low_rank, np.where(np.isnan(low_rank), np.nan, outliers), true is not None)
+        misfit = shown - low_rank
+        if "noise_history" in stored:
+            noise = self._arranged(np.asarray(stored["noise_history"][(version, *self._selection)]))
+            misfit /= np.where(noise > 0, noise, np.nan)
+        return Split(
+            shown, low_rank, np.where(np.isnan(low_rank), np.nan, outliers), misfit, true is not None
+        )
 
     def _read_input(self, sample: int, source: Source) -> np.ndarray | None:
         first, inner = self._selection[0], list(self.stored.features.values())[1:]

@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score
 from ormf.errors import OrmfError
 from ormf.pipeline import events, factorize, verify
 from ormf.pipeline.networks import learn, reconstruct, score
-from ormf.pipeline.output_files import replacing
+from ormf.pipeline.store.atomic import replacing
 
 SMALL = {"motif_size": 9, "rank": 9}
 ODD_LABELS = ["=SUM(A1)", "-3", "007", "Lee, Ann", 'say "hi"', "NA", "Zoë\r=1"]

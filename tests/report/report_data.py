@@ -2,6 +2,7 @@ import base64
 import re
 from xml.etree import ElementTree
 
+import av
 import numpy as np
 
 HOSTILE = [
@@ -23,6 +24,14 @@ def moving_square():
         masks[20 + step, 18:32, 4 + 2 * step : 18 + 2 * step] = True
     frames[masks] = 240, 30, 30
     return frames.round().astype(np.uint8), masks
+
+
+def play(path):
+    with av.open(path) as movie:
+        codec, frames = movie.streams.video[0].codec_context, list(movie.decode(video=0))
+        assert (codec.name, codec.pix_fmt) == ("h264", "yuv420p")
+        pixels = np.array([frame.to_ndarray(format="rgb24") for frame in frames], float)
+        return pixels, [frame.time for frame in frames], movie.duration / av.time_base
 
 
 def drawn_words(page):

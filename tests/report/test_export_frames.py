@@ -1,21 +1,12 @@
-import av
 import numpy as np
 import pytest
 from PIL import Image
-from report.report_data import CLIP_TIMES
+from report.report_data import CLIP_TIMES, play
 
 from ormf.errors import OrmfError
 from ormf.pipeline import events, factorize, open_result
 from ormf.pipeline.exports.export import export
 from ormf.pipeline.report import stored
-
-
-def play(path):
-    with av.open(path) as movie:
-        codec, frames = movie.streams.video[0].codec_context, list(movie.decode(video=0))
-        assert (codec.name, codec.pix_fmt) == ("h264", "yuv420p")
-        pixels = np.array([frame.to_ndarray(format="rgb24") for frame in frames], float)
-        return pixels, [frame.time for frame in frames], movie.duration / av.time_base
 
 
 @pytest.mark.parametrize("what", ["foreground", "background", "mask", "side-by-side"])

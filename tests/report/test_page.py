@@ -6,15 +6,18 @@ import shutil
 import subprocess
 
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 from report.report_data import HOSTILE, drawn_words
 
 from ormf.errors import OrmfError
-from ormf.pipeline import apply, denoise, factorize
+from ormf.pipeline import apply, denoise, factorize, open_result
 from ormf.pipeline.jobs.networks.jobs import learn
 from ormf.pipeline.report.page import write_report
 from ormf.pipeline.report.pictures import save_panels
+from ormf.pipeline.report.summary import percent
+from ormf.pipeline.store.places import RECORD
 
 
 def report(result, folder, unusual=1):
@@ -65,8 +68,43 @@ def test_a_browser_draws_every_picture_and_runs_no_label(table_page, tmp_path):
 
 def test_a_field_is_drawn_as_maps(field, tmp_path):
     page = report(field[1], tmp_path)
-    assert "1. time 2020-02-10" in page
+    assert "1. time 2020-02-10" in page and "expected: lat 15, lon 117.5 is" in page
+    share = float(open_result(field[1]).modes()["explained_variance_ratio"][0])
+    assert {"Mean", f"Mode 1 · {percent(share)}"} <= set(drawn_words(page))
     assert {"lat (degrees north)", "lon (degrees east)", "K"} <= set(drawn_words(page))
+
+
+def test_the_features_behind_a_sample_are_named(table_page, table):
+    value = f"{table[0].iloc[123, 0]:.5g}"
+    assert f"expected: {HOSTILE[0]} is {value}, not " in html.unescape(table_page.read_text("utf-8"))
+
+
+def test_only_samples_in_sequence_are_joined_by_a_line(table, field):
+    for path, style in (table[1], "None"), (field[1], "-"):
+        result = open_result(path)
+        assert {
+            chart.axes[0].lines[0].get_linestyle() for chart in (result.plot_scores(), result.plot_codes())
+        } == {style}
+
+
+def test_a_scenes_scores_are_a_map(tmp_path):
+    values = low_rank(np.random.default_rng(0), 300).reshape(15, 20, 16)
+    factorize(values, tmp_path / "out.zarr", sample_dim=("0", "1"))
+    result = open_result(tmp_path / "out.zarr")
+    (image,) = result.plot_scores().axes[0].images
+    np.testing.assert_array_equal(image.get_array(), result["outlier_score"])
+
+
+def test_topics_are_listed_by_their_words(tmp_path):
+    rng, words = (
+        np.random.default_rng(0),
+        [f"{topic}{each}" for topic in ("sea", "sky") for each in range(20)],
+    )
+    topics = np.kron(np.eye(2), 0.8 ** np.arange(20))
+    values = (rng.exponential(size=(300, 2)) * (rng.random((300, 2)) < 0.6)) @ topics
+    factorize(pd.DataFrame(values, columns=words), tmp_path / "out.zarr", nonneg=True, rank=2)
+    page = report(tmp_path / "out.zarr", tmp_path)
+    assert "<td>sea0, sea1, sea2, " in page and "<td>sky0, sky1, sky2, " in page
 
 
 def test_a_video_lists_its_events(clip, tmp_path):
@@ -125,11 +163,12 @@ def test_odd_shapes(tmp_path, shape, options, words):
 
 def test_a_result_that_is_not_encoded_yet_says_so(field, tmp_path):
     shutil.copytree(field[1], tmp_path / "out.zarr")
-    root = json.loads((tmp_path / "out.zarr/zarr.json").read_text())
+    root = json.loads((tmp_path / "out.zarr" / RECORD).read_text())
     root["attributes"]["position"]["encoded"], root["attributes"]["totals"] = 0, {}
+    root["attributes"]["order"] = []
     for array in root["consolidated_metadata"]["metadata"].values():
         array["shape"][0] *= array["dimension_names"][0] != "time"
-    (tmp_path / "out.zarr/zarr.json").write_text(json.dumps(root))
+    (tmp_path / "out.zarr" / RECORD).write_text(json.dumps(root))
     assert "unfinished, at 0 of 80 samples" in report(tmp_path / "out.zarr", tmp_path)
 
 

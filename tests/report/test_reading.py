@@ -7,7 +7,7 @@ from ormf.pipeline import factorize
 from ormf.pipeline.report import series, stored, views
 from ormf.pipeline.report.series import BINS, Envelope
 from ormf.pipeline.report.stored import Stored
-from ormf.pipeline.report.style import percent
+from ormf.pipeline.report.summary import percent
 from ormf.pipeline.report.views import View
 
 

@@ -65,6 +65,15 @@ def test_an_object_keeps_its_track_behind_a_post(post):
     assert list(link_events([objects_of(masks)])) == [Event(0, 89, 5, 0, 15, 198, 200)]
 
 
+def test_objects_that_come_into_view_together_get_a_track_each():
+    masks = np.zeros((60, 20, 200), bool)
+    for time, mask in enumerate(masks):
+        mask[5:15, 2 * time : 30 + 2 * time] = mask[5:15, 30 + 2 * time + 2 * (time > 10) : 60 + 2 * time] = (
+            True
+        )
+    assert [event.end for event in link_events([objects_of(masks)])] == [59, 59]
+
+
 def test_a_small_fast_object_is_one_event():
     objects = np.array([[[9, 10 * time, 11, 10 * time + 3, 6]] for time in range(30)])
     assert list(link_events([objects])) == [Event(0, 29, 9, 0, 11, 293, 6)]

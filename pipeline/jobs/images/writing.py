@@ -13,8 +13,8 @@ import numpy as np
 from PIL import Image, PngImagePlugin
 
 from ormf.errors import OrmfError
-from ormf.pipeline.output_files import replacing
 from ormf.pipeline.sources.extras import require
+from ormf.pipeline.store.atomic import replacing
 
 RESTORED = "ormf restored image"
 OUTLIERS = "ormf outlier image"

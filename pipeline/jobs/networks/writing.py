@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ormf.pipeline.output_files import replacing
 from ormf.pipeline.spreadsheet import as_text
+from ormf.pipeline.store.atomic import replacing
 
 _ROWS = 1 << 14
 
