@@ -268,3 +268,9 @@ def test_an_unchanged_table_is_not_parsed_again(tmp_path, monkeypatch):
     monkeypatch.delattr(table.TextTable, "_scan")
     source = check(tmp_path / "x.csv", X, known_parts=[Part(*each) for each in json.loads(kept)])
     np.testing.assert_array_equal(source.found_coords["time"], TIMES)
+
+
+def test_a_table_of_thousands_of_columns(tmp_path):
+    wide = np.tile(X[:5], 800)
+    pd.DataFrame(wide, [f"a, {n}" for n in range(5)]).add_prefix("gene").to_csv(tmp_path / "x.csv")
+    assert check(tmp_path / "x.csv", wide).found_coords["sample"][4] == "a, 4"

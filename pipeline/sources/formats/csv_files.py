@@ -14,12 +14,12 @@ from ormf.pipeline.sources.files import File
 from ormf.pipeline.sources.tables import table_source
 from ormf.pipeline.sources.text.blocks import TextFile
 from ormf.pipeline.sources.text.numbers import kind
-from ormf.pipeline.sources.text.table import TextTable
+from ormf.pipeline.sources.text.spill import Spill
+from ormf.pipeline.sources.text.table import Index, TextTable
 from ormf.pipeline.sources.views import View
 
-_CELL_BYTES = (
-    64  # as Arrow's tokens, as text and as numbers, in the block being parsed and the two that are kept
-)
+_LIBRARY_BYTES = 32 << 20  # Arrow
+_CELL_BYTES = 160  # as a Python string, as Arrow's, and as numbers
 _BLOCK_COPIES = 8
 
 
@@ -28,20 +28,24 @@ def open_file(file: File, request: Request, resources: ExitStack) -> ArraySource
 
 
 def open_text(text: TextFile, file: File, request: Request, resources: ExitStack) -> ArraySource:
-    table = TextTable(text, request.known and request.known.memo)
+    memo = request.known and request.known.memo
+    key = file.path, file.n_bytes, file.modified_ns
+    layout, index = request.indexes.get(key, (None, memo and Index.from_json(memo)))
+    table = TextTable(text, Spill(resources), layout, index)
+    # The files of a folder are opened for each pass. They share a layout, which is kept once.
+    request.indexes[key] = request.indexes.setdefault(repr(table.layout), table.layout), table.index
     layout, count = table.layout, table.n_rows
     shape = count, len(layout.features)
-    values = Field(
-        View(shape, np.float64, table.values), chunks=(table.block_cells // layout.width, shape[1])
-    )
-    values.held_bytes = table.block_cells * _CELL_BYTES + _BLOCK_COPIES * table.block_bytes
+    values = Field(View(shape, np.float64, table.values), chunks=(table.block_rows, shape[1]))
+    values.held_bytes = _LIBRARY_BYTES + table.block_rows * layout.width * _CELL_BYTES
+    values.held_bytes += _BLOCK_COPIES * table.block_bytes
     labels = [
         (column.name, View((count,), table.dtypes[number], partial(table.labels, number)))
         for number, column in enumerate(table.index.labels)
     ]
     names = np.array([layout.header[at] for at in layout.features], dtype=str) if layout.header else None
     source = table_source(values, names, labels, file.label, request, resources)
-    source.notes, source.alerts = (*source.notes, *table.notes), tuple(table.alerts)
+    source.notes, source.alerts = (*source.notes, *table.index.notes), tuple(table.index.alerts)
     if layout.header is None and layout.labels:
         source.notes += (f"{file.label} seems to have no header, so its first row is a sample",)
     elif names is not None and all(kind(name) == "number" for name in names):

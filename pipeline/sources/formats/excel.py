@@ -32,13 +32,14 @@ def open_file(file: File, request: Request, resources: ExitStack) -> ArraySource
         if sheet.typ == calamine.SheetTypeEnum.WorkSheet
         if sheet.visible == calamine.SheetVisibleEnum.Visible or request.var
     ]
-    shapes, likely = {}, {}
-    for name in [request.var] if request.var in shown else shown:
+    shapes: dict[str, tuple[int, int]] = {}
+    likely = []
+    for name in [name for name in shown if name == request.var] or shown:
         sheet = book.get_sheet_by_name(name)
         shapes[name] = sheet.height, sheet.width
         rows = islice(sheet.iter_rows(), _ROWS_AT_ONCE) if sheet.height else ()
         if sum(sum(type(cell) in (int, float) for cell in row) > 1 for row in rows) > 1:
-            likely[name] = None
+            likely.append(name)
     filled = [name for name, shape in shapes.items() if min(shape) > 1]
     chosen = choose_one(shapes, likely or filled, request.var, file.label)
     sheet = sheet if chosen == name else book.get_sheet_by_name(chosen)

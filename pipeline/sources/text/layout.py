@@ -35,8 +35,6 @@ class TableLayout:
     width: int
     features: list[int]
     labels: list[int]
-    rows: list[list[str]]
-    """The first of them."""
 
 
 def is_comment(row: Sequence[str]) -> bool:
@@ -44,7 +42,8 @@ def is_comment(row: Sequence[str]) -> bool:
     return row[0].startswith("#") and not (len(row) > 1 and re.fullmatch(r"#[\w/]+[!?]?", row[0]))
 
 
-def work_out(lines: Sequence[str], label: str) -> TableLayout:
+def work_out(lines: Sequence[str], label: str) -> tuple[TableLayout, list[list[str]]]:
+    """The layout, and the rows of data among `lines`."""
     separator = max(SEPARATORS, key=lambda separator: _fit(lines, separator))
     numbered = _rows(lines, separator)
     if not _fit(lines, separator):
@@ -84,7 +83,7 @@ def work_out(lines: Sequence[str], label: str) -> TableLayout:
         else:
             features.append(position)
     written = next((lines[at] for at, row in numbered[:start] if _names(row, width) == header), "").strip()
-    return TableLayout(separator, numbered[start][0], header, written.encode(), width, features, labels, rows)
+    return TableLayout(separator, numbered[start][0], header, written.encode(), width, features, labels), rows
 
 
 def _rows(lines: Sequence[str], separator: str) -> list[tuple[int, list[str]]]:
@@ -110,7 +109,8 @@ def _fit(lines: Sequence[str], separator: str) -> float:
 
 def _column_kind(cells: Sequence[str]) -> str:
     """A sensor that is down may repeat one message in most of its rows."""
-    kinds = Counter(map(kind, set(cells)))
+    distinct = list(dict.fromkeys(cells))
+    kinds = Counter(map(kind, distinct[:: 1 + len(distinct) // _FIT_LINES]))
     return "text" if kinds["text"] > kinds["number"] else "number" if kinds["number"] else "gap"
 
 
@@ -122,7 +122,7 @@ def _is_data(row: list[str], kinds: list[str]) -> bool:
     if len(row) != len(kinds):
         return found["number"] > len(kinds) / 2 and not found["text"]
     if not found["number"] and not found["text"]:
-        return any(DATE.match(cell.strip()) for cell in row)
+        return any(DATE.match(cell.strip()) or re.match(r" *\d\d?:\d\d", cell) for cell in row)
     return found["number"] >= max(found["text"], 1)
 
 

@@ -28,6 +28,7 @@ _SIMPLE = re.compile(r"-?[0-9]+([.,][0-9]+)?")
 _NUMBER = re.compile(
     r"[+-]?((\d+|\d{1,3}(?P<group>[,.' ])\d{3}((?P=group)\d{3})*)([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?|[+-]?inf(inity)?"
 )
+_ENOUGH_VOTES = 8  # in one column
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -62,12 +63,8 @@ class Marks:
             return _WORDS.get(text, float("nan"))
         match = _NUMBER.fullmatch(text)
         group = match and match["group"]
-        if (
-            group
-            and group != self.decimal
-            and (self.grouped or group in "' ")
-            and text.lstrip("+-")[0] != "0"
-        ):
+        is_sure = group and (self.grouped or group in "' " or self.decimal in text or text.count(group) > 1)
+        if group and is_sure and group != self.decimal and text.lstrip("+-")[0] != "0":
             text = text.replace(group, "")
         if self.decimal == "," and "." in text:
             raise ValueError(cell)
@@ -104,8 +101,10 @@ def find_marks(blocks: Iterable[Iterable[Sequence[str]]], separator: str, label:
     for block in blocks:
         for position, column in enumerate(block):
             own: Counter[str] = Counter()
-            round_thousands = set()
+            round_thousands, unseen = set(), ""
             for cell in column:
+                if unseen not in cell:
+                    continue
                 text = cell if _SIMPLE.fullmatch(cell) else _plain(cell)
                 marks = [letter for letter in text if letter in ".,"] if _NUMBER.fullmatch(text) else None
                 if not marks:
@@ -118,6 +117,10 @@ def find_marks(blocks: Iterable[Iterable[Sequence[str]]], separator: str, label:
                     own[",."[marks[0] == ","]] += 1
                 else:
                     own[marks[0]] += 1
+                    if own[marks[0]] == _ENOUGH_VOTES:
+                        unseen = ",."[
+                            marks[0] == ","
+                        ]  # only cells with the other mark can still tell anything
             votes += own
             # Whoever wrote 900 for 900.000 would have written 1.1 for 1.100.
             grouping |= round_thousands - own.keys() if position in hundreds else set()

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import bisect
 import copy
-import csv
-import io
 import itertools
 import re
 from collections.abc import Iterator
@@ -22,11 +20,13 @@ from ormf.pipeline.sources.boxes import Box, extent
 from ormf.pipeline.sources.files import UnreadableError
 from ormf.pipeline.sources.text import blocks
 from ormf.pipeline.sources.text.labels import LabelColumn
-from ormf.pipeline.sources.text.layout import is_comment, work_out
+from ormf.pipeline.sources.text.layout import TableLayout, is_comment, work_out
 from ormf.pipeline.sources.text.numbers import Marks, find_marks, kind
+from ormf.pipeline.sources.text.spill import Parsed, Spill
 
-# Arrow spends time on each column of a block, so a wide table has larger blocks.
-BLOCK_CELLS, _BLOCK_ROWS, _MOST_BLOCK_CELLS = 1 << 17, 128, 1 << 20
+BLOCK_CELLS = 1 << 17
+_MOST_ARROW_COLUMNS = 2000  # each costs Arrow kilobytes, so wider rows are cheaper to split with `csv`
+_UNUSUAL_MARK = {";": r"(^|[^\d.:])\d+\.\d+[^.\d]", ",": r'"[^",]*\d,\d'}
 _SAMPLE_LINES, _FEWEST_SAMPLE_LINES, _SAMPLE_BYTES = 200, 12, 1 << 18
 _TOTAL = r"(?i:(grand )?totals?:?|sum)"
 
@@ -47,6 +47,8 @@ class Index:
     labels: list[LabelColumn]
     blocks: list[Block] = field(default_factory=list)
     last_line_is_open: bool = False
+    notes: list[str] = field(default_factory=list)
+    alerts: list[str] = field(default_factory=list)
 
     @classmethod
     def from_json(cls, kept: dict[str, Any]) -> Index:
@@ -54,36 +56,38 @@ class Index:
             [LabelColumn(**each) for each in kept["labels"]],
             [Block(*each) for each in kept["blocks"]],
         )
-        return cls(Marks(**kept["marks"]), labels, found, kept["last_line_is_open"])
+        return cls(
+            Marks(**kept["marks"]), labels, found, kept["last_line_is_open"], kept["notes"], kept["alerts"]
+        )
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"blocks": [list(block) for block in self.blocks]}
 
 
 class TextTable:
-    def __init__(self, text: blocks.TextFile, memo: dict[str, Any] | None) -> None:
-        self._text, self._label = text, text.label
+    def __init__(
+        self, text: blocks.TextFile, spill: Spill, layout: TableLayout | None, index: Index | None
+    ) -> None:
+        """`layout` and `index` are given where an earlier opening found them."""
+        self._text, self._label, self._spill = text, text.label, spill
         sample = text.first_lines(_SAMPLE_LINES, _FEWEST_SAMPLE_LINES, _SAMPLE_BYTES)
         if len(sample) > 3 and not sample[-1].endswith(("\n", "\r")):
             sample.pop()  # a line that may be cut short would mislead
-        self.layout = layout = work_out(sample, text.label)
-        self._unused = sorted(set(range(layout.width)) - {*layout.features, *layout.labels})
-        self.block_cells = min(
-            max(BLOCK_CELLS, _BLOCK_ROWS * layout.width), _MOST_BLOCK_CELLS, 8 * BLOCK_CELLS
-        )
-        self.block_bytes = max(self.block_cells * max(map(len, sample[-3:])) // layout.width, 2)
-        self.notes: list[str] = []
-        self.alerts: list[str] = []
+        self.layout, rows = (layout, []) if layout and index else work_out(sample, text.label)
+        width = self.layout.width
+        self._unused = sorted(set(range(width)) - {*self.layout.features, *self.layout.labels})
+        self.block_rows = max(BLOCK_CELLS // width, 1)
+        self.block_bytes = self.block_rows * max(map(len, sample[-3:])) + 1
         self._footer: OrmfError | None = None
         self._footer_line = 0
-        if memo:
-            self.index = Index.from_json(memo)
+        if index:
+            self.index = index
         else:
-            names = layout.header or [""] * layout.width
-            marks = find_marks(self._marked_cells(), layout.separator, text.label)
-            self.index = Index(marks, [LabelColumn(names[at]) for at in layout.labels])
+            names = self.layout.header or [""] * width
+            marks = find_marks(self._marked_cells(rows), self.layout.separator, text.label)
+            self.index = Index(marks, [LabelColumn(names[at]) for at in self.layout.labels])
             self._scan()
-        self._parsed = lru_cache(maxsize=2)(self._parse)
+        self._parsed = lru_cache(maxsize=2)(self._load)
         self.dtypes = [column.settle(text.label) for column in self.index.labels]
         self._starts = [0, *itertools.accumulate(block.n_rows for block in self.index.blocks)]
         self.n_rows = self._starts[-1]
@@ -101,6 +105,12 @@ class TextTable:
             [np.empty(0, dtype), *(column.convert(c, self.index.marks, dtype) for c in cells)]
         )
 
+    def _load(self, block: Block) -> Parsed:
+        if (parsed := self._spill.get(block.start)) is None:
+            parsed = self._parse(block, self._text.read(block.start, block.stop))[:2]
+            self._spill.put(block.start, *parsed)
+        return parsed
+
     def _under(self, rows: slice) -> Iterator[tuple[Block, slice]]:
         for number in range(bisect.bisect_right(self._starts, rows.start) - 1, len(self.index.blocks)):
             first, end = self._starts[number : number + 2]
@@ -115,20 +125,18 @@ class TextTable:
             yield Block(start, stop, line), data
             line += blocks.count_lines(data)
 
-    def _marked_cells(self) -> Iterator[list[list[str]]]:
-        """The sample's columns, and then those of each block that has a mark which might be a decimal one."""
-        layout = self.layout
-        positions = layout.features + layout.labels
-        yield [[row[at] for row in layout.rows] for at in positions]
+    def _marked_cells(self, sample: list[list[str]]) -> Iterator[list[list[str]]]:
+        """The sample's columns, and then those of each block with a mark that is not the usual decimal one."""
+        positions = self.layout.features + self.layout.labels
+        unusual = _UNUSUAL_MARK.get(self.layout.separator, r"\d,\d")
+        yield [[row[at] for row in sample] for at in positions]
         for block, data in self._blocks():
-            is_marked = b'"' in data if layout.separator == "," else b"," in data or b"." in data
-            if is_marked and data.endswith((b"\n", b"\r")):
-                table = self._columns(block, data, is_typed=False)
-                yield [pc.unique(table.column(at)).to_pylist() for at in positions]
-        self._footer = None
+            if data.endswith((b"\n", b"\r")) and pc.match_substring_regex(data, unusual).as_py():
+                rows = [row for _, row in self._rows(block, data)]
+                yield [[row[at] for row in rows] for at in positions]
 
     def _scan(self) -> None:
-        index, n_bad, first_bad = self.index, 0, ""
+        index, n_bad, first_bad, self._footer = self.index, 0, "", None
         for block, data in self._blocks():
             is_open, labels = not data.endswith((b"\n", b"\r")), copy.deepcopy(index.labels)
             try:
@@ -144,63 +152,61 @@ class TextTable:
             except OrmfError as error:
                 if not is_open or error is self._footer:
                     raise
-                self.notes.append(f"The last line of {self._label} is cut short; a later run takes it")
+                index.notes.append(f"The last line of {self._label} is cut short; a later run takes it")
                 break
             if is_bad.any() and not n_bad:
                 first_bad = self._described(block, data, *np.argwhere(is_bad)[0].tolist())
+            self._spill.put(block.start, values, cells)
             index.blocks.append(block._replace(n_rows=len(values)))
             index.labels, index.last_line_is_open, n_bad = labels, is_open, n_bad + int(is_bad.sum())
         if self._footer:
-            self.notes.append(f"Line {self._footer_line} of {self._label} begins a footer, which is left out")
+            index.notes.append(
+                f"Line {self._footer_line} of {self._label} begins a footer, which is left out"
+            )
         if n_bad:
             more = f"It and {n_bad - 1:,} more cell(s) are gaps" if n_bad > 1 else "It is a gap"
-            self.alerts.append(f"{first_bad}. {more} until the file is corrected")
+            index.alerts.append(f"{first_bad}. {more} until the file is corrected")
 
-    def _parse(self, block: Block, data: bytes | None = None) -> tuple[np.ndarray, list[Any], np.ndarray]:
+    def _parse(self, block: Block, data: bytes) -> tuple[np.ndarray, list[Any], np.ndarray]:
         """A block's features, the text of its labels, and which of its cells make no sense."""
-        layout, marks = self.layout, self.index.marks
-        data = data or self._text.read(block.start, block.stop)
-        table = self._columns(block, data, is_typed=True)
-        if block.n_rows and block.n_rows != len(table):
+        layout, table = self.layout, self._regular_columns(block, data)
+        rows = [row for _, row in self._rows(block, data)] if table is None else table
+        if block.n_rows and block.n_rows != len(rows):
             raise OrmfError(f"{self._label} changed while it was read; run again")
-        features, is_bad = table.select(layout.features), np.zeros(table.shape, bool)
-        if not len(table) or not layout.features:
-            values = np.empty(features.shape)
-        elif pa.types.is_floating(features.schema.types[0]):
-            values = np.asarray(features.combine_chunks().to_batches()[0].to_tensor(null_to_nan=True))
+
+        def cells(positions: list[int]) -> pa.Array:
+            if table is None:
+                return pa.array([row[at] for at in positions for row in rows], pa.string())
+            return pa.concat_arrays([table.column(at).combine_chunks() for at in positions])
+
+        features, is_bad = cells(layout.features), np.zeros((layout.width, len(rows)), bool)
+        shape = len(layout.features), len(rows)
+        if pa.types.is_floating(features.type):
+            values = np.asarray(features)
         else:
-            cells = pa.concat_arrays([column.combine_chunks() for column in features.columns])
-            values, is_bad[:, layout.features] = (
-                each.reshape(-1, len(table)).T for each in marks.numbers(cells)
-            )
-            for cell in pc.unique(cells.filter(pa.array(is_bad[:, layout.features].T.ravel()))).to_pylist():
+            values, failed = self.index.marks.numbers(features)
+            is_bad[layout.features] = failed.reshape(shape)
+            for cell in pc.unique(features.filter(pa.array(failed))).to_pylist():
                 if kind(cell) == "number":  # with the other decimal mark, so the others are in doubt too
-                    at, row = divmod(pc.index(cells, cell).as_py(), len(table))
-                    mark = "comma" if marks.decimal == "," else "point"
+                    at, row = divmod(pc.index(features, cell).as_py(), len(rows))
+                    mark = "comma" if self.index.marks.decimal == "," else "point"
                     found = self._described(block, data, row, layout.features[at])
                     raise UnreadableError(f"{found}; write a number with a decimal {mark}, or leave it empty")
-        labels = [pc.utf8_trim_whitespace(table.column(at).combine_chunks()) for at in layout.labels]
-        return values, labels, is_bad
+        return (
+            values.reshape(shape).T,
+            [pc.utf8_trim_whitespace(cells([at])) for at in layout.labels],
+            is_bad.T,
+        )
 
-    def _columns(self, block: Block, data: bytes, is_typed: bool) -> pa.Table:
-        """Its columns as text. With `is_typed`, the features are numbers if they are all plainly written."""
-        layout = self.layout
-        attempts = [[pa.string()] * layout.width]
-        if is_typed:
-            features = set(layout.features)
-            attempts.insert(
-                0, [pa.float64() if at in features else pa.string() for at in range(layout.width)]
-            )
-        decimal = self.index.marks.decimal if is_typed else "."
+    def _regular_columns(self, block: Block, data: bytes) -> pa.Table | None:
+        """The block as Arrow parses it, with numbers if they are plainly written, unless its rows need sorting out."""
+        layout, features = self.layout, set(self.layout.features)
         body = blocks.without_first(data, layout.first_line - block.line)
-        tables = (blocks.columns(body, layout.separator, types, decimal) for types in attempts)
-        table = next((table for table in tables if table is not None), None)
-        if table is not None and self._is_regular(table, body):
-            return table
-        tidied = io.StringIO()
-        csv.writer(tidied, quoting=csv.QUOTE_ALL).writerows(row for _, row in self._rows(block, data))
-        tables = (blocks.columns(tidied.getvalue().encode(), ",", types, decimal) for types in attempts)
-        return next(table for table in tables if table is not None)
+        for numbers in (pa.float64(), pa.string()) if layout.width <= _MOST_ARROW_COLUMNS else ():
+            types = [numbers if at in features else pa.string() for at in range(layout.width)]
+            if (table := blocks.columns(body, layout.separator, types, self.index.marks.decimal)) is not None:
+                return table if self._is_regular(table, body) else None
+        return None
 
     def _is_regular(self, table: pa.Table, body: bytes) -> bool:
         """Whether every row is surely a sample, so that none needs a closer look."""
