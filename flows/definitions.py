@@ -1,21 +1,23 @@
-"""A Prefect flow for each job, with a task for each stretch of work."""
+"""A Prefect flow for each job."""
 
 from __future__ import annotations
 
+import asyncio
 import inspect
-import time
 from collections.abc import Callable
+from contextlib import closing
+from contextvars import ContextVar
 from dataclasses import fields
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, get_type_hints
 
-from prefect import Flow, task
-from prefect.artifacts import create_progress_artifact, update_progress_artifact
-from prefect.cache_policies import NO_CACHE
+from prefect import Flow
 
-from ormf.flows import publishing
-from ormf.pipeline import events
+from ormf.flows import publishing, tasks
+from ormf.flows.outages import OUTAGES, server_answers
+from ormf.flows.progress import showing_progress
+from ormf.flows.server import configured_server
 from ormf.pipeline.catalog import JOBS, Entry
 from ormf.pipeline.events import Outcome
 from ormf.pipeline.options import StoreOptions
@@ -23,54 +25,51 @@ from ormf.pipeline.sources.files import redact
 
 T = TypeVar("T")
 
-RETRY_DELAYS: list[float] = [2, 10, 60]
-_PROGRESS_SECONDS = 2.0
+_finished: ContextVar[list[Outcome]] = ContextVar("ormf_finished")
 
 
-def _is_io_error(_task: Any, _run: Any, state: Any) -> bool:
-    return isinstance(state.result(raise_on_failure=False), OSError)
-
-
-def _as_task(name: str, work: Callable[[], T]) -> T:
-    """The task has no arguments and no stored result, so Prefect neither hashes, caches nor sees any data."""
-
-    def stretch() -> T:
-        return work()
-
-    return task(
-        name=name,
-        cache_policy=NO_CACHE,
-        persist_result=False,
-        retries=len(RETRY_DELAYS),
-        retry_delay_seconds=RETRY_DELAYS,
-        retry_condition_fn=_is_io_error,
-    )(stretch)()
-
-
-class _PrefectListener(events.Listener):
-    def __init__(self) -> None:
-        self.artifact: Any = create_progress_artifact(0.0, description="starting")
-        self.updated = time.monotonic()
-
-    def progress(self, progress: events.Progress) -> None:
-        if time.monotonic() - self.updated > _PROGRESS_SECONDS:
-            self.show(100 * progress.done / max(progress.total, 1), progress.phase)
-
-    def show(self, percent: float, phase: str) -> None:
-        update_progress_artifact(self.artifact, percent, description=phase)
-        self.updated = time.monotonic()
-
-    def stretch(self, work: Callable[[], T]) -> T:
-        return _as_task("advance and commit", work)
+def _public(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_public(each) for each in value]
+    return redact(value) if isinstance(value, str) else value
 
 
 class _Flow(Flow[..., Outcome]):
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         """What the server is told of the parameters, which must not include a URL's password or token."""
-        public = {
-            name: redact(value) if isinstance(value, str) else value for name, value in parameters.items()
-        }
-        return dict(super().serialize_parameters(public))
+        return dict(super().serialize_parameters({name: _public(each) for name, each in parameters.items()}))
+
+    def with_options(self, **options: Any) -> Flow[..., Outcome]:
+        changed = super().with_options(**options)
+        changed.__class__ = type(self)  # Prefect makes a plain Flow
+        return changed
+
+
+def _through_an_outage(step: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
+    """Prefect cancels a run whose concurrency lease it cannot renew. The store's own lock keeps runs apart."""
+    try:
+        return step(*arguments, **keywords)
+    except asyncio.CancelledError:
+        if server_answers():
+            raise
+        return step(*arguments, **keywords)
+
+
+def _work(entry: Entry, paths: list[Any], options: dict[str, Any]) -> Outcome:
+    if not issubclass(entry.options, StoreOptions):
+        return _through_an_outage(tasks.run_whole_job, entry.name, *paths, **options)
+    with closing(_through_an_outage(tasks.plan, entry.name, *paths, **options)) as run:
+        while (outcome := _through_an_outage(tasks.learn_and_encode, run)) is None:
+            pass
+    return outcome
+
+
+def _work_and_publish(entry: Entry, paths: list[Any], options: dict[str, Any]) -> Outcome:
+    with showing_progress(paths[-1]):
+        outcome = _work(entry, paths, options)
+    outcome = tasks.publish(entry.name, outcome)
+    _finished.get([]).append(outcome)
+    return outcome
 
 
 def _signature(entry: Entry) -> inspect.Signature:
@@ -90,19 +89,28 @@ def flow_for(job: str) -> Flow[..., Outcome]:
 
     def run(*arguments: Any, **keywords: Any) -> Outcome:
         options = dict(signature.bind(*arguments, **keywords).arguments)
-        paths = [options.pop(name) for name in entry.paths]
-        listener = _PrefectListener()
-        with events.listening(listener):
-            if issubclass(entry.options, StoreOptions):
-                outcome: Outcome = entry.function(*paths, **options)
-            else:
-                outcome = _as_task(entry.name, lambda: entry.function(*paths, **options))
-        listener.show(100.0, "done")
-        return publishing.publish(entry.name, outcome)
+        return _work_and_publish(entry, [options.pop(name) for name in entry.paths], options)
 
-    # Prefect finds a deployed flow by its module and name, and its parameters by its signature.
+    # Prefect finds a deployed flow by its module and name, and its parameters by its signature and docstring.
+    description = entry.help[0].upper() + entry.help[1:] + "."
+    explained = entry.paths | {each.name: each.metadata["help"] for each in fields(entry.options)}
+    run.__doc__ = f"{description}\n\nArgs:\n" + "".join(f"    {n}: {text}\n" for n, text in explained.items())
     run.__name__ = run.__qualname__ = entry.identifier
-    run.__module__, run.__doc__ = "ormf.flows", entry.help.capitalize() + "."
+    run.__module__ = "ormf.flows"
     run.__annotations__ = {name: each.annotation for name, each in signature.parameters.items()}
     run.__signature__ = signature  # type: ignore[attr-defined]
-    return _Flow(run, name=f"ormf-{entry.name.replace(' ', '-')}", persist_result=False)
+    return _Flow(run, name=f"ormf-{job.replace(' ', '-')}", description=description, persist_result=False)
+
+
+def run_with_or_without_server(job: str, *paths: Any, **options: Any) -> Outcome:
+    """The job's flow. If the server is out, at the start or later, the job is done all the same."""
+    finished: list[Outcome] = []
+    token = _finished.set(finished)
+    try:
+        if not configured_server() or server_answers():
+            return flow_for(job)(*paths, **options)
+    except (*OUTAGES, asyncio.CancelledError):
+        pass
+    finally:
+        _finished.reset(token)
+    return publishing.unrecorded(finished[0] if finished else JOBS[job].function(*paths, **options))

@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+import os
 import re
 import tempfile
+import zlib
+from base64 import b64encode
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from prefect.artifacts import create_link_artifact, create_markdown_artifact
+from prefect import get_client
+from prefect.artifacts import create_image_artifact, create_link_artifact, create_markdown_artifact
+from prefect.context import FlowRunContext
 from prefect.events import emit_event
 
 from ormf.errors import OrmfError
+from ormf.flows.outages import check_server
 from ormf.pipeline.catalog import TOOLS
 from ormf.pipeline.events import Outcome
+from ormf.pipeline.sources.files import redact
 from ormf.pipeline.store.places import Folder, place_of
 
 ALERT_EVENT = "ormf.run.unusual"
+ALERT_TAG = "unusual"
 
 
 def as_text(text: str) -> str:
@@ -46,21 +56,56 @@ def _write_report(outcome: Outcome) -> str:
     return Path(target).as_uri() if isinstance(place, Folder) else target
 
 
-def publish(job: str, outcome: Outcome) -> Outcome:
-    """Returns the outcome, with the report's address added."""
+def with_report(outcome: Outcome) -> Outcome:
+    if not outcome.is_store:
+        return outcome
+    try:
+        return replace(outcome, facts=outcome.facts | {"Report": _write_report(outcome)})
+    except (OrmfError, OSError) as error:  # the result itself is committed, so the run has not failed
+        return replace(outcome, notes=(*outcome.notes, f"No report was written: {error}"))
+
+
+def unrecorded(outcome: Outcome) -> Outcome:
+    note = "The Prefect server did not answer, so it lacks this run's record; check it, or PREFECT_API_URL."
+    return outcome if note in outcome.notes else replace(outcome, notes=(*outcome.notes, note))
+
+
+def artifact_key(output: Any, what: str) -> str:
+    """Prefect lists the artifacts that have a key, with their history. Results of one name get different keys."""
+    location = redact(str(output)).rstrip("/")
+    if "://" not in location:
+        location = str(Path(location).expanduser().resolve())
+    words = re.findall("[a-z0-9]+", Path(location).stem.lower()[:40])
+    return "-".join([*words, what, f"{zlib.crc32(os.fsencode(location)):08x}"[:6]])
+
+
+def _picture_of_scores(output: str) -> str:
+    """As a data URL, because a browser shows no local file in a page from a server."""
+    from ormf.pipeline import open_result
+
+    return "data:image/png;base64," + b64encode(open_result(output).plot_scores().encoded("png")).decode()
+
+
+def announce(job: str, outcome: Outcome) -> None:
+    """The event goes first, and waits in Prefect's queue if it must. Raises one of `OUTAGES`."""
+    output = outcome.output
     if outcome.alerts:
-        resource = {
-            "prefect.resource.id": f"ormf.result.{outcome.output}",
-            "prefect.resource.name": outcome.output,
-        }
-        emit_event(ALERT_EVENT, resource, payload=outcome.figures)
-    if outcome.is_store:
-        try:
-            url = _write_report(outcome)
-        except (OrmfError, OSError) as error:  # the result itself is committed, so the run has not failed
-            outcome = replace(outcome, notes=(*outcome.notes, f"No report was written: {error}"))
-        else:
-            create_link_artifact(url, "Open the report", description="The result, in pictures")
-            outcome = replace(outcome, facts=outcome.facts | {"Report": url})
-    create_markdown_artifact(summary_markdown(job, outcome), description="Summary")
-    return outcome
+        message = "\n".join([f"ormf found something unusual in {output}:", *outcome.alerts])
+        emit_event(
+            ALERT_EVENT,
+            {"prefect.resource.id": f"ormf.result.{output}", "prefect.resource.name": output},
+            payload=outcome.figures | {"alerts": list(outcome.alerts), "message": message},
+        )
+    check_server()
+    if outcome.alerts and (run := FlowRunContext.get()) and run.flow_run:
+        get_client(sync_client=True).update_flow_run(run.flow_run.id, tags={*run.flow_run.tags, ALERT_TAG})
+    create_markdown_artifact(summary_markdown(job, outcome), artifact_key(output, "summary"), "Summary")
+    if outcome.is_store and (url := outcome.facts.get("Report")):
+        create_link_artifact(
+            url, "Open the report", artifact_key(output, "report"), "The result, in pictures"
+        )
+        if outcome.figures.get("new_samples"):
+            with suppress(OrmfError, OSError):  # the report has the same picture
+                create_image_artifact(
+                    _picture_of_scores(output), artifact_key(output, "scores"), "Outlier scores"
+                )

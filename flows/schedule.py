@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,9 +14,11 @@ from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLi
 from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.types.entrypoint import EntrypointType
 
+from ormf.errors import OrmfError
 from ormf.flows.definitions import flow_for
 from ormf.flows.job_file import ScheduledJob, read_job_file
-from ormf.flows.server import check_server, configured_server, local_server
+from ormf.flows.outages import server_answers
+from ormf.flows.server import configured_server, local_server
 from ormf.pipeline.sources.files import redact
 
 _POLL_SECONDS = 5
@@ -34,6 +37,25 @@ def deployment_for(job: ScheduledJob) -> Any:
     )
 
 
+def _serve_until_stopped(job: ScheduledJob, url: str, say: Callable[[str], None]) -> None:
+    deployment = deployment_for(job)
+    when = getattr(job.schedule, "cron", None) or f"every {getattr(job.schedule, 'interval', '')}"
+    say(
+        f"Serving {deployment.flow_name}/{job.name} ({when}). Runs appear at {redact(url).removesuffix('/api')}"
+    )
+    say("Press Ctrl-C to stop.")
+    while True:
+        try:
+            prefect.serve(deployment, print_starting_message=False, query_seconds=_POLL_SECONDS)
+            return
+        except Exception:  # Prefect's runner gives up on its server after a few minutes, with various errors
+            if server_answers():
+                raise
+        say("The Prefect server does not answer. The schedule goes on when it does.")
+        while not server_answers():
+            time.sleep(_POLL_SECONDS)
+
+
 def serve(job_file: str, port: int, say: Callable[[str], None]) -> None:
     job = read_job_file(job_file)
     os.chdir(Path(job_file).expanduser().resolve().parent)  # options may name files too
@@ -43,11 +65,8 @@ def serve(job_file: str, port: int, say: Callable[[str], None]) -> None:
             say("Starting a Prefect server on this machine ...")
             url = stack.enter_context(local_server(port))
             stack.enter_context(temporary_settings({PREFECT_API_URL: url}))
-        check_server()
-        deployment = deployment_for(job)
-        when = getattr(job.schedule, "cron", None) or f"every {getattr(job.schedule, 'interval', '')}"
-        say(
-            f"Serving {deployment.flow_name}/{job.name} ({when}). Runs appear at {redact(url).removesuffix('/api')}"
-        )
-        say("Press Ctrl-C to stop.")
-        prefect.serve(deployment, print_starting_message=False, query_seconds=_POLL_SECONDS)
+        if not server_answers():
+            raise OrmfError(
+                f"No Prefect server answers at {redact(url)}; start it, or unset PREFECT_API_URL."
+            )
+        _serve_until_stopped(job, url, say)

@@ -6,10 +6,10 @@ import os
 import socket
 import subprocess
 import sys
-import tempfile
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from ormf.errors import OrmfError
@@ -32,67 +32,62 @@ def configured_server() -> str | None:
     return get_current_settings().api.url
 
 
-def check_server() -> None:
-    """Refuse in one line if the configured server does not answer."""
-    from prefect import get_client
+class _LocalServer:
+    """Prefect's server as a child process, started again whenever it dies."""
 
-    from ormf.pipeline.sources.files import redact
+    def __init__(self, port: int) -> None:
+        self.port, self.url = port, f"http://127.0.0.1:{port}/api"
+        self.closing = threading.Event()
+        self.keeper = threading.Thread(target=self._keep_alive, name="ormf-server", daemon=True)
+        self.process = self._start()
 
-    with get_client(sync_client=True) as client:
-        if client.api_healthcheck() is not None:
-            url = redact(str(client.api_url))
-            raise OrmfError(f"No Prefect server answers at {url}; start it, or unset PREFECT_API_URL.")
+    def _start(self) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            [sys.executable, *f"-P -m prefect server start --host 127.0.0.1 --port {self.port}".split()],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | {"PREFECT_API_URL": self.url},
+            start_new_session=True,  # so that it outlives Ctrl-C for long enough to record the last run
+        )
+
+    def _keep_alive(self) -> None:
+        while not self.closing.wait(1):
+            if self.process.poll() is not None:
+                self.process = self._start()
+
+    def wait_until_up(self) -> None:
+        import httpx
+
+        deadline = time.monotonic() + _START_SECONDS
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with suppress(httpx.HTTPError):
+                httpx.get(f"{self.url}/health", trust_env=False).raise_for_status()
+                self.keeper.start()
+                return
+            time.sleep(0.3)
+        raise OrmfError("The Prefect server did not start; run `prefect server start` to see why.")
+
+    def close(self) -> None:
+        self.closing.set()
+        if self.keeper.is_alive():
+            self.keeper.join()
+        self.process.terminate()
+        try:
+            self.process.wait(15)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
 
 
 @contextmanager
 def local_server(port: int) -> Iterator[str]:
     """A Prefect server on loopback, with its database in Prefect's home folder. Yields its API's URL."""
-    import httpx
-
     try:
         socket.create_server(("127.0.0.1", port)).close()
     except (OSError, OverflowError):
         raise OrmfError(
             f"Port {port} is not free; give another with --port, or set PREFECT_API_URL to use a running server."
         ) from None
-    url = f"http://127.0.0.1:{port}/api"
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "prefect",
-        "server",
-        "start",
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-    ]
-    with tempfile.TemporaryFile() as log:
-        server = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            env=os.environ | {"PREFECT_API_URL": url},
-            start_new_session=True,  # so that it outlives Ctrl-C for long enough to record the last run
-        )
-        try:
-            deadline = time.monotonic() + _START_SECONDS
-            while True:
-                try:
-                    httpx.get(f"{url}/health", trust_env=False).raise_for_status()
-                    break
-                except httpx.HTTPError:
-                    if server.poll() is not None or time.monotonic() > deadline:
-                        raise OrmfError(
-                            "The Prefect server did not start; run `prefect server start` to see why."
-                        ) from None
-                    time.sleep(0.3)
-            yield url
-        finally:
-            server.terminate()
-            try:
-                server.wait(15)
-            except subprocess.TimeoutExpired:
-                server.kill()
+    with closing(_LocalServer(port)) as server:
+        server.wait_until_up()
+        yield server.url

@@ -49,7 +49,7 @@ class Outcome:
 
 
 class Listener:
-    """Bars, artifacts and retries are listeners. This one does nothing."""
+    """Bars, logs and artifacts are listeners. This one does nothing."""
 
     def progress(self, progress: Progress) -> None:
         pass

@@ -7,12 +7,13 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 from ormf.errors import OrmfError
 from ormf.flows.cli import stopping, terminal
 from ormf.flows.cli.arguments import build_parser
-from ormf.flows.server import check_server, configured_server
+from ormf.flows.server import configured_server
 from ormf.pipeline.catalog import JOBS, Entry
 from ormf.pipeline.events import Outcome
 from ormf.pipeline.options import StoreOptions
@@ -36,11 +37,9 @@ def _flow(job: str) -> Callable[..., Outcome]:
     os.environ.setdefault("PREFECT_SERVER_LOGGING_LEVEL", "CRITICAL")
     if not configured_server():
         terminal.say("Starting Prefect's temporary server ...")
-    from ormf.flows.definitions import flow_for
+    from ormf.flows.definitions import run_with_or_without_server
 
-    if configured_server():
-        check_server()
-    return flow_for(job)
+    return partial(run_with_or_without_server, job)
 
 
 def _run(entry: Entry, given: dict[str, Any]) -> None:
@@ -71,15 +70,7 @@ def _dispatch(given: dict[str, Any]) -> None:
         _run(given["entry"], given)
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Without `arguments` it is the command, and has the process to itself."""
-    parser = build_parser()
-    given = vars(parser.parse_args(arguments))
-    if given["command"] is None:
-        parser.print_help()
-        return 0
-    if arguments is None:
-        stopping.start_watchdog()
+def _status_of(given: dict[str, Any]) -> int:
     try:
         with stopping.on_signals(
             commits="entry" in given and issubclass(given["entry"].options, StoreOptions)
@@ -96,7 +87,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         stopping.say_stopped()
         return stopping.STATUS
-    finally:
-        if arguments is None:
-            gc.freeze()  # or Python walks every object of every library on its way out
     return 0
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Without `arguments` it is the command, and has the process to itself."""
+    parser = build_parser()
+    given = vars(parser.parse_args(arguments))
+    if given["command"] is None:
+        parser.print_help()
+        return 0
+    if arguments is not None:
+        return _status_of(given)
+    stopping.start_watchdog()
+    status = _status_of(given)
+    stopping.exit_soon(status)
+    gc.freeze()  # or Python walks every object of every library on its way out
+    return status

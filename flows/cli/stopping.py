@@ -14,6 +14,7 @@ from functools import cache
 from ormf.pipeline import events
 
 STATUS = 130
+SECONDS_TO_FLUSH = 20
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _SECONDS_TO_COMMIT, _SECONDS_TO_TIDY = 3, 2
@@ -75,16 +76,26 @@ def _watch(receiver: socket.socket) -> None:
     time.sleep(_SECONDS_TO_COMMIT)
     if _awaiting_commit.is_set():
         os.kill(os.getpid(), signal.SIGINT)  # unwinding still releases the lock and removes temporary files
-    time.sleep(_SECONDS_TO_TIDY)
+    _exit_after(_SECONDS_TO_TIDY, STATUS)
+
+
+def exit_soon(status: int) -> None:
+    """The command is done. At exit Prefect would try a server that is out for seconds on each queued event."""
+    threading.Thread(target=_exit_after, args=(SECONDS_TO_FLUSH, status), daemon=True).start()
+
+
+def _exit_after(seconds: float, status: int) -> None:
+    time.sleep(seconds)
     try:
         import psutil
 
         for child in psutil.Process().children(recursive=True):  # such as a Prefect server
             with suppress(psutil.Error):
                 child.kill()
-        say_stopped()
+        if status == STATUS:
+            say_stopped()
     finally:
-        os._exit(STATUS)  # a store survives a kill at any moment
+        os._exit(status)  # a store survives a kill at any moment
 
 
 @cache

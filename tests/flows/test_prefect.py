@@ -1,26 +1,43 @@
 """Flows and schedules against one real Prefect server on loopback."""
 
+import copy
 import gc
+import io
+import json
 import os
+import queue
+import re
 import signal
 import subprocess
+import threading
 import time
+from base64 import b64decode
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from itertools import count
+from pathlib import Path
 
+import cloudpickle
 import httpx
 import numpy as np
 import psutil
 import pytest
 from markdown_it import MarkdownIt
+from PIL import Image
 from planted import plant, relative_error
+from prefect.automations import Automation
+from prefect.logging.handlers import APILogWorker
 from stores import ORMF, assert_same_arrays, grow, load, rebuilt, save
 
 import ormf.flows
 import ormf.pipeline
 from ormf import OrmfError
+from ormf.flows import publishing, tasks
 from ormf.flows.publishing import ALERT_EVENT, summary_markdown
-from ormf.pipeline import events
+from ormf.pipeline import api, events
+from ormf.pipeline.catalog import JOBS
 from ormf.pipeline.store import places
 from ormf.pipeline.store.record import read_record
+from ormf.pipeline.store.writer import Writer
 
 pytestmark = pytest.mark.xdist_group("prefect")
 TRUTH = plant(n=1500, d=120)
@@ -42,48 +59,160 @@ def wait_for(condition, seconds=120):
     return found
 
 
-def test_a_flow_retries_io_errors_and_leaves_artifacts(server, tmp_path, commit_often, monkeypatch):
-    source, failures, write = (
-        save(tmp_path / "in.zarr", TRUTH.data),
-        iter([False] * 20 + [True]),
-        places.write_durably,
-    )
+def tasks_of(server, state, last):
+    """Tasks are recorded a moment after they end. Waits for the one named `last`."""
 
-    def flaky(path, data):
-        if next(failures, False):
+    def recorded():
+        runs = sorted(ask(server, "task_runs", **of_run(state)), key=lambda run: run["start_time"] or "")
+        return all(run["end_time"] for run in runs) and last in [run["name"] for run in runs] and runs
+
+    return wait_for(recorded)
+
+
+def log_of(server, state):
+    APILogWorker.drain_all()
+    lines = ask(server, "logs", logs={"flow_run_id": {"any_": [str(state.state_details.flow_run_id)]}})
+    return "\n".join(line["message"] for line in lines)
+
+
+def example(containing):
+    page = (Path(__file__).parents[2] / "docs/schedules.md").read_text("utf-8")
+    (code,) = [each for each in re.findall(r"```py\n(.*?)```", page, re.DOTALL) if containing in each]
+    return code
+
+
+def fail_once(monkeypatch, owner, name, at_call):
+    real, calls = getattr(owner, name), count(1)
+
+    def flaky(*arguments, **keywords):
+        if next(calls) == at_call:
             raise OSError("the network blinked")
-        write(path, data)
+        return real(*arguments, **keywords)
 
-    monkeypatch.setattr(places, "write_durably", flaky)
-    monkeypatch.setattr("ormf.flows.definitions.RETRY_DELAYS", [0])
+    monkeypatch.setattr(owner, name, flaky)
+
+
+@pytest.fixture(autouse=True)
+def retry_at_once(monkeypatch):
+    for task in (tasks.plan, tasks.learn_and_encode):
+        monkeypatch.setattr(task, "retry_delay_seconds", 0)
+
+
+def test_opening_and_writing_are_retried_and_tasks_name_their_ranges(
+    server, tmp_path, commit_often, monkeypatch
+):
+    source = save(tmp_path / "in.zarr", TRUTH.data)
+    ormf.pipeline.factorize(source, tmp_path / "plain.zarr", rank=4)
+    fail_once(monkeypatch, api, "open_run", at_call=1)
+    fail_once(monkeypatch, Writer, "commit", at_call=2)
     state = ormf.flows.factorize(source, tmp_path / "out.zarr", rank=4, return_state=True)
     assert state.result().figures["new_samples"] == 1500
-    assert next(failures, None) is None
-    ormf.pipeline.factorize(source, tmp_path / "plain.zarr", rank=4)
     assert_same_arrays(tmp_path / "out.zarr", tmp_path / "plain.zarr")
-    artifacts = ask(server, "artifacts", **of_run(state))
-    assert [each["data"] for each in artifacts if each["type"] == "progress"] == [100]
-    assert any("New samples" in str(each["data"]) for each in artifacts)
-    assert any((tmp_path / "out.report.html").as_uri() in str(each["data"]) for each in artifacts)
-    assert (tmp_path / "out.report.html").exists()
+    plan, *ranges, _ = tasks_of(server, state, last="publish")
+    assert (plan["name"], plan["run_count"]) == ("plan", 2)
+    assert sum(run["run_count"] - 1 for run in ranges) == 1
+    for verb in ("learn", "encode"):
+        named = re.findall(rf"{verb} (\d+)–(\d+)", " ".join(run["name"].replace(",", "") for run in ranges))
+        starts, stops = zip(*named, strict=True)
+        assert (*starts, "1500") == ("0", *stops)
 
 
-def test_a_refusal_is_not_retried_and_the_server_sees_no_password(server, tmp_path):
-    state = ormf.flows.factorize("in.zarr", "s3://dummy:secret@bucket/out.zarr", return_state=True)
+def test_runs_leave_a_log_and_artifacts_with_a_history(server, tmp_path):
+    source = save(tmp_path / "in.zarr", TRUTH.data[:900])
+    first = ormf.flows.factorize(source, tmp_path / "Out (1).zarr", return_state=True)
+    grow(source, TRUTH.data[900:])
+    second = ormf.flows.factorize(source, tmp_path / "Out (1).zarr", return_state=True)
+    earlier, artifacts = (
+        {a["key"]: a for a in ask(server, "artifacts", **of_run(s))} for s in (first, second)
+    )
+    assert earlier.keys() == artifacts.keys()
+    data = {key.split("-")[2]: each["data"] for key, each in artifacts.items()}
+    assert data["progress"] == 100
+    assert "| New samples | 600" in data["summary"]
+    assert (tmp_path / "Out (1).report.html").as_uri() in data["report"]
+    assert (tmp_path / "Out (1).report.html").exists()
+    assert (
+        Image.open(io.BytesIO(b64decode(data["scores"].removeprefix("data:image/png;base64,")))).width > 400
+    )
+    assert "New samples: 600" in log_of(server, second)
+    assert publishing.artifact_key(tmp_path / "other" / "Out (1).zarr", "summary") not in artifacts
+
+
+def test_a_refusal_is_one_line_and_is_not_retried(server, tmp_path):
+    source = save(tmp_path / "in.zarr", TRUTH.data)
+    state = ormf.flows.factorize(source, tmp_path / "out.zarr", memory="1MB", return_state=True)
+    with pytest.raises(OrmfError, match="needs") as refusal:
+        state.result()
+    (plan,) = tasks_of(server, state, last="plan")
+    assert (plan["state_type"], plan["run_count"]) == ("FAILED", 1)
+    assert str(refusal.value) in state.message
+    assert "needs" in log_of(server, state)
+    assert "Traceback" not in log_of(server, state)
+
+
+@pytest.mark.parametrize(
+    "duplicate",
+    [
+        lambda flow: flow,
+        lambda flow: flow.with_options(name="mine").with_options(description="Mine."),
+        lambda flow: cloudpickle.loads(cloudpickle.dumps(copy.copy(flow))),
+    ],
+    ids=["itself", "with_options", "copied and pickled"],
+)
+def test_the_server_sees_no_password(server, duplicate):
+    state = duplicate(ormf.flows.factorize)("in.zarr", "s3://dummy:secret@bucket/out.zarr", return_state=True)
     with pytest.raises(OrmfError, match="credentials"):
         state.result()
-    assert "secret" not in str(ask(server, "flow_runs", **of_run(state)))
+    (run,) = ask(server, "flow_runs", **of_run(state))
+    assert run["parameters"]["output"] == "s3://bucket/out.zarr"
+    assert "secret" not in f"{run} {log_of(server, state)} {ask(server, 'artifacts', **of_run(state))}"
 
 
-def test_an_unusual_run_emits_an_event(server, tmp_path):
+@pytest.mark.parametrize("job", JOBS)
+def test_every_parameter_is_described(job):
+    parameters = getattr(ormf.flows, JOBS[job].identifier).parameters.properties
+    assert all(each["description"] for each in parameters.values())
+    assert parameters["memory"]["description"].startswith("most memory to use")
+
+
+def test_the_documented_flow_of_ones_own_runs(server, tmp_path):
+    names = {}
+    exec(example("tasks.plan"), names)
+    outcome = names["nightly"](save(tmp_path / "in.zarr", TRUTH.data), str(tmp_path / "out.zarr"))
+    assert outcome.figures["new_samples"] == 1500
+
+
+def test_the_documented_automation_sends_an_alert_on(server, tmp_path):
+    received = queue.Queue()
+
+    class Receiver(BaseHTTPRequestHandler):
+        def do_POST(self):
+            received.put(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(200)
+            self.end_headers()
+
     data = plant(n=900, d=120, outliers=0).data
-    data[800] += 5
-    source = save(tmp_path / "in.zarr", data[:600])
-    ormf.flows.factorize(source, tmp_path / "out.zarr")
-    grow(source, data[600:])
-    ormf.flows.factorize(source, tmp_path / "out.zarr")
+    data[800:830] += 5
+    source, output = save(tmp_path / "in.zarr", data[:600]), tmp_path / "Zoë's & co.zarr"
+    with HTTPServer(("127.0.0.1", 0), Receiver) as receiver:
+        threading.Thread(target=receiver.handle_request, daemon=True).start()
+        exec(example("Automation").replace("https://example.com", f"http://127.0.0.1:{receiver.server_port}"))
+        quiet = ormf.flows.factorize(source, output, return_state=True)
+        grow(source, data[600:])
+        unusual = ormf.flows.factorize(source, output, return_state=True)
+        alerts = unusual.result().alerts
+        assert received.get(timeout=120)["text"].splitlines() == [
+            f"ormf found something unusual in {output}:",
+            *alerts,
+        ]
+    Automation.read(name="ormf alerts").delete()
+    assert [ask(server, "flow_runs", **of_run(each))[0]["tags"] for each in (quiet, unusual)] == [
+        [],
+        ["unusual"],
+    ]
+    assert f"Unusual: {alerts[0]}" in log_of(server, unusual)
     (event,) = wait_for(lambda: ask(server, "events", filter={"event": {"name": [ALERT_EVENT]}})["events"])
-    assert event["payload"]["unusual"][0][0] == 800
+    assert 800 <= event["payload"]["unusual"][0][0] < 830
 
 
 def test_memory_is_level_over_200_tasks(server, tmp_path, commit_often):

@@ -1,0 +1,124 @@
+"""Prefect's server goes away, and the work goes on."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+import pytest
+from planted import plant
+from stores import ORMF, load, save
+
+from ormf.flows import definitions, schedule
+from ormf.flows.job_file import read_job_file
+
+pytestmark = pytest.mark.xdist_group("prefect")
+
+PAUSING_COMMAND = """
+import sys
+from ormf.flows.cli import main, stopping
+from ormf.pipeline import events
+
+stopping.SECONDS_TO_FLUSH = 1
+
+class Pause(events.Listener):
+    def progress(self, progress):
+        if progress.phase == "starting":
+            print("under way", flush=True)
+            sys.stdin.read()
+
+with events.listening(Pause()):
+    sys.exit(main())
+"""
+
+
+class Line:
+    """A way to the server on loopback that can be cut."""
+
+    def __init__(self, server):
+        self.sockets = [socket.create_server(("127.0.0.1", 0))]
+        self.url = f"http://127.0.0.1:{self.sockets[0].getsockname()[1]}/api"
+        threading.Thread(target=self.accept, args=[urlsplit(server).port], daemon=True).start()
+
+    def accept(self, port):
+        with suppress(OSError):
+            while True:
+                ends = [self.sockets[0].accept()[0], socket.create_connection(("127.0.0.1", port))]
+                self.sockets += ends
+                for pair in (ends, ends[::-1]):
+                    threading.Thread(target=self.carry, args=pair, daemon=True).start()
+
+    def carry(self, source, target):
+        with suppress(OSError):
+            while data := source.recv(65536):
+                target.sendall(data)
+            target.shutdown(socket.SHUT_WR)
+
+    def cut(self):
+        for each in self.sockets:
+            with each, suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save("in.zarr", plant(n=600, d=100).data)
+
+
+def test_a_job_runs_when_the_server_is_out_from_the_start(server):
+    line = Line(server)
+    line.cut()
+    command = [*ORMF, "factorize", "in.zarr", "out.zarr"]
+    said = subprocess.check_output(command, env=os.environ | {"PREFECT_API_URL": line.url}, text=True)
+    assert "The Prefect server did not answer" in said
+    assert len(load("out.zarr").codes) == 600
+
+
+def test_a_job_goes_on_when_the_server_goes_out(server, tmp_path):
+    line, pipe = Line(server), subprocess.PIPE
+    command = [sys.executable, "-P", "-c", PAUSING_COMMAND, "factorize", "in.zarr", "out.zarr"]
+    environment = os.environ | {"PREFECT_API_URL": line.url, "PREFECT_CLIENT_MAX_RETRIES": "0"}
+    run = subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe, stderr=pipe, text=True)
+    assert "under way\n" in iter(run.stdout.readline, "")
+    line.cut()
+    said, errors = run.communicate(timeout=120)
+    assert (run.returncode, "Traceback" in errors) == (0, False), errors
+    assert "The Prefect server did not answer" in said
+    assert ["New", "samples", "600"] in [each.split() for each in said.splitlines()]
+    assert (tmp_path / "out.report.html").exists()
+
+
+@pytest.mark.parametrize("is_out", [True, False])
+def test_a_cancellation_counts_only_while_the_server_answers(is_out, monkeypatch):
+    monkeypatch.setattr(definitions, "server_answers", lambda: not is_out)
+    calls = []
+
+    def step():
+        calls.append(1)
+        if len(calls) == 1:
+            raise asyncio.CancelledError
+
+    with suppress(asyncio.CancelledError):
+        definitions._through_an_outage(step)
+    assert len(calls) == (2 if is_out else 1)
+
+
+def test_a_schedule_is_served_again_after_an_outage(tmp_path, monkeypatch):
+    (tmp_path / "job.toml").write_text('job="factorize"\ninput="in.zarr"\noutput="out.zarr"\nevery="1h"')
+    answers, served = iter([False, False, True]), []
+
+    def serve(*_, **__):
+        served.append(1)
+        if len(served) == 1:
+            raise RuntimeError("Service exceeded error threshold.")
+
+    monkeypatch.setattr("prefect.serve", serve)
+    monkeypatch.setattr(schedule, "server_answers", answers.__next__)
+    monkeypatch.setattr(schedule, "_POLL_SECONDS", 0)
+    schedule._serve_until_stopped(read_job_file("job.toml"), "", print)
+    assert (len(served), next(answers, None)) == (2, None)
