@@ -21,7 +21,7 @@ _LOG_SECONDS, _ARTIFACT_SECONDS = 10, 2
 
 def _keep_artifact(key: str, updates: SimpleQueue[tuple[float, str] | None]) -> None:
     """On a thread of its own, since a call to a server that is out takes a minute to fail."""
-    artifact = None
+    artifact: Any = None
     for percent, phase in iter(updates.get, None):
         if percent < 100 and not updates.empty():
             continue

@@ -37,7 +37,11 @@ for _name in ("prefect.task_runs", "prefect.flow_runs", "prefect.engine"):
     logging.getLogger(_name).addFilter(_is_no_refusal)
 
 _UNSTORED: dict[str, Any] = {"cache_policy": NO_CACHE, "persist_result": False}
-_RETRIED = _UNSTORED | {"retries": 3, "retry_delay_seconds": [2, 10, 60], "retry_condition_fn": _is_io_error}
+_RETRIED: dict[str, Any] = _UNSTORED | {
+    "retries": 3,
+    "retry_delay_seconds": [2, 10, 60],
+    "retry_condition_fn": _is_io_error,
+}
 
 _committed: WeakKeyDictionary[Run, Any] = WeakKeyDictionary()
 """Where each run stood before the first try of its present task."""
