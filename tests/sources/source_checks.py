@@ -1,6 +1,7 @@
 """What the tests of every format share."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ def coords(source):
 
 
 def check(input, expected, **options):
-    """Whole, in random blocks and by rows, the input reads as `expected`. Returns the closed source."""
+    """Whole, in random blocks from several threads, and by rows, the input reads as `expected`. Returns the closed source."""
     expected = np.asarray(expected).reshape(len(expected), -1)
     n, d = expected.shape
     random = np.random.default_rng(0)
@@ -31,11 +32,15 @@ def check(input, expected, **options):
         assert whole.flags.c_contiguous
         expected = expected.astype(whole.dtype)
         np.testing.assert_array_equal(whole, expected)
-        for _ in range(5):
-            a, b = sorted(random.integers(0, n + 1, 2).tolist())
-            left, right = sorted(random.integers(0, d + 1, 2).tolist())
-            np.testing.assert_array_equal(source.read(a, b), expected[a:b])
-            np.testing.assert_array_equal(source.read(a, b, slice(left, right)), expected[a:b, left:right])
+
+        def compare(rows, columns):
+            np.testing.assert_array_equal(source.read(*rows), expected[slice(*rows)])
+            found = source.read(*rows, slice(*columns))
+            np.testing.assert_array_equal(found, expected[slice(*rows), slice(*columns)])
+
+        ranges = [np.sort(random.integers(0, size + 1, (5, 2))).tolist() for size in (n, d)]
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(compare, *ranges))
         rows = np.unique(random.integers(0, n, 7))
         np.testing.assert_array_equal(source.read_rows(rows), expected[rows])
         source.found_coords = coords(source)

@@ -26,6 +26,7 @@ CHUNK_CACHE_BYTES = 1 << 20
 _METADATA_CACHE_BYTES = 2 << 20
 # The library, and its caches: an entry of the chunk index takes several times its size on disk.
 LIBRARY_BYTES = 32 << 20
+_LEAST_MARK = 32767  # of netCDF's marks for what was never written
 _NOT_A_COORDINATE = "This is a netCDF dimension but not a netCDF variable"
 _BOOKKEEPING = {"CLASS", "NAME", "DIMENSION_LIST", "DIMENSION_LABELS", "REFERENCE_LIST"}
 
@@ -105,7 +106,7 @@ def _missing(file: File, name: str, path: str) -> OrmfError:
 def as_field(dataset: Any) -> Field:
     attrs = {name: dataset.attrs[name] for name in dataset.attrs if name not in _BOOKKEEPING}
     fill = dataset.fillvalue if dataset.dtype.kind in "biuf" else None
-    if fill and fill == unwritten_mark(dataset.dtype):
+    if fill and abs(float(fill)) >= _LEAST_MARK and fill == unwritten_mark(dataset.dtype):
         attrs.setdefault("_FillValue", fill)
     scales = [dim[0] if len(dim) else None for dim in dataset.dims]
     names = [

@@ -59,8 +59,8 @@ def first_of_each_set(files: list[File]) -> list[File]:
         paths = {file.path}
         with suppress(UnreadableError), opening(file.label), ExitStack() as resources:
             tiff = _open(file, resources)
-            if not tiff.is_ome and file is files[0] and ".ome." not in files[-1].name:
-                return files
+            if not sets and not any(series.is_multifile for series in tiff.series):
+                return files  # which spares opening each of thousands of frames
             pages = [page for series in _own_series(tiff) if series.is_multifile for page in series if page]
             paths |= {posixpath.join(posixpath.dirname(file.path), page.parent.filename) for page in pages}
         for path in paths & covered:
