@@ -21,7 +21,7 @@ def coords(source):
 
 
 def check(input, expected, **options):
-    """Whole, in random blocks from several threads, and by rows, the input reads as `expected`. Returns the closed source."""
+    """Whole, by rows, and in blocks from several threads, the input reads as `expected`. Returns its source."""
     expected = np.asarray(expected).reshape(len(expected), -1)
     n, d = expected.shape
     random = np.random.default_rng(0)
