@@ -101,12 +101,15 @@ def _track_columns(stored: Stored, rows: np.ndarray) -> Columns:
 
 
 def outliers(stored: Stored, top: int) -> Iterator[Columns]:
-    """The `top` outliers that are furthest from 0, the furthest first."""
-    places, values = _largest(stored, top)
+    """The `top` outliers, the largest first: in noise levels, where those are stored."""
+    places, values, levels = _largest(stored, top)
     sizes, n_sample_dims = stored.sizes("outliers"), len(stored.samples)
     index = np.unravel_index(places, tuple(sizes.values()))
     samples, features = index[:n_sample_dims], index[n_sample_dims:]
-    versions, low_rank = _points(stored["dictionary_version"], samples), np.zeros(len(places), np.float32)
+    versions, low_rank = (
+        _points(stored["dictionary_version"], samples),
+        np.zeros(len(places), np.promote_types(stored["codes"].dtype, np.float32)),
+    )
     atoms = np.arange(stored.rank)
     for start, stop in batches(0, len(places), max(_MOST_POINTS // stored.rank, 1)):
         at = (slice(start, stop), None)
@@ -119,8 +122,7 @@ def outliers(stored: Stored, top: int) -> Iterator[Columns]:
     if stored["outliers"].dtype.kind == "i":  # rounded, as the input was
         found["value"] = np.rint(found["value"])
     if "noise_history" in stored:
-        with np.errstate(divide="ignore"):
-            found["noise_levels"] = np.abs(values) / _points(stored["noise_history"], (versions, *features))
+        found["noise_levels"] = levels
     yield joined(_labels(stored, dict(zip(sizes, index, strict=True))), found)
 
 
@@ -129,21 +131,35 @@ def _points(array: Any, index: tuple[np.ndarray, ...]) -> np.ndarray:
     return np.asarray(array.vindex[tuple(index)]) if index[0].size else np.empty(index[0].shape, array.dtype)
 
 
-def _largest(stored: Stored, top: int) -> tuple[np.ndarray, np.ndarray]:
-    """Flat places in `outliers`, and the values there. One chunk is held at a time."""
+def _sizes(stored: Stored, block: np.ndarray, lines: slice, features: slice) -> np.ndarray:
+    sizes = np.abs(block)
+    if "noise_history" in stored:
+        versions = stored["dictionary_version"][lines]
+        for version in np.unique(versions).tolist():
+            with np.errstate(divide="ignore", invalid="ignore"):
+                sizes[versions == version] /= stored["noise_history"][version, features]
+    return sizes
+
+
+def _largest(stored: Stored, top: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Flat places in `outliers`, the values there, and their sizes. One chunk is held at a time."""
     array, n_sample_dims = stored["outliers"], len(stored.samples)
-    width, step = array.shape[n_sample_dims], array.chunks[n_sample_dims]
-    places, values = np.empty(0, np.int64), np.empty(0, np.float32)
+    width, step = (
+        array.shape[n_sample_dims],
+        stored.record.array(stored.place, "outliers").chunks[n_sample_dims],
+    )
+    places, values, sizes = np.empty(0, np.int64), np.empty(0, np.float32), np.empty(0, np.float32)
     boxes = ((lines, each) for lines in stored.walk("outliers") for each in batches(0, width, step))
     for lines, (start, stop) in boxes:
         box = (lines, *[slice(0, None)] * (n_sample_dims - 1), slice(start, stop))
-        block = np.asarray(array[box], np.float32)
-        rivals = np.flatnonzero(np.abs(block) > (abs(values[-1]) if len(values) == top else 0))
+        block = np.asarray(array[box], np.promote_types(array.dtype, np.float32))
+        measured = _sizes(stored, block, lines, slice(start, stop)).ravel()
+        rivals = np.flatnonzero(measured > (sizes[-1] if len(sizes) == top else 0))
         if len(rivals):
             row, inner = np.divmod(rivals, math.prod(block.shape[n_sample_dims:]))
             n_features = math.prod(array.shape[n_sample_dims:])
             found = (lines.start * stored.line + row) * n_features + start * (n_features // width) + inner
-            places, values = np.r_[places, found], np.r_[values, block.ravel()[rivals]]
-            best = np.argsort(-np.abs(values), kind="stable")[:top]
-            places, values = places[best], values[best]
-    return places, values
+            rows = np.r_[places, found], np.r_[values, block.ravel()[rivals]], np.r_[sizes, measured[rivals]]
+            best = np.argsort(-rows[2], kind="stable")[:top]
+            places, values, sizes = (each[best] for each in rows)
+    return places, values, sizes

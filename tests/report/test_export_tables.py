@@ -73,13 +73,23 @@ def test_outliers_name_their_place_and_formulas_stay_text(table, tmp_path):
     assert read(tmp_path / "outliers.parquet")["id"].tolist() == HOSTILE[:2]
 
 
+def test_outliers_rank_by_noise_levels_whatever_their_units(tmp_path):
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=(400, 1)) + 0.01 * rng.normal(size=(400, 8))
+    values[[10, 20], [0, 1]] += 1, 3
+    factorize(values * [1000, *[1] * 7], tmp_path / "out.zarr")
+    export(tmp_path / "out.zarr", tmp_path / "outliers.csv", top=2)
+    found = read(tmp_path / "outliers.csv")
+    assert found["sample"].tolist() == [20, 10] and found["noise_levels"].is_monotonic_decreasing
+
+
 def test_the_largest_outliers_are_found_across_chunks_and_sample_dimensions(tmp_path, monkeypatch):
     monkeypatch.setattr(matrix_job, "_CHUNK_ENTRIES", 1)
     monkeypatch.setattr(stored, "_BLOCK_VALUES", 1)
     rng = np.random.default_rng(0)
     values = rng.normal(size=(50, 12, 1, 1)) + 0.01 * rng.normal(size=(50, 12, 60, 40))
     places = rng.choice(values.size, 20, replace=False)
-    values.flat[places] += np.arange(40, 20, -1) * rng.choice([-1, 1], 20)
+    values.flat[places] += 40 * 0.7 ** np.arange(20) * rng.choice([-1, 1], 20)
     height = rng.normal(size=(60, 40))
     data = xr.DataArray(values, {"height": (("value", "x"), height)}, ("day", "site", "value", "x"))
     factorize(data, tmp_path / "out.zarr", sample_dim=("day", "site"), rank=1)
