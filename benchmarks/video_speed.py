@@ -1,7 +1,7 @@
 """Time `ormf separate`, zarr in to zarr out, against OpenCV's MOG2 with a 5×5 median.
 
     python benchmarks/video_speed.py rates     steady frames a second, the decode-only ceiling, disk per frame
-    python benchmarks/video_speed.py stages    milliseconds a frame in each stage, on one thread
+    python benchmarks/video_speed.py file      the same from an H.264 file
     python benchmarks/video_speed.py long      memory and speed along 100,000 frames
 
 The input is the generated street, or with --video the start of a clip at each size, played forwards and
@@ -18,26 +18,25 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
+import av
 import cv2
 import numpy as np
 import psutil
 import zarr
 from zarr.codecs import BloscCodec
 
-from ormf.kernels.threads import limit_threads, serial_blas
 from ormf.pipeline import events, separate
 from ormf.pipeline.engine.overlap import WriteBehind, batches, read_ahead
 from ormf.pipeline.sources import open_source
-from ormf.video.background.learning import SegmentLearner
-from ormf.video.encoding import encode
 from ormf.video.scene import stream_scene
 from ormf.video.settings import VideoSettings
 
 CHUNK = 16
-LZ4 = BloscCodec(cname="lz4", clevel=5, shuffle="noshuffle")  # as in a result store
+LZ4 = BloscCodec(cname="lz4", clevel=5, shuffle="noshuffle")
 SETTINGS = VideoSettings()
 
 
@@ -112,13 +111,14 @@ def decode_only(path: Path, output: Path, tracker: Tracker) -> None:
         tracker.mark(start)
 
 
-def ormf(path: Path, output: Path, tracker: Tracker) -> None:
+def ormf(path: Path, output: Path, tracker: Tracker, keep: str = "all") -> None:
     with events.listening(tracker):
-        separate(path, output)
+        separate(path, output, keep=keep)
 
 
 def mog2(path: Path, output: Path, tracker: Tracker) -> None:
-    shape = zarr.open_array(path, mode="r").shape[:3]
+    with open_source(path) as source:
+        shape = source.layout.n_samples, *list(source.layout.features.values())[:2]
     config = {"write_empty_chunks": True}
     masks = zarr.create_array(
         output, shape=shape, chunks=(CHUNK, *shape[1:]), dtype="uint8", compressors=LZ4, config=config
@@ -142,63 +142,46 @@ def disk_bytes(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def rates(clip: Clip, arguments: argparse.Namespace) -> dict[str, str]:
-    n_frames, output = arguments.frames or 2560, clip.folder / "out.zarr"
-    runners = {"decode only": decode_only, "MOG2": mog2, "ormf": ormf}
+def race(path: Path, output: Path, n_frames: int, arguments: argparse.Namespace) -> dict[str, str]:
+    runners = {"decode only": decode_only, "MOG2": mog2, "ormf": partial(ormf, keep=arguments.keep)}
     whole, steady = np.empty((2, arguments.repeats, len(runners)))
-    separate(clip.of_length(2 * CHUNK), output)  # loads the kernels
+    separate(next(minibatches(path))[1], output)  # loads the kernels
     for run in np.ndindex(whole.shape):
         shutil.rmtree(output, ignore_errors=True)
         tracker = Tracker()
-        whole[run] = seconds(list(runners.values())[run[1]], clip.of_length(n_frames), output, tracker)
+        whole[run] = seconds(list(runners.values())[run[1]], path, output, tracker)
         steady[run] = tracker.steady_rate()
     ratios, typical = steady[:, 2] / steady[:, 1], np.median(steady, axis=0)
-    stored = (
-        disk_bytes(output / name) / n_frames / 1e3 for name in ("outliers", "mask", "dictionary_history")
-    )
+    sizes = {
+        part.name: disk_bytes(part) / n_frames / 1e3 for part in output.iterdir() if part.name != "state"
+    }
+    parts = (f"{sizes.get(name, 0):.1f}" for name in ("outliers", "mask", "dictionary_history"))
     return {f"{name}, frames/s": f"{rate:.0f}" for name, rate in zip(runners, typical, strict=True)} | {
         "steady ratio": f"{np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})",
         f"ratio over {n_frames:,} frames": f"{np.median(whole[:, 1] / whole[:, 2]):.2f}",
-        "kB a frame: outliers, mask, dictionary": ", ".join(f"{size:.1f}" for size in stored),
+        "kB a frame, state aside": f"{sum(sizes.values()):.1f}",
+        "outliers, mask, versions": ", ".join(parts),
     }
 
 
-def stages(clip: Clip, arguments: argparse.Namespace) -> dict[str, str]:
-    n_frames, loop = SETTINGS.segment_frames, zarr.open_array(clip.folder / "loop.zarr", mode="r")
-    reading = seconds(decode_only, clip.folder / "loop.zarr", clip.folder, Tracker()) / loop.shape[0]
-    rows = np.asarray(loop[:]).reshape(loop.shape[0], -1)
-    learner = SegmentLearner(SETTINGS, clip.shape, lambda indices: rows[indices % len(rows)], 4 * n_frames)
-    frames = rows[: 2 * CHUNK]
-    with limit_threads(1), serial_blas():
-        first = learner.learn(0, None)
-        background, found = first.background, encode(first.background, frames)
-        pictures = background.grid.pictures(frames)
-        target = zarr.create_array(
-            clip.folder / "out.zarr",
-            shape=found.outliers.shape,
-            chunks=(CHUNK, 2**18),
-            dtype="int16",
-            compressors=LZ4,
+def rates(clip: Clip, arguments: argparse.Namespace) -> dict[str, str]:
+    n_frames = arguments.frames or 2560
+    return race(clip.of_length(n_frames), clip.folder / "out.zarr", n_frames, arguments)
+
+
+def file(clip: Clip, arguments: argparse.Namespace) -> dict[str, str]:
+    n_frames, path, output = arguments.frames or 2560, clip.folder / "clip.mp4", clip.folder / "out.zarr"
+    with av.open(path, "w") as movie:
+        stream = movie.add_stream(
+            "libx264", 25, {"preset": "veryfast"}, width=clip.shape[1], height=clip.shape[0]
         )
-
-        def typical(work: Callable[..., object], *given: object) -> float:
-            return float(np.median([seconds(work, *given) for _ in range(arguments.repeats)]))
-
-        starting, learning = typical(learner.learn, 0, None), typical(learner.learn, first.stop, first.state)
-        coding = typical(background.grid.pictures, frames) + typical(background.code, pictures)
-        comparing, encoding = typical(background.compare, frames), typical(encode, background, frames)
-        writing = typical(target.__setitem__, slice(None), found.outliers)
-    per_frame = {
-        "read": reading,
-        "learn": learning / n_frames,
-        "codes": coding / len(frames),
-        "labels": (comparing - coding) / len(frames),
-        "masks and outliers": (encoding - comparing) / len(frames),
-        "write outliers": writing / len(frames),
-    }
-    return {name: f"{1e3 * each:.2f}" for name, each in per_frame.items()} | {
-        "first background, s": f"{starting:.1f}"
-    }
+        for _, frames in minibatches(clip.of_length(n_frames)):
+            for frame in frames:
+                movie.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
+        movie.mux(stream.encode())
+    return {"file, kB a frame": f"{path.stat().st_size / n_frames / 1e3:.1f}"} | race(
+        path, output, n_frames, arguments
+    )
 
 
 def long(clip: Clip, arguments: argparse.Namespace) -> dict[str, str]:
@@ -214,7 +197,7 @@ def long(clip: Clip, arguments: argparse.Namespace) -> dict[str, str]:
 
 
 def main() -> None:
-    measures = {"rates": rates, "stages": stages, "long": long}
+    measures = {"rates": rates, "file": file, "long": long}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("measure", choices=list(measures))
     parser.add_argument("--video", type=Path, help="a colour clip, in place of the generated street")
@@ -222,6 +205,7 @@ def main() -> None:
     parser.add_argument("--frames", type=int, help="1,024 or more. Default: 2,560; for long, 100,000")
     parser.add_argument("--loop", type=int, default=128, help="different frames in the input")
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--keep", choices=["all", "masks"], default="all")
     arguments = parser.parse_args()
     sizes = arguments.sizes or ["320x240", "720x480", "1920x1080"][: 1 if arguments.measure == "long" else 3]
     for size in sizes:

@@ -3,251 +3,197 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
+import cv2
 import numpy as np
 
-from ormf.kernels.compiling import kernel, leaf
-from ormf.kernels.threads import run_ranges, share_out
-from ormf.kernels.tiles import add_combination, new_tile
-from ormf.learner import CUTOFF
+from ormf.kernels.threads import share_out
 from ormf.recycling import Recycler
-from ormf.video.background.fitting import pad_codes
-from ormf.video.background.model import Background
-from ormf.video.grid import read_only
-from ormf.video.masks import regions
+from ormf.video.background import camera, views
+from ormf.video.background.learning import Scene
+from ormf.video.background.sampling import checksum
+from ormf.video.background.versions import OUTLIER_CUTOFF, Version
+from ormf.video.grid import Grid, read_only
+from ormf.video.masks import pixels, regions
+from ormf.video.masks.comparison import Comparison, compare
 
 HALO = 1
 """Frames on each side of a range that its masks depend on."""
-MOST_LEFT_OUT = 5.5
-"""Grey levels: the largest mean residual, in any row of a frame, that the outliers leave out."""
-RIM_SHARE = np.float32(0.35)
-"""In a cell on an object's rim, a pixel is kept if its residual is this share of the cell's largest."""
 
 _ROWS_A_TURN, _FRAMES_A_TURN = 12, 2
-_ZERO, _HALF = np.float32(0), np.float32(0.5)
+_MOST_CHANGED = 0.5  # of a frame, beyond which its mask is not trusted
+_SOFTNESS = 0.25  # the share of an edge's contrast that resampling may get wrong
 
 
 @dataclass(frozen=True)
 class Separation:
+    """Its names are those of a store's variables."""
+
     codes: np.ndarray
-    outliers: np.ndarray
+    outliers: np.ndarray | None
     """(frame, feature): int16 for uint8 frames, else float32."""
-    scores: np.ndarray
-    masks: np.ndarray
+    outlier_score: np.ndarray
+    mask: np.ndarray
     objects: np.ndarray
     """(frame, object, field): `regions.OBJECT_FIELDS` in pixels, the largest first, then rows of zeros."""
-    n_outliers: int
+    transform: np.ndarray
+    trusted: np.ndarray
 
 
 def outlier_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.int16 if dtype == np.uint8 else np.float32)
 
 
-@leaf
-def _keep_large(
-    residual: np.ndarray, limits: np.ndarray, most: np.float32, whole: bool, out: np.ndarray
-) -> None:
-    """Keep the residuals past their limits, which are halved until what is left out is small enough."""
-    factor = np.float32(1)
-    while True:
-        left_out = _ZERO
-        for j in range(len(out)):
-            size = abs(residual[j])
-            kept = (size > limits[j] * factor) & (size < np.inf)
-            left_out += size if size <= limits[j] * factor else _ZERO
-            value = residual[j] if kept else _ZERO
-            out[j] = np.rint(value) if whole else value
-        if not left_out > most * np.float32(len(out)):
-            return
-        factor *= _HALF
+@dataclass(frozen=True)
+class Encoder:
+    scene: Scene
+    version: Version
+    translation: np.ndarray
+    """From codes of the scene's background to those of the version."""
+    region: np.ndarray | None = None
+    """The pixels that are watched."""
+    keeps_outliers: bool = True
+    recycler: Recycler = field(default_factory=Recycler)
 
+    @property
+    def grid(self) -> Grid:
+        return self.scene.background.grid
 
-@leaf
-def _split_line(
-    values: np.ndarray,
-    amounts: np.ndarray,
-    dictionary: np.ndarray,
-    start: int,
-    limits: np.ndarray,
-    most: np.float32,
-    residual: np.ndarray,
-    cells: np.ndarray,
-    row: int,
-    cell: int,
-    outliers: np.ndarray,
-    masks: np.ndarray,
-) -> int:
-    """One row of pixels, from feature `start`, in every frame."""
-    whole, count = outliers.itemsize == 2, 0
-    for i in range(len(values)):
-        pixels, out, kept = values[i, start:], outliers[i, start : start + len(residual)], np.int32(0)
-        for j in range(len(residual)):
-            residual[j] = pixels[j]
-        add_combination(residual, amounts[i], dictionary, start)
-        _keep_large(residual, limits, most, whole, out)
-        _keep_covered(residual, cells[i, row], cell, whole, out, masks[i, start // len(residual)])
-        for j in range(len(out)):
-            kept = np.int32(kept + (out[j] != 0))
-        count += int(kept)
-    return count
-
-
-@kernel
-def split_rows(
-    images: np.ndarray,
-    codes: np.ndarray,
-    dictionary: np.ndarray,
-    cell: int,
-    cell_limits: np.ndarray,
-    most: np.float32,
-    cells: np.ndarray,
-    outliers: np.ndarray,
-    masks: np.ndarray,
-    first: int,
-    last: int,
-) -> int:
-    """See `reference.split`, for rows of cells `first:last`. `masks` is zero on entry.
-
-    Returns the number of outliers."""
-    n_frames, height, width, channels = images.shape
-    line, amounts, frames, count = width * channels, pad_codes(-codes), images.reshape(n_frames, -1), 0
-    residual, limits = new_tile(1, line)[0], new_tile(1, line)[0]
-    for row in range(first, last):
-        for x in range(cells.shape[2]):
-            for j in range(x * cell * channels, min((x + 1) * cell * channels, line)):
-                limits[np.uint64(j)] = cell_limits[row, x]
-        for y in range(row * cell, min((row + 1) * cell, height)):
-            count += _split_line(
-                frames,
-                amounts,
-                dictionary,
-                y * line,
-                limits,
-                most,
-                residual,
-                cells,
-                row,
-                cell,
-                outliers,
-                masks,
-            )
-    return count
-
-
-@leaf
-def _keep_covered(
-    residual: np.ndarray, cells: np.ndarray, cell: int, whole: bool, out: np.ndarray, mask: np.ndarray
-) -> None:
-    channels, remaining, x = len(out) // len(mask), np.int32(0), 0
-    for j in range(len(cells)):
-        remaining = np.int32(remaining + cells[j])
-    while remaining:
-        while not cells[np.uint64(x)]:
-            x += 1
-        start = x
-        while x < len(cells) and cells[np.uint64(x)]:
-            x += 1
-        remaining = np.int32(remaining - (x - start))
-        pixels = mask[start * cell : x * cell]
-        for j in range(len(pixels)):
-            pixels[j] = True
-        values = slice(start * cell * channels, x * cell * channels)
-        source, target = residual[values], out[values]
-        for j in range(len(target)):
-            value = source[j] if abs(source[j]) < np.inf else _ZERO
-            target[j] = np.rint(value) if whole else value
-
-
-@kernel
-def trim_rims(outliers: np.ndarray, cells: np.ndarray, cell: int, masks: np.ndarray) -> None:
-    """See `reference.trim_rims`. `outliers` is (frame, y, x, channel)."""
-    n_rows, n_columns = cells.shape[1:]
-    sizes = np.empty((cell, cell), np.float32)
-    for i in range(len(cells)):
-        for row in range(n_rows):
-            above, here, below = cells[i, max(row - 1, 0)], cells[i, row], cells[i, min(row + 1, n_rows - 1)]
-            covered = np.uint8(0)
-            for column in range(n_columns):
-                covered = np.uint8(covered | here[column])
-            for column in range(n_columns if covered else 0):
-                if not here[column] or (
-                    above[column]
-                    and below[column]
-                    and here[max(column - 1, 0)]
-                    and here[min(column + 1, n_columns - 1)]
-                ):
-                    continue
-                top, left, largest = row * cell, column * cell, _ZERO
-                height, width = min(cell, masks.shape[1] - top), min(cell, masks.shape[2] - left)
-                for y in range(height):
-                    for x in range(width):
-                        sizes[y, x] = 0
-                        for channel in range(outliers.shape[3]):
-                            sizes[y, x] += abs(np.float32(outliers[i, top + y, left + x, channel]))
-                        largest = max(largest, sizes[y, x])
-                for y in range(height):
-                    for x in range(width):
-                        masks[i, top + y, left + x] = sizes[y, x] >= RIM_SHARE * largest
-
-
-def encode(
-    background: Background,
-    frames: np.ndarray,
-    before: Sequence[np.ndarray] = (),
-    after: Sequence[np.ndarray] = (),
-    region: np.ndarray | None = None,
-    recycler: Recycler | None = None,
-) -> Separation:
-    """Separate `frames`, with the halo `before` and `after` them.
-
-    `region` marks the pixels that are watched.
-    """
-    grid, cell, n_frames = background.grid, background.grid.cell, len(frames)
-    first, last = len(before), len(before) + n_frames
-    recycler = recycler or Recycler()
-    seen = background.compare([*before, *frames, *after], recycler)
-    images, codes = read_only(grid.images(frames)), seen.codes[first:last]
-
-    watched = np.ones(grid.shape, bool) if region is None else grid.touched(region)
-    limits = regions.Limits.for_cells(grid.n_cells)
-    cells = recycler.empty((n_frames, *grid.shape), np.uint8, "cells")
-    objects = np.zeros((n_frames, regions.N_OBJECTS, len(regions.OBJECT_FIELDS)), np.int32)
-    run_ranges(
-        lambda a, b: regions.keep_objects(seen.kinds, first + a, watched, limits, cells[a:b], objects[a:b]),
-        n_frames,
-        cells.size,
-    )
-    objects *= np.array([cell, cell, cell, cell, cell * cell], np.int32)
-    np.minimum(objects[..., 2:4], (grid.height, grid.width), out=objects[..., 2:4], casting="unsafe")
-
-    outliers = recycler.empty(frames.shape, outlier_dtype(frames.dtype), "outliers")
-    masks = recycler.empty((n_frames, grid.height, grid.width), bool, "masks")
-    masks.fill(False)
-    cell_limits = (np.float64(CUTOFF / grid.gain) / background.per_noise).astype(np.float32)
-    inputs = (
-        images,
-        codes,
-        read_only(background.dictionary),
-        cell,
-        cell_limits,
-        np.float32(MOST_LEFT_OUT * grid.level),
-    )
-    counts: list[int] = []
-    share_out(
-        lambda *rows: counts.append(split_rows(*inputs, cells, outliers, masks, *rows)),
-        grid.shape[0],
-        _ROWS_A_TURN,
-        outliers.size,
-    )
-    if cell > 1:
-        residuals = grid.images(outliers)
-        share_out(
-            lambda a, b: trim_rims(residuals[a:b], cells[a:b], cell, masks[a:b]),
-            n_frames,
-            _FRAMES_A_TURN,
-            masks.size,
+    @cached_property
+    def limits(self) -> np.ndarray:
+        """(row of cells, value): the residual at which a value is an outlier, in the input's units."""
+        grid, grain = self.grid, self.scene.detail.grain
+        levels = (
+            (1 / self.scene.background.per_noise)
+            .repeat(grid.cell, 1)[:, : grid.width]
+            .repeat(grid.channels, 1)
         )
-        if region is not None:
-            masks &= region
-    return Separation(codes, outliers, seen.scores[first:last], masks, objects, sum(counts))
+        return (np.sqrt(levels**2 + grain) if len(grain) else levels) * np.float32(OUTLIER_CUTOFF / grid.gain)
+
+    @property
+    def mean_error_limit(self) -> float:
+        """The most that a frame can differ, on average, from its background plus its outliers."""
+        return float((self._canvas_limits if self.scene.path else self.limits).mean(dtype=np.float64))
+
+    @cached_property
+    def _watched(self) -> np.ndarray:
+        return np.ones(self.grid.shape, bool) if self.region is None else self.grid.touched(self.region)
+
+    def encode(
+        self, frames: np.ndarray, before: Sequence[np.ndarray] = (), after: Sequence[np.ndarray] = ()
+    ) -> tuple[Separation, int]:
+        """Separate `frames`, with the halo `before` and `after` them, and count their outliers."""
+        rows, here = [*before, *frames, *after], slice(len(before), len(before) + len(frames))
+        transforms, is_located = self._locate(rows)
+        seen = compare(self.scene.background, rows, transforms if self.scene.path else None, self.recycler)
+        images = read_only(self.grid.images(frames))
+        masks, objects = self._masks(images, seen, here, transforms[here])
+        codes = (seen.codes[here] @ self.translation).astype(np.float32)
+        transforms = views.in_pixels(transforms[here], self.grid)
+        outliers, count = self._outliers(images, codes, masks, transforms)
+        in_view = np.prod(np.ptp(camera.corners(transforms, images.shape[1:3]), axis=2) + 1, axis=1)
+        changed = np.array([np.count_nonzero(kinds) for kinds in seen.kinds[here]]) * self.grid.cell**2
+        trusted = is_located[here] & (changed <= _MOST_CHANGED * in_view)
+        return Separation(codes, outliers, seen.scores[here], masks, objects, transforms, trusted), count
+
+    def _locate(self, rows: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """Each frame's transform, in cells, and whether it was found.
+
+        Frames that the camera was followed through are known by their checksums. Others, such as those that
+        a model is applied to, are registered to the background.
+        """
+        path, transforms, found = (
+            self.scene.path,
+            np.tile(np.eye(3), (len(rows), 1, 1)),
+            np.ones(len(rows), bool),
+        )
+        if path:
+            places = {each: place for place, each in enumerate(path.checksums.tolist())}
+            known = [places.get(checksum(row)) for row in rows]
+            last = path.transforms[next((place for place in known if place is not None), -1)]
+            for i, place in enumerate(known):
+                if place is None:
+                    key = camera.Key(self.scene.background.plate)
+                    transforms[i], found[i] = next(
+                        camera.follow(self.grid.pictures(rows[i][None]), key, last)
+                    )
+                else:
+                    transforms[i], found[i] = path.transforms[place], path.found[place]
+                last = transforms[i]
+        return transforms, found
+
+    def _masks(
+        self, images: np.ndarray, seen: Comparison, here: slice, transforms: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        grid, scene, watched = self.grid, self.scene, self._watched
+        limits = regions.Limits.for_cells(grid.n_cells)
+        masks = self.recycler.empty(images.shape[:3], bool, "masks")
+        objects = np.zeros((len(images), regions.N_OBJECTS, len(regions.OBJECT_FIELDS)), np.int32)
+
+        def work(first: int, last: int) -> None:
+            for i in range(first, last):
+                cells, mask = np.empty(grid.shape, np.uint8), masks[i].view(np.uint8)
+                regions.keep_objects(seen.kinds, here.start + i, limits, cells)
+                if scene.path:
+                    smooth = views.as_seen(cells * np.uint8(255), transforms[i])
+                    cells = (smooth > 127).view(np.uint8)
+                cells &= watched
+                regions.list_objects(cells, objects[i])
+                if grid.cell == 1:
+                    mask[:] = cells
+                elif scene.path:
+                    enlarged = cv2.resize(smooth, None, fx=grid.cell, fy=grid.cell)
+                    mask[:] = enlarged[: grid.height, : grid.width] > 127
+                else:
+                    mask.fill(0)
+                    background = seen.codes[here.start + i], scene.background.atoms, scene.detail.texture
+                    pixels.draw_mask(images[i], cells, grid.cell, *background, grid.gain, mask)
+                if self.region is not None:
+                    mask &= self.region
+
+        share_out(work, len(images), _FRAMES_A_TURN, masks.size)
+        objects *= np.array([*[grid.cell] * 4, grid.cell**2], np.int32)
+        np.minimum(objects[..., 2:4], (grid.height, grid.width), out=objects[..., 2:4], casting="unsafe")
+        return masks, objects
+
+    def _outliers(
+        self, images: np.ndarray, codes: np.ndarray, masks: np.ndarray, transforms: np.ndarray
+    ) -> tuple[np.ndarray | None, int]:
+        grid, version, n_frames = self.grid, self.version, len(images)
+        if not self.keeps_outliers:
+            return None, int(np.count_nonzero(masks)) * grid.channels
+        values, covered = images.reshape(n_frames, grid.height, -1), masks.view(np.uint8)
+        outliers = self.recycler.empty(values.shape, outlier_dtype(images.dtype), "outliers")
+        lines, limits, counts = version.lines, self.limits, []
+
+        def fixed(first: int, last: int) -> None:
+            background = codes, lines, version.pixels, grid.cell, limits
+            counts.append(pixels.split_rows(values, *background, covered, outliers, first, last))
+
+        def moving(i: int, _: int) -> None:
+            one = slice(i, i + 1)
+            canvases = version.background(codes[i]), self._canvas_limits
+            usual, limit = (views.as_seen(each, transforms[i]).reshape(values[i].shape) for each in canvases)
+            background = np.ones((1, 1), np.float32), usual[None], version.pixels[:0], 1, limit
+            counts.append(
+                pixels.split_rows(values[one], *background, covered[one], outliers[one], 0, grid.height)
+            )
+
+        if self.scene.path:
+            share_out(moving, n_frames, 1, outliers.size)
+        else:
+            share_out(fixed, grid.shape[0], _ROWS_A_TURN, outliers.size)
+        return outliers.reshape(n_frames, -1), sum(counts)
+
+    @cached_property
+    def _canvas_limits(self) -> np.ndarray:
+        """The noise was measured on the canvas, and a frame is sharper than that at its edges."""
+        grid = self.grid
+        usual = self.version.background((self.scene.background.usual @ self.translation).astype(np.float32))
+        edges = cv2.morphologyEx(usual, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)).reshape(usual.shape)
+        return (
+            self.limits.repeat(grid.cell, 0)[: grid.height].reshape(usual.shape)
+            + np.float32(_SOFTNESS) * edges
+        )

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
+import cv2
 import numpy as np
 
 from ormf.kernels.compiling import kernel, leaf
@@ -20,6 +22,7 @@ GAP = -32768
 LARGEST = np.float32(32767)
 
 _MOST_CELLS = 240_000  # just above 640 × 360
+_N_PROBES = 2048
 
 
 def cell_size(height: int, width: int) -> int:
@@ -150,6 +153,15 @@ class Grid:
         return math.prod(self.shape)
 
     @property
+    def has_detail(self) -> bool:
+        """Whether frames hold more than their working pictures."""
+        return self.cell > 1 or self.channels > 3
+
+    @property
+    def is_8_bit(self) -> bool:
+        return self.ceiling == 255 * STEPS
+
+    @property
     def gain(self) -> float:
         return STEPS / self.level
 
@@ -187,11 +199,35 @@ class Grid:
 
     def enlarge(self, cells: np.ndarray) -> np.ndarray:
         """A value for each cell, as a value for each pixel."""
-        if self.cell == 1:
-            return cells
         return cells.repeat(self.cell, -1)[..., : self.width].repeat(self.cell, -2)[..., : self.height, :]
+
+    def lines(self, planes: np.ndarray) -> np.ndarray:
+        """(..., plane, y, x) as (..., y, value): each row of cells as a row of pixels. A fourth channel is 0."""
+        *others, _, rows, _ = planes.shape
+        cells = np.zeros((*others, rows, self.shape[1], self.channels), planes.dtype)
+        for channel in range(min(self.channels, 3)):
+            cells[..., channel] = planes[..., channel, :, :]
+        return cells.take(np.arange(self.width) // self.cell, axis=-2).reshape(*others, rows, -1)
 
     def touched(self, pixels: np.ndarray) -> np.ndarray:
         """The cells that hold any of the marked pixels."""
         rows = np.logical_or.reduceat(pixels, np.arange(0, self.height, self.cell), axis=0)
         return np.logical_or.reduceat(rows, np.arange(0, self.width, self.cell), axis=1)
+
+    @cached_property
+    def probes(self) -> np.ndarray:
+        """A few cells that stand for the picture: one from each of equal parts of it."""
+        edges = np.linspace(0, self.n_cells, min(_N_PROBES, self.n_cells) + 1).astype(np.int64)
+        return np.random.default_rng(0).integers(edges[:-1], edges[1:])
+
+    def probed(self, pictures: np.ndarray) -> np.ndarray:
+        """The values at the probes, in place of the last two axes."""
+        return pictures.reshape(*pictures.shape[:-2], -1).take(self.probes, axis=-1)
+
+
+def widen(cells: np.ndarray, radius: int) -> np.ndarray:
+    """Dilate the last two axes of a mask by a square."""
+    square, wider = np.ones((2 * radius + 1,) * 2, np.uint8), np.empty(cells.shape, np.uint8)
+    for index in np.ndindex(cells.shape[:-2]):
+        cv2.dilate(cells[index].view(np.uint8), square, wider[index])
+    return wider.view(bool)

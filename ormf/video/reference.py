@@ -9,10 +9,10 @@ import numpy as np
 from scipy import ndimage
 
 from ormf.video.background import fitting, noise
-from ormf.video.encoding import RIM_SHARE
 from ormf.video.grid import GAP
 from ormf.video.masks import regions
 from ormf.video.masks.labelling import DARK, Rules
+from ormf.video.masks.pixels import RIM_SHARE
 from ormf.video.masks.regions import Limits
 
 _CORNERS = np.ones((3, 3), bool)
@@ -27,8 +27,9 @@ def shrink(images: np.ndarray, cell: int, gain: float, bias: float = 0.0) -> np.
     return means.transpose(0, 3, 1, 2) * gain - bias
 
 
-def fit_code(values: np.ndarray, atoms: np.ndarray, usual: np.ndarray, stiffness: np.ndarray) -> np.ndarray:
+def fit_code(values: np.ndarray, atoms: np.ndarray, usual: np.ndarray) -> np.ndarray:
     """The code of `values` (3, probe) on `atoms` (atom, 3, probe), both in noise levels."""
+    stiffness = fitting.PRIOR_WEIGHT
 
     def squares(code: np.ndarray) -> np.ndarray:
         return np.nan_to_num(np.mean((values - np.tensordot(code, atoms, 1)) ** 2, axis=0), nan=np.inf)
@@ -37,12 +38,12 @@ def fit_code(values: np.ndarray, atoms: np.ndarray, usual: np.ndarray, stiffness
         for threshold in thresholds:
             weights = np.maximum(1 - squares(code) / threshold**2, 0) ** 2
             gram = np.einsum("apj,bpj,j->ab", atoms, atoms, weights)
-            pull = np.einsum(
+            gradient = np.einsum(
                 "apj,pj,j->a", atoms, np.nan_to_num(values - np.tensordot(code, atoms, 1)), weights
             )
             damping = np.diag(stiffness + 1e-5 * np.diag(gram))
-            code = code + np.linalg.solve(gram + damping, pull + stiffness * (usual - code))
-        return code, weights.mean()
+            code = code + np.linalg.solve(gram + damping, gradient + stiffness * (usual - code))
+        return code, weights[~np.isnan(values[0])].mean()
 
     best, agreement = reweight(usual, fitting.NARROW)
     if agreement >= fitting.GOOD_FIT:
@@ -215,43 +216,31 @@ def classify(
     return kinds
 
 
-def keep_objects(
-    kinds: np.ndarray, now: int, watched: np.ndarray, limits: Limits
-) -> tuple[np.ndarray, np.ndarray]:
-    """The mask and objects of one frame: regions that are large and outlined, or in both frames beside it."""
+def keep_objects(kinds: np.ndarray, now: int, limits: Limits) -> np.ndarray:
+    """The mask of one frame: regions that are large and outlined, or in both frames beside it."""
     before, here, after = (
         kinds[min(max(now + step, 0), len(kinds) - 1)] >= regions.DOUBTFUL for step in (-1, 0, 1)
     )
-    labels, _ = ndimage.label(here & watched, _CORNERS)
-    mask, objects = np.zeros_like(here), []
-    for label, (rows, columns) in enumerate(ndimage.find_objects(labels), start=1):
-        region = labels == label
+    labels, n_regions = ndimage.label(here, _CORNERS)
+    mask = np.zeros_like(here)
+    for region in (labels == label for label in range(1, n_regions + 1)):
         clear = region.sum() >= limits.small and (kinds[now][region] == regions.OBJECT).all()
         if clear or (before[region].any() and after[region].any()):
             mask |= region
-            objects.append([rows.start, columns.start, rows.stop, columns.stop, region.sum()])
-    objects = sorted(objects, key=lambda box: -box[4]) + [[0] * 5] * regions.N_OBJECTS
-    return mask, np.array(objects[: regions.N_OBJECTS])
+    return mask
 
 
-def split(residuals: np.ndarray, limits: np.ndarray, most: float, masks: np.ndarray) -> np.ndarray:
-    """The outliers among (frame, y, x, channel) residuals: those in the mask, and those past their limit.
-
-    A row's limits are halved until the mean of what they leave out is `most` or less.
-    """
-    residuals = np.where(np.isfinite(residuals), residuals, 0)
-    sizes, limits = np.abs(residuals), np.broadcast_to(limits[..., None], residuals.shape).copy()
-    while (too_much := np.mean(sizes * (sizes <= limits), axis=(2, 3)) > most).any():
-        limits[too_much] /= 2
-    return np.where(masks[..., None] | (sizes > limits), residuals, 0)
-
-
-def trim_rims(outliers: np.ndarray, cells: np.ndarray, cell: int) -> np.ndarray:
-    """One frame's mask. A cell on a rim keeps the pixels with a good share of its largest outlier."""
-    height, width, _ = outliers.shape
-    sizes = np.pad(np.abs(outliers).sum(axis=2), [(0, -height % cell), (0, -width % cell)])
+def draw_mask(residuals: np.ndarray, cells: np.ndarray, cell: int) -> np.ndarray:
+    """One frame's mask. A cell on a rim keeps the pixels with a good share of its largest residual."""
+    height, width, _ = residuals.shape
+    sizes = np.pad(np.abs(residuals[..., :3]).sum(axis=2), [(0, -height % cell), (0, -width % cell)])
     sizes = sizes.reshape(len(cells), cell, -1, cell)
     strong = sizes >= RIM_SHARE * sizes.max(axis=(1, 3), keepdims=True)
     inner = ndimage.binary_erosion(cells, border_value=1)
     kept = cells[:, None, :, None] & (inner[:, None, :, None] | strong)
     return kept.reshape(len(cells) * cell, -1)[:height, :width]
+
+
+def split(residuals: np.ndarray, limits: np.ndarray, masks: np.ndarray) -> np.ndarray:
+    """The outliers among (frame, y, x, channel) residuals: those in the mask, and those past their limit."""
+    return np.where(np.isfinite(residuals) & (masks[..., None] | (np.abs(residuals) > limits)), residuals, 0)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import re
 import zlib
 from collections.abc import Generator, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,35 +16,51 @@ from ormf.errors import OrmfError
 from ormf.pipeline.engine.job import Encoded, Job, Learned
 from ormf.pipeline.engine.overlap import WriteBehind
 from ormf.pipeline.engine.plan import Cost, Plan
+from ormf.pipeline.jobs import video_states
 from ormf.pipeline.jobs.video_frames import HeldFrames
 from ormf.pipeline.options import SeparateOptions
+from ormf.pipeline.report.stored import Stored
+from ormf.pipeline.report.visits import visit_alerts
 from ormf.pipeline.sources import Layout, Source, read_image
 from ormf.pipeline.store.arrays import Slot
-from ormf.pipeline.store.schema import FEATURES, Variable
+from ormf.pipeline.store.commit import Commit
+from ormf.pipeline.store.places import Place
+from ormf.pipeline.store.record import Record
+from ormf.pipeline.store.schema import FEATURES, USUAL_VARIABLES, Variable
 from ormf.pipeline.store.states import StateFolder
 from ormf.recycling import Recycler
 from ormf.video import memory
-from ormf.video.background.learning import SegmentLearner
-from ormf.video.background.model import Background
-from ormf.video.encoding import HALO, encode, outlier_dtype
+from ormf.video.background.learning import Scene, SegmentLearner
+from ormf.video.background.versions import Version
+from ormf.video.encoding import HALO, Encoder, outlier_dtype
 from ormf.video.masks.regions import N_OBJECTS, OBJECT_FIELDS
 from ormf.video.settings import DEFAULT_ABSORB_AFTER, DEFAULT_RANK, SAMPLES, VideoSettings
 
 _MOST_CHANNELS = 4
+# Outliers are mostly zeros, which zstd reads too slowly to keep up with the rest.
+_DICTIONARY_CODEC, _OUTLIER_CODEC = ("zstd", 1, "bitshuffle"), ("lz4", 5, "shuffle")
+_MASK_CODEC = "lz4", 5, "bitshuffle"
+_DOUBT_FRAMES = 12  # fewer are not worth an alert, and do not part two ranges
+_RANGES_NAMED = 5
 _CHUNK_VALUES = 2**22  # in whole frames where they fit, which are written without a copy
 _BATCH_VALUES = 2**25
 _MOST_HELD_BYTES = 3e9  # a segment of 1080p
 
 
-def _frame_shape(layout: Layout) -> tuple[int, int, int]:
-    height, width, channels = (*layout.features.values(), 1, 1, 1)[:3]
-    if len(layout.samples) != 1 or len(layout.features) not in (2, 3) or channels > _MOST_CHANNELS:
+def _frame_axes(layout: Layout) -> list[str]:
+    """Those of y, x and any channels. Axes of length 1 do not count, unless there are too few others."""
+    axes = list(layout.features)
+    for name in [name for name in axes if layout.features[name] == 1]:
+        if len(axes) > 2:
+            axes.remove(name)
+    channels = math.prod(layout.features[name] for name in axes[2:])
+    if len(layout.samples) != 1 or len(axes) not in (2, 3) or channels > _MOST_CHANNELS:
         found = ", ".join(f"{size:,} {name}" for name, size in (layout.samples | layout.features).items())
         raise OrmfError(
             f"The input is ({found}), and a video is (frame, y, x) or (frame, y, x, up to {_MOST_CHANNELS} "
             "channels); check --var and --sample-dim, or use factorize."
         )
-    return height, width, channels
+    return axes
 
 
 def _region(roi: str, height: int, width: int) -> np.ndarray:
@@ -66,11 +84,26 @@ def _region(roi: str, height: int, width: int) -> np.ndarray:
     return region
 
 
+def _distrust(trusted: np.ndarray, first: int) -> list[str]:
+    """A sentence that names the ranges of frames whose masks cannot be trusted, if there are any."""
+    frames = first + np.flatnonzero(~trusted)
+    runs = np.split(frames, np.flatnonzero(np.diff(frames) > _DOUBT_FRAMES) + 1)
+    ranges = [
+        f"{run[0]:,} to {run[-1]:,}" for run in runs if len(run) >= min(_DOUBT_FRAMES, len(trusted) or 1)
+    ]
+    more = f" and {len(ranges) - _RANGES_NAMED} more ranges" if len(ranges) > _RANGES_NAMED else ""
+    why = "the background explains less than half of the picture, or the camera could not be followed"
+    return [f"the masks of frames {', '.join(ranges[:_RANGES_NAMED])}{more} cannot be trusted: {why}"][
+        : len(ranges)
+    ]
+
+
 class VideoJob(Job[SeparateOptions]):
     """A plan's `pilot` is the number of frames held for learning: a whole segment, or only its samples."""
 
     kind = "video"
     options_type = SeparateOptions
+    learns_all = True
 
     def __init__(self, source: Source, options: SeparateOptions) -> None:
         super().__init__(source, options)
@@ -78,11 +111,16 @@ class VideoJob(Job[SeparateOptions]):
             raise OrmfError(
                 f"Video is separated on the CPU only, not on {options.device!r}; leave out --device."
             )
-        self.shape = _frame_shape(source.layout)
+        if options.keep not in ("all", "masks"):
+            raise OrmfError(f"keep is all or masks, not {options.keep!r}.")
+        self.is_plain = options.keep == "masks"
+        self.axes = _frame_axes(source.layout)
+        height, width, channels = [*(source.layout.features[name] for name in self.axes), 1][:3]
+        self.shape = height, width, channels
         self.region = None if options.roi is None else _region(str(options.roi), *self.shape[:2])
         self._settings(SAMPLES)
         self._frames: HeldFrames | None = None
-        self._background: Background | None = None
+        self._encoder: Encoder | None = None
         self._reads_ahead = False
         self._recycler = Recycler()
 
@@ -102,7 +140,7 @@ class VideoJob(Job[SeparateOptions]):
             "absorb_after": given.absorb_after,
             "roi": str(Path(roi).resolve()) if roi and Path(roi).is_file() else roi,
             "roi_checksum": None if self.region is None else zlib.crc32(self.region.tobytes()),
-        }
+        } | ({"keep": "masks"} if self.is_plain else {})
 
     def plans(self) -> Iterator[Plan]:
         layout, segment = self.source.layout, self._settings(SAMPLES).longest_segment
@@ -112,30 +150,33 @@ class VideoJob(Job[SeparateOptions]):
         if segment * layout.n_features * layout.dtype.itemsize <= _MOST_HELD_BYTES:
             sizes.insert(0, (best, segment))
         for batch, pilot in dict.fromkeys(sizes):
-            yield Plan(batch, min(batch, frames), 2 * _CHUNK_VALUES, 1, pilot, self.rank)
+            yield Plan(batch, min(batch, frames), 2 * _CHUNK_VALUES, 1, pilot, self._settings(SAMPLES).rank)
 
     def cost(self, plan: Plan) -> Cost:
         layout, settings = self.source.layout, self._settings(plan.pilot)
         frame, n_frames = layout.n_features * layout.dtype.itemsize, layout.n_samples
-        batch, outlier_size = min(plan.batch, n_frames), outlier_dtype(layout.dtype).itemsize
+        batch, outlier_size = (
+            min(plan.batch, n_frames),
+            0 if self.is_plain else outlier_dtype(layout.dtype).itemsize,
+        )
         held = min((plan.pilot if plan.pilot > SAMPLES else 0) + 4 * batch, n_frames) * frame
         waiting = (plan.prefetch + 1) * (batch + 2 * HALO) * frame
-        chunks = (
-            3 * min(plan.chunk_samples, batch) * min(layout.n_features, plan.chunk_features) * outlier_size
+        chunk = min(plan.chunk_samples, batch) * min(layout.n_features, plan.chunk_features)
+        written = (
+            2 * batch * (layout.n_features * outlier_size + math.prod(self.shape[:2]))
+            + 3 * chunk * outlier_size
         )
         learning = memory.learning_bytes(self.shape, layout.dtype, settings, n_frames)
-        encoding = memory.encoding_bytes(self.shape, self.rank, batch) + waiting
-        written = 2 * memory.separation_bytes(self.shape, layout.dtype, batch) + chunks
+        encoding = memory.encoding_bytes(self.shape, settings.rank, batch) + waiting
         return Cost(
             memory=held + written + max(learning, encoding),
-            disk_per_sample=layout.n_features
-            * (0.1 * outlier_size + 4 * self.rank / settings.segment_frames),
-            seconds_per_sample=layout.n_features * 15e-9,
+            disk_per_sample=layout.n_features * (0.002 + 0.02 * outlier_size),
+            seconds_per_sample=layout.n_features * 6e-9,
         )
 
     @property
     def rank(self) -> int:
-        return self._settings(SAMPLES).rank
+        return len(self.encoder.version.cells)
 
     @property
     def frames(self) -> HeldFrames:
@@ -144,42 +185,77 @@ class VideoJob(Job[SeparateOptions]):
         return self._frames
 
     @property
-    def background(self) -> Background:
-        if self._background is None:
-            self._background = Background.from_arrays(self.shape, self.state)
-        return self._background
+    def encoder(self) -> Encoder:
+        assert self._encoder is not None
+        return self._encoder
 
-    def variables(self) -> dict[str, Variable]:
+    def variables(self) -> dict[str, Variable | None]:
         layout = self.source.layout
         outliers = "the residual in the mask and wherever it is large, else 0"
         objects = f"the largest objects: {', '.join(OBJECT_FIELDS)}, in pixels; then rows of 0"
         object_dims = ("object", N_OBJECTS), ("object_field", len(OBJECT_FIELDS))
+        transform = "the homography from a frame's (x, y, 1) to the dictionary's pixels"
+        matrix, identity = (("transform_row", 3), ("transform_column", 3)), ((1, 0, 0), (0, 1, 0), (0, 0, 1))
+        plane = tuple(self.axes[:2])
         return {
-            "outliers": Variable("sample", (FEATURES,), outlier_dtype(layout.dtype).name, outliers, True),
-            "mask": Variable("sample", tuple(layout.features)[:2], "bool", "the foreground"),
+            "dictionary_history": replace(USUAL_VARIABLES["dictionary_history"], codec=_DICTIONARY_CODEC),
+            "outliers": None
+            if self.is_plain
+            else Variable(
+                "sample", (FEATURES,), outlier_dtype(layout.dtype).name, outliers, True, codec=_OUTLIER_CODEC
+            ),
+            "mask": Variable("sample", plane, "bool", "the foreground", codec=_MASK_CODEC),
             "objects": Variable("sample", object_dims, "int32", objects),
+            "transform": Variable("sample", matrix, "float32", transform, earlier=identity),
+            "trusted": Variable("sample", (), "bool", "whether the mask can be trusted", earlier=True),
         }
 
     def details(self) -> dict[str, Any]:
-        return {"grey_level": float(self.state["largest_level"])}
+        return {"mean_error_limit": float(self.state["mean_error_limit"])}
+
+    def alerts(self, place: Place, record: Record) -> list[str]:
+        first = record.run["first"]
+        trusted = Commit(place, record).as_stored()["trusted"][first:]
+        return visit_alerts(Stored(place, record)) + _distrust(trusted, first)
 
     def learn(self, start: int, stop: int) -> Generator[Learned]:
-        settings, self._background = self._settings(self.plan.pilot), None
-        learner = SegmentLearner(settings, self.shape, self.frames.read_rows, stop)
+        learner = SegmentLearner(self._settings(self.plan.pilot), self.shape, self.frames.read_rows, stop)
         self._reads_ahead = self.plan.pilot > SAMPLES
         if self._reads_ahead:
             self.frames.hold(start, learner.planned_stop(start), stop)
-        segment = learner.learn(start, self.state)
-        level = np.maximum(self.state.get("largest_level", 0.0), segment.background.grid.level)
-        self.state, self._background = segment.state | {"largest_level": np.array(level)}, segment.background
-        yield Learned(segment.stop, True, segment.misfit, segment.covered, segment.change)
+        last = self._encoder
+        segment = learner.learn(start, last.scene if last else None)
+        background = segment.scene.background
+        if (
+            last
+            and last.grid == background.grid
+            and last.version.shows(background, segment.codes, self.is_plain)
+        ):
+            version = last.version
+        else:
+            rank = 1 if self.is_plain else self.rank if last else self.options.rank or 1
+            version = Version.of(segment.scene, rank, self.is_plain)
+        translation, is_new = version.translation(background), not last or version is not last.version
+        self._freeze(segment.scene, version, translation)
+        limit = np.maximum(self.state.get("mean_error_limit", 0.0), self.encoder.mean_error_limit)
+        own = {"translation": translation, "mean_error_limit": np.array(limit)}
+        self.state = segment.scene.arrays() | version.arrays() | own
+        yield Learned(segment.stop, True, segment.misfit, segment.covered, segment.change, new_version=is_new)
+
+    def _freeze(self, scene: Scene, version: Version, translation: np.ndarray) -> None:
+        self._encoder = Encoder(scene, version, translation, self.region, not self.is_plain, self._recycler)
 
     def load(self, folder: StateFolder) -> None:
         super().load(folder)
-        self._background = None
+        if folder.format == 1:
+            self.state = video_states.migrate(self.shape, self.state)
+        state, scene = self.state, Scene.from_arrays(self.shape, self.state)
+        version = Version(scene.background.grid, state["version_cells"], state["version_pixels"])
+        self._freeze(scene, version, state["translation"])
 
     def write_version(self, slots: dict[str, Slot], behind: WriteBehind) -> None:
-        behind.submit(slots["dictionary_history"].write, self.state["dictionary"][None])
+        version = self.encoder.version
+        behind.submit(lambda: slots["dictionary_history"].write(version.dictionary()[None]))
 
     def read(self, start: int, stop: int, limit: int) -> list[np.ndarray]:
         """The frames, and the halo before and after them."""
@@ -192,10 +268,11 @@ class VideoJob(Job[SeparateOptions]):
 
     def encode(self, start: int, stop: int, batch: list[np.ndarray]) -> Encoded:
         frames, before, after = batch
-        found = encode(self.background, frames, list(before), list(after), self.region, self._recycler)
-        totals: dict[str, float] = {"observed": found.outliers.size, "outliers": found.n_outliers}
+        found, n_outliers = self.encoder.encode(frames, list(before), list(after))
+        totals: dict[str, float] = {"observed": frames.size, "outliers": n_outliers}
         if frames.dtype.kind == "f":
             totals["observed"] = sum(int(np.count_nonzero(np.isfinite(frame))) for frame in frames)
             totals["infinite"] = sum(int(np.count_nonzero(np.isinf(frame))) for frame in frames)
-        values = {"codes": found.codes, "outliers": found.outliers, "outlier_score": found.scores}
-        return Encoded(start, stop, values | {"mask": found.masks, "objects": found.objects}, totals)
+        return Encoded(
+            start, stop, {name: each for name, each in vars(found).items() if each is not None}, totals
+        )

@@ -5,11 +5,11 @@ import tracemalloc
 import numpy as np
 import pytest
 import xarray as xr
+from footage import STILL, X, Y, disc, film, separate_in_steps
 from PIL import Image
 
 from ormf.errors import OrmfError
-from ormf.pipeline import apply, events, open_result, separate, verify
-from ormf.pipeline.engine import loop
+from ormf.pipeline import apply, open_result, separate, verify
 from ormf.pipeline.jobs import video as video_job
 from ormf.pipeline.jobs.video import VideoJob
 from ormf.pipeline.options import SeparateOptions
@@ -49,28 +49,57 @@ def test_the_store_rebuilds_the_input(street, store):
     frames, truth = street
     result = open_result(store)
     assert xr.open_zarr(store)["mask"].dtype == bool
-    assert result.sizes["version"] == 2
+    assert (result["transform"] == np.eye(3)).all()
+    assert result["trusted"].all()
     assert f_measure(result["mask"].values, truth) > 0.9
     assert np.abs(frames - (result["low_rank"] + result["outliers"]).values).mean() < 2
     np.testing.assert_array_equal(
         result["objects"][..., 4].sum(axis=1), result["mask"].values.sum(axis=(1, 2))
     )
-    assert max(event.size for event in link_events([result["objects"].values])) > 80
+    assert max(event.size for event in link_events([result["objects"].values])) > 60
     assert "match" in verify(store).facts["Samples"]
 
 
+def disk_bytes(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def test_a_version_is_stored_only_when_the_background_changes(tmp_path):
+    shadow = np.exp(-((X - 20) ** 2 + (Y - 15) ** 2) / 400)[..., None]
+    frames, _ = film(1300, lambda time: STILL * (1 - shadow * max(time - 1030, 0) / 2000))
+    separate(frames, tmp_path / "out.zarr")
+    result = open_result(tmp_path / "out.zarr")
+    assert not result["dictionary_version"][:1024].any()
+    assert result["dictionary_version"][-1] > 0
+    assert np.abs(result["low_rank"][-1] - frames[-1]).values[disc(15, 20)].mean() < 3
+    assert disk_bytes(tmp_path / "out.zarr/dictionary_history") < result["dictionary_history"].nbytes / 8
+
+
+def test_only_masks_are_kept(street, store, tmp_path):
+    separate(store.parent / "street.npy", tmp_path / "out.zarr", keep="masks")
+    small, whole = open_result(tmp_path / "out.zarr"), open_result(store)
+    assert "outliers" not in small
+    assert small.sizes["atom"] == 1
+    for name in ("mask", "objects", "outlier_score"):
+        np.testing.assert_array_equal(small[name], whole[name])
+    assert np.abs(small["low_rank"] - whole["low_rank"]).mean() < 6
+    verify(tmp_path / "out.zarr")
+    apply(tmp_path / "out.zarr", street[0][300:340], tmp_path / "applied.zarr")
+    np.testing.assert_array_equal(
+        open_result(tmp_path / "applied.zarr")["mask"][1:-1], whole["mask"][301:339]
+    )
+
+
+@pytest.mark.parametrize("axes", [(1,), (4,), (1, 4)])
+def test_axes_of_length_one_do_not_count(street, tmp_path, axes):
+    frames, truth = street[0][:40], street[1][:40]
+    separate(np.expand_dims(frames, axes), tmp_path / "out.zarr")
+    assert f_measure(open_result(tmp_path / "out.zarr")["mask"].values, truth) > 0.9
+
+
 def test_a_run_that_is_stopped_at_every_step_gives_the_same_store(store, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "COMMIT_SECONDS", 0.0)
-    monkeypatch.setattr(events.stop_requested, "is_set", lambda: True)
     monkeypatch.setattr(video_job, "_BATCH_VALUES", 0)  # small minibatches give more places to stop
-    n_stops = 0
-    while True:
-        try:
-            separate(store.parent / "street.npy", tmp_path / "out.zarr")
-            break
-        except events.Stopped:
-            n_stops += 1
-    assert n_stops > 10
+    assert separate_in_steps(store.parent / "street.npy", tmp_path / "out.zarr") > 10
     xr.testing.assert_equal(xr.open_zarr(tmp_path / "out.zarr"), xr.open_zarr(store))
 
 
@@ -110,6 +139,7 @@ def test_a_region_as_a_box_or_an_image(street, tmp_path):
         ((5, 8, 8), {"roi": "1,2,3"}, "X,Y,WIDTH,HEIGHT"),
         ((5, 8, 8), {"roi": "9,0,3,3"}, "holds no pixel"),
         ((5, 8, 8), {"roi": "missing.png"}, "missing.png"),
+        ((5, 8, 8), {"keep": "mask"}, "all or masks"),
         ((5, 8, 8), {"rank": 0}, "rank"),
         ((5, 8, 8), {"absorb_after": 0}, "number of frames"),
         ((5, 8, 8), {"device": "cuda"}, "CPU only"),

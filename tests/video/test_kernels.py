@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from ormf.video import encoding, reference
-from ormf.video.background import fitting, noise
+from ormf.video import reference
+from ormf.video.background import fitting, noise, update
 from ormf.video.grid import GAP, STEPS, read_only, shrink_frames
-from ormf.video.masks import labelling, regions
+from ormf.video.masks import labelling, pixels, regions
 
 SHAPES = [(1, 1), (1, 9), (7, 1), (3, 4), (37, 53), (48, 80)]
 RULES = labelling.RULES
@@ -57,7 +57,7 @@ def test_codes_match_the_reference_and_the_truth(rank, gain, hidden):
     rng, n_probes = np.random.default_rng(rank), 500
     atoms = rng.normal(0, 10, (rank, 3, n_probes))
     atoms[0] = rng.uniform(300, 1500, (3, n_probes))
-    usual, stiffness = np.eye(rank)[0], np.full(rank, 0.1)
+    usual = np.eye(rank)[0]
     truth = np.append(gain, rng.normal(0, 1, rank - 1))
     picture = np.tensordot(truth, atoms, 1) + rng.normal(0, 10, (3, n_probes))
     covered = rng.random(n_probes) < hidden
@@ -69,11 +69,9 @@ def test_codes_match_the_reference_and_the_truth(rank, gain, hidden):
     padded[:, :rank] = atoms.transpose(1, 0, 2) * 0.05
     codes = np.empty((1, rank), np.float32)
     probes = np.arange(n_probes)
-    fitting.fit_codes(picture[None, :, None], 0.0, probes, per_noise, padded, usual, stiffness, codes)
+    fitting.fit_codes(picture[None, :, None], 0.0, probes, per_noise, padded, usual, codes)
     values = np.where(picture == GAP, np.nan, picture * 0.05)
-    np.testing.assert_allclose(
-        codes[0], reference.fit_code(values, atoms * 0.05, usual, stiffness), atol=2e-3
-    )
+    np.testing.assert_allclose(codes[0], reference.fit_code(values, atoms * 0.05, usual), atol=2e-3)
     assert np.abs(np.tensordot(codes[0] - truth, atoms, 1)).mean() < 3
 
 
@@ -162,46 +160,76 @@ def test_objects_that_are_kept(shape):
     kinds = np.stack([(each > 0) * rng.integers(3, 7, each.max() + 1)[each] for each in labels]).astype(
         np.uint8
     )
-    watched = np.arange(shape[1]) < np.full((shape[0], 1), 0.8 * shape[1])
-    masks, objects = np.zeros((3, *shape), np.uint8), np.zeros((3, regions.N_OBJECTS, 5), np.int32)
-    regions.keep_objects(kinds, 1, watched, limits, masks, objects)
-    for i in range(3):
-        mask, boxes = reference.keep_objects(kinds, 1 + i, watched, limits)
-        np.testing.assert_array_equal(masks[i], mask)
-        np.testing.assert_array_equal(objects[i], boxes)
+    mask = np.zeros(shape, np.uint8)
+    for now in range(1, 4):
+        regions.keep_objects(kinds, now, limits, mask)
+        np.testing.assert_array_equal(mask, reference.keep_objects(kinds, now, limits))
+
+    objects, found = np.zeros((5, 5), np.int32), ndimage.label(mask, np.ones((3, 3)))[0]
+    regions.list_objects(mask, objects)
+    boxes = [
+        [y.start, x.start, y.stop, x.stop, np.sum(found == label)]
+        for label, (y, x) in enumerate(ndimage.find_objects(found), 1)
+    ]
+    assert objects.tolist() == (sorted(boxes, key=lambda box: -box[4]) + 5 * [[0] * 5])[:5]
+
+
+def test_atoms_are_combined_with_the_clipped_residuals():
+    rng, n_cells = np.random.default_rng(0), 700
+    atoms, codes, mix, gains = (
+        rng.normal(size=shape).astype(np.float32) for shape in ((9, 3 * n_cells), (11, 9), (3, 9), (3, 11))
+    )
+    pictures = np.where(rng.random((11, 3 * n_cells)) < 0.1, GAP, rng.integers(-9, 9, (11, 3 * n_cells)))
+    hidden, per_noise = rng.random((11, n_cells)) < 0.3, rng.uniform(0.5, 2, n_cells).astype(np.float32)
+    clip, out = rng.uniform(1, 6, 11).astype(np.float32), np.empty((3, 3 * n_cells), np.float32)
+    update.combine(
+        pictures.astype(np.int16), hidden, 2.0, codes, atoms, per_noise, clip, mix, gains, out, 0, n_cells
+    )
+    limits = clip[:, None] / np.tile(per_noise, 3)
+    residuals = (
+        np.clip(pictures + 2 - codes @ atoms, -limits, limits) * (pictures != GAP) * ~np.tile(hidden, 3)
+    )
+    np.testing.assert_allclose(out, mix @ atoms + gains @ residuals, atol=1e-3)
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32])
-@pytest.mark.parametrize(("cell", "channels", "rank"), [(1, 3, 8), (1, 1, 1), (3, 3, 5)])
-def test_outliers_and_rims(dtype, cell, channels, rank):
-    rng, shape = np.random.default_rng(0), (5, 16, 29, channels)
+@pytest.mark.parametrize(
+    ("cell", "channels", "rank", "n_fine"), [(1, 3, 8, 0), (1, 1, 1, 1), (3, 3, 5, 1), (2, 4, 9, 9)]
+)
+def test_outliers_and_rims(dtype, cell, channels, rank, n_fine):
+    rng, shape = np.random.default_rng(0), (5, 16, 149, channels)
+    rows, columns, line = -(-16 // cell), -(-149 // cell), 149 * channels
+
+    def enlarged(values, axes):
+        return values.repeat(cell, axes[0]).repeat(cell, axes[1])[:, :16, :149]
+
     # Quarters, so that no rounding decides on which side of a limit a residual falls.
     codes = rng.integers(0, 3, (5, rank)).astype(np.float32)
-    dictionary = rng.integers(0, 40, (rank, np.prod(shape[1:]))).astype(np.float32) / 4
-    backgrounds = (codes @ dictionary).reshape(shape)
-    images = (
-        np.rint(backgrounds + rng.normal(size=shape) * np.linspace(1, 30, 16)[:, None, None])
-        .clip(0, 255)
-        .astype(dtype)
-    )
+    atoms = rng.integers(0, 40, (rank, rows, columns, channels)).astype(np.float32) / 4
+    fine = rng.integers(-8, 8, (n_fine, 16, line)).astype(np.float32) / 4
+    coarse = np.tensordot(codes, enlarged(atoms, (1, 2)), 1)
+    backgrounds = coarse + np.tensordot(codes[:, :n_fine], fine, 1).reshape(shape)
+    images = np.rint(backgrounds + rng.normal(0, 20, shape)).clip(0, 255).astype(dtype)
+
+    cells, masks = blobs(rng, (5, rows, columns)), np.zeros(shape[:3], np.uint8)
+    planes, texture = np.moveaxis(atoms, 3, 1).copy(), np.ones((16, line), np.float32)
+    for i, image in enumerate(read_only(images)):
+        pixels.draw_mask(image, cells[i].view(np.uint8), cell, codes[i], planes, texture, 1.0, masks[i])
+        np.testing.assert_array_equal(
+            masks[i], reference.draw_mask(image - coarse[i] - codes[i, 0], cells[i], cell)
+        )
+
     if dtype == np.float32:
         images[:, 3, 4], images[:, 9, 20] = np.nan, np.inf
-    cells = blobs(rng, (5, -(-16 // cell), -(-29 // cell)))
-    cell_limits = rng.integers(5, 60, cells.shape[1:]).astype(np.float32)
-    outliers, masks = (
-        np.empty((5, dictionary.shape[1]), encoding.outlier_dtype(dtype)),
-        np.zeros(shape[:3], bool),
+    lines = atoms.repeat(cell, 2)[:, :, :149].reshape(rank, rows, line).copy()
+    limits = rng.integers(5, 60, (rows, line)).astype(np.float32)
+    outliers = np.empty((5, 16, line), np.int16 if dtype == np.uint8 else dtype)
+    values = read_only(images.reshape(outliers.shape))
+    count = pixels.split_rows(values, codes, lines, fine, cell, limits, masks, outliers, 0, rows)
+    expected = reference.split(
+        images - backgrounds, limits.repeat(cell, 0)[:16].reshape(shape[1:]), masks > 0
     )
-    inputs = (read_only(images), codes, read_only(dictionary), cell, cell_limits, np.float32(5.5))
-    encoding.split_rows(*inputs, cells.astype(np.uint8), outliers, masks, 0, cells.shape[1])
-
-    covered, limits = (each.repeat(cell, -1).repeat(cell, -2)[..., :16, :29] for each in (cells, cell_limits))
-    expected = reference.split(images - backgrounds, limits, 5.5, covered)
-    np.testing.assert_array_equal(masks, covered)
     np.testing.assert_array_equal(
         outliers.reshape(shape), np.rint(expected) if dtype == np.uint8 else expected
     )
-
-    encoding.trim_rims(outliers.reshape(shape), cells.astype(np.uint8), cell, masks)
-    for mask, each, covered in zip(masks, outliers.reshape(shape), cells, strict=True):
-        np.testing.assert_array_equal(mask, reference.trim_rims(each.astype(np.float32), covered, cell))
+    assert count == np.count_nonzero(outliers)

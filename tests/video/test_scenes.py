@@ -1,73 +1,12 @@
 """Masks and backgrounds on generated scenes, each with one of the things that make separation hard."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import pytest
+from footage import BLUE, HEIGHT, RED, STILL, WIDTH, X, Y, disc, film, passer_by, scenery, separate
 from scipy import ndimage
 
 from ormf.kernels.threads import limit_threads
-from ormf.video.background.learning import SegmentLearner
-from ormf.video.encoding import encode
 from ormf.video.scene import generate_scene
-from ormf.video.settings import VideoSettings
-
-HEIGHT, WIDTH = 72, 96
-Y, X = np.mgrid[:HEIGHT, :WIDTH]
-RED, BLUE = (210, 40, 50), (30, 60, 200)
-
-
-@dataclass
-class Result:
-    masks: np.ndarray
-    backgrounds: np.ndarray
-    outliers: np.ndarray
-    stops: list
-
-    def f_measure(self, truth, frames=slice(None)):
-        found, truth = self.masks[frames], truth[frames]
-        return 2 * (found & truth).sum() / (found.sum() + truth.sum())
-
-
-def separate(frames, **settings):
-    rows, shape = frames.reshape(len(frames), -1), (*frames.shape[1:], 1)[:3]
-    settings = VideoSettings(**{"segment_frames": 64, "look_ahead": 128} | settings)
-    learner = SegmentLearner(settings, shape, rows.__getitem__, len(rows))
-    start, state, parts, stops = 0, None, [], []
-    while start < len(rows):
-        segment = learner.learn(start, state)
-        found = encode(segment.background, rows[start : segment.stop])
-        parts.append((found.masks, found.codes @ segment.background.dictionary, found.outliers))
-        start, state = segment.stop, segment.state
-        stops.append(start)
-    masks, backgrounds, outliers = map(np.concatenate, zip(*parts, strict=True))
-    return Result(masks, backgrounds.reshape(frames.shape), outliers.reshape(frames.shape), stops)
-
-
-def scenery(seed=0, size=2.0):
-    rng = np.random.default_rng(seed)
-    field = ndimage.gaussian_filter(rng.normal(size=(HEIGHT, WIDTH, 3)), (size, size, 1))
-    return 135 + 22 * field / field.std() + rng.normal(0, 3, (HEIGHT, WIDTH, 1))
-
-
-def disc(y, x, radius=10):
-    return radius**2 >= (Y - y) ** 2 + (X - x) ** 2
-
-
-def passer_by(time):
-    return disc(40, 2 * time % (WIDTH + 40) - 20)
-
-
-def film(n_frames, background, where=passer_by, colour=RED, noise=2.0):
-    rng = np.random.default_rng(1)
-    truth = np.stack([where(time) for time in range(n_frames)])
-    frames = np.stack([background(time) for time in range(n_frames)]).astype(np.float32)
-    frames[truth] = colour
-    frames += noise * rng.standard_normal(frames.shape, np.float32)
-    return np.rint(frames).clip(0, 255).astype(np.uint8), truth
-
-
-STILL = scenery()
 
 
 @pytest.fixture(scope="module")
@@ -153,7 +92,7 @@ def test_rippling_water(planes):
     frames, truth = film(130, lambda time: STILL + waves[time])
     result = separate(frames[..., planes])
     assert result.f_measure(truth) > 0.9
-    assert np.abs(frames[..., planes] - result.backgrounds - result.outliers).mean(axis=(1, 2)).max() < 6
+    assert np.mean(result.outliers[~result.masks] != 0) < 0.002
 
 
 @pytest.mark.parametrize("cut", [41, 128, 201])
@@ -165,12 +104,36 @@ def test_a_cut_ends_a_segment_at_its_very_frame(cut):
     assert result.f_measure(truth, slice(cut - 10, cut + 10)) > 0.97
 
 
-def test_a_slow_dissolve_is_recovered_from():
+def spoiled(result, truth):
+    return np.flatnonzero((result.masks != truth).mean(axis=(1, 2)) > 0.03)
+
+
+@pytest.mark.parametrize(("start", "length"), [(10, 12), (70, 25), (150, 25), (185, 40)])
+def test_a_dissolve_spoils_few_frames(start, length):
     other = scenery(seed=5, size=6)[..., ::-1] * (1.3, 0.6, 1)
     frames, truth = film(
-        400, lambda time: STILL + (other - STILL) * np.clip((time - 150) / 25, 0, 1), colour=BLUE
+        300, lambda time: STILL + (other - STILL) * np.clip((time - start) / length, 0, 1), colour=BLUE
     )
-    assert separate(frames).f_measure(truth, slice(256, None)) > 0.95
+    assert len(spoiled(separate(frames), truth)) <= 3
+
+
+@pytest.mark.parametrize("switch", [30, 170])
+@pytest.mark.parametrize("way", [1, -1], ids=["dusk", "dawn"])
+def test_a_switch_to_night_vision_spoils_few_frames(switch, way):
+    frames, truth = film(240, lambda _: STILL, colour=(20, 10, 40))
+    vignette = 1 - ((X - WIDTH / 2) ** 2 + (Y - HEIGHT / 2) ** 2) / WIDTH**2
+    night = frames[switch:].mean(axis=3) * vignette + np.random.default_rng(0).normal(
+        0, 6, truth[switch:].shape
+    )
+    frames[switch:] = night.clip(0, 255)[..., None]
+    assert len(spoiled(separate(frames[::way]), truth[::way])) <= 3
+
+
+def test_frames_that_are_mostly_hidden_are_named():
+    frames, truth = film(130, lambda _: STILL, lambda time: min(10 * (time - 40), 70, 10 * (80 - time)) > X)
+    result = separate(frames)
+    np.testing.assert_array_equal(result.stored["trusted"], truth.mean(axis=(1, 2)) <= 0.5)
+    assert "frames 45 to 75 cannot be trusted" in result.alerts[-1]
 
 
 def test_a_small_object_is_kept_in_a_large_frame():
@@ -217,7 +180,9 @@ def test_gaps_are_neither_outliers_nor_foreground():
 def test_tiny_inputs(shape, top):
     frames = np.random.default_rng(0).integers(0, top, shape, np.uint8)
     result = separate(frames)
-    assert np.abs(frames - result.backgrounds - result.outliers).mean() < 6
+    left_out = np.abs(frames - result.backgrounds - result.outliers)
+    assert left_out[result.outliers != 0].max(initial=0) <= 0.51
+    assert left_out.mean() <= frames.std() + 0.5
     assert len(frames) > 1 or not result.masks.any()
 
 

@@ -1,58 +1,113 @@
-"""Scene cuts: the picture changes at once, nearly everywhere, and stays changed."""
+"""Where one scene ends and another begins: a cut, a switch to night vision, or a dissolve."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from ormf.video.grid import GAP, STEPS
+from ormf.video.background import lighting, thumbnails
+from ormf.video.grid import STEPS, Grid
 
-_ACROSS = 40  # thumbnails this coarse hardly notice jitter
-_FLAT = 0.5 * STEPS  # the size of a gradient that is mere noise
+ReadPictures = Callable[[np.ndarray], np.ndarray]
+
+CHANGE = 4 * STEPS
+"""A difference between thumbnails that is more than noise."""
+WITNESSES = 3
+"""Thumbnails on each side that must agree that a change has lasted."""
+
 _UNLIKE = 0.3
+_GREYER = 3.0
 _ABRUPT = 4.0  # times the change between the frames around
-_CHANGE = 8 * STEPS
-_WITNESSES = 3
+_AROUND = 5  # frames on each side
+_NOT_LIGHT = 0.1  # the share of a picture that is new in a way that light does not explain
+_UNDER_WAY = 0.3  # of a dissolve's largest step
+_MIXTURE_ERROR = 0.2  # of the difference between its ends
 
 
-def thumbnails(pictures: np.ndarray) -> np.ndarray:
-    n_pictures, _, height, width = pictures.shape
-    side = max(1, min(max(height, width) // _ACROSS, height, width))
-    rows, columns = height // side, width // side
-    green = pictures[:, 1, : rows * side, : columns * side]
-    bands = (green * (green != GAP)).reshape(n_pictures, rows, side, -1).sum(axis=2, dtype=np.float32)
-    return bands.reshape(n_pictures, rows, columns, side).mean(axis=3) / side
+class Transition(NamedTuple):
+    """Frames `start:stop` are a mixture of two scenes. A cut has none."""
+
+    start: int
+    stop: int
 
 
-def likeness(thumbs: np.ndarray) -> np.ndarray:
-    """The correlation between the gradients of each pair of thumbnails, which light leaves alone."""
-    slopes = np.hstack([np.diff(thumbs, axis=axis).reshape(len(thumbs), -1) for axis in (1, 2)])
-    slopes = np.copysign(np.sqrt(np.abs(slopes)), slopes)  # or one bright car would outvote the scene
-    products = slopes @ slopes.T / max(slopes.shape[1], 1) + _FLAT
-    sizes = np.sqrt(np.diag(products))
-    return products / np.outer(sizes, sizes)
+def differ_in_colour(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Whether only one of two values of `thumbnails.colourfulness` is that of a picture in colour."""
+    return np.maximum(first, second) > _GREYER * np.minimum(first, second)
 
 
-def _jumps(thumbs: np.ndarray) -> np.ndarray:
-    """How much most of the picture changes from each thumbnail to the next."""
-    return np.median(np.abs(np.diff(thumbs.reshape(len(thumbs), -1), axis=0)), axis=1)
+def _are_unlike(thumbs: np.ndarray) -> np.ndarray:
+    """For each pair of thumbnails, whether they show other things or only one is in colour."""
+    colour = thumbnails.colourfulness(thumbs)
+    return (thumbnails.likeness(thumbs) < _UNLIKE) | differ_in_colour(colour, colour[:, None])
 
 
-def first_cut(
-    indices: np.ndarray, thumbs: np.ndarray, read_thumbs: Callable[[int, int], np.ndarray], n_frames: int
+def _cut_between(
+    grid: Grid, first: int, last: int, before: np.ndarray, read: ReadPictures, n_frames: int
 ) -> int | None:
-    """The first frame of another scene, given the thumbnails of some frames.
+    """The frame of `first:last + 1` at which the picture changes at once, and by more than its light."""
+    frames = np.arange(first, last + 1)
+    thumbs = [thumbnails.of(read(frames[i : i + 1])) for i in range(len(frames))]
+    cut = first + int(np.argmax(thumbnails.jumps(np.concatenate([before[None], *thumbs]))))
+    around = read(np.clip(cut + np.arange(-_AROUND, _AROUND), 0, n_frames - 1))
+    near = thumbnails.of(around)
+    jumps = thumbnails.jumps(near)
+    if jumps[_AROUND - 1] <= max(CHANGE / 2, _ABRUPT * np.sort(jumps)[-4]):  # a switch may take three frames
+        return None
+    earlier, across, later = (
+        lighting.unexplained(grid, *around[[i, j]]) for i, j in ((0, 1), (1, -2), (-2, -1))
+    )
+    return cut if _are_unlike(near[[1, -2]])[0, 1] or across > min(earlier, later) + _NOT_LIGHT else None
 
-    Frames between two of them are read only where none of the next few is like any of the last few.
-    """
-    alike = likeness(thumbs)
-    for i in np.flatnonzero(_jumps(thumbs) > _CHANGE) + 1:
-        if alike[max(i - _WITNESSES, 0) : i, i : i + _WITNESSES].max() < _UNLIKE:
-            first, last = int(indices[i - 1]) + 1, int(indices[i])
-            between = read_thumbs(first, min(last + 2, n_frames))
-            jumps = _jumps(np.concatenate([thumbs[i - 1 : i], between]))
-            k = int(np.argmax(jumps[: last - first + 1]))
-            if len(jumps) > 1 and jumps[k] > max(_CHANGE, _ABRUPT * np.median(np.delete(jumps, k))):
-                return first + k
+
+def _progress(thumbs: np.ndarray, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """How far most of each thumbnail is on the way from `old`, at 0, to `new`, at 1."""
+    telling = np.abs(new - old) > CHANGE
+    return (
+        np.median((thumbs - old)[:, telling] / (new - old)[telling], axis=1)
+        if telling.any()
+        else np.zeros(len(thumbs))
+    )
+
+
+def _dissolve_at(indices: np.ndarray, thumbs: np.ndarray, i: int, read: ReadPictures) -> Transition | None:
+    """The dissolve, if it is one, that has taken the picture from the first thumbnail to thumbnail `i`."""
+    steps, first, last = np.diff(_progress(thumbs, thumbs[0], thumbs[i])) / np.diff(indices), i - 1, i
+    least = _UNDER_WAY * steps[max(i - WITNESSES, 0) : i].max()
+    while first > 0 and steps[first - 1] > least:
+        first -= 1
+    while last < len(steps) and steps[last] > least:
+        last += 1
+    old, new = thumbs[first], thumbs[last]
+    for frame in np.unique(np.linspace(indices[first], indices[last], 18).round().astype(np.int64))[1:-1]:
+        thumb = thumbnails.of(read(frame[None]))
+        (share,) = _progress(thumb, old, new)
+        error = thumbnails.difference(thumb[0], old + share * (new - old))
+        if 0.25 < share < 0.75 and error < _MIXTURE_ERROR * thumbnails.difference(old, new):
+            return Transition(int(indices[max(first - 1, 0)]), int(indices[min(last + 1, len(steps))]))
+    return None
+
+
+def first_transition(
+    grid: Grid, indices: np.ndarray, thumbs: np.ndarray, read: ReadPictures, n_frames: int
+) -> Transition | None:
+    """The first change of scene, given the thumbnails of some frames. Others are read only where one is likely."""
+    unlike, jumps, tried = _are_unlike(thumbs), thumbnails.jumps(thumbs), False
+    for i in range(1, len(thumbs)):
+        before, after = slice(max(i - WITNESSES, 0), i), slice(i, i + WITNESSES)
+        unrest = np.concatenate([jumps[before][:-1], jumps[after][:-1], [0]]).mean()
+        least = max(CHANGE, 2 * unrest)
+        is_large = (
+            jumps[i - 1] > least and thumbnails.difference(thumbs[before, None], thumbs[after]).min() > least
+        )
+        if is_large or unlike[before, after].all():
+            cut = _cut_between(grid, indices[i - 1] + 1, indices[i], thumbs[i - 1], read, n_frames)
+            if cut is not None:
+                return Transition(int(cut), int(cut))
+        has_left = bool(unlike[: min(i, WITNESSES), after].all())
+        if has_left and not tried and (dissolve := _dissolve_at(indices, thumbs, i, read)):
+            return dissolve
+        tried = has_left
     return None

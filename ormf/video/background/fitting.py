@@ -26,6 +26,9 @@ GAINS = np.geomspace(1 / 2, 2, 33).astype(np.float32)
 GAIN_HANDICAP, WIDE_HANDICAP = 0.05, 0.2
 MOST_STRAIN = 900.0
 
+PRIOR_WEIGHT = 4.0
+"""Of the usual code. Neighbouring cells err together, so the probes hold less evidence than their number says."""
+
 _STRIP = 4096  # values of eight atoms, which stay in the L2 cache from frame to frame
 _ZERO, _ONE = np.float32(0), np.float32(1)
 
@@ -35,15 +38,16 @@ def _reweight(
     values: np.ndarray,
     atoms: np.ndarray,
     usual: np.ndarray,
-    stiffness: np.ndarray,
     thresholds: np.ndarray,
     code: np.ndarray,
 ) -> float:
-    """Improve `code` in place, and return the mean weight of the cells in the last step."""
+    """Improve `code` in place, and return the mean weight of the cells in view, in the last step."""
     rank, n_probes = len(code), values.shape[1]
     residual, weights = np.empty((3, n_probes), np.float32), np.empty(n_probes, np.float32)
     weighted = np.zeros((atoms.shape[1] + 2, n_probes), np.float32)
-    agreement = _ZERO
+    agreement, n_seen = _ZERO, 0
+    for j in range(n_probes):
+        n_seen += values[0, j] == values[0, j]
     for threshold in thresholds:
         for plane in range(3):
             for j in range(n_probes):
@@ -70,12 +74,12 @@ def _reweight(
         for k in range(rank):
             for other in range(rank):
                 gram[k, other] = sums[k, other]
-            gram[k, k] += stiffness[k] + 1e-5 * gram[k, k]
-            step[k] = sums[rank, k] + stiffness[k] * (usual[k] - code[k])
+            gram[k, k] += PRIOR_WEIGHT + 1e-5 * gram[k, k]
+            step[k] = sums[rank, k] + PRIOR_WEIGHT * (usual[k] - code[k])
         eliminate(gram, step)
         for k in range(rank):
             code[k] += step[k]
-    return agreement / n_probes
+    return float(agreement) / max(n_seen, 1)
 
 
 @kernel
@@ -107,7 +111,6 @@ def fit_codes(
     per_noise: np.ndarray,
     atoms: np.ndarray,
     usual: np.ndarray,
-    stiffness: np.ndarray,
     codes: np.ndarray,
 ) -> None:
     """See `reference.fit_code`. `atoms` is (3, rank padded to a multiple of 4, probe), in noise levels."""
@@ -119,14 +122,14 @@ def fit_codes(
                 value = planes[plane, probes[j]]
                 values[plane, j] = np.nan if value == GAP else (value + bias) * per_noise[j]
         best = usual.copy()
-        agreement = _reweight(values, atoms, usual, stiffness, NARROW, best)
+        agreement = _reweight(values, atoms, usual, NARROW, best)
         if agreement < GOOD_FIT:
             for wide in (False, True):
                 other = usual * (1.0 if wide else _best_gain(values, atoms, usual))
-                other_agreement = _reweight(values, atoms, usual, stiffness, WIDE if wide else NARROW, other)
+                other_agreement = _reweight(values, atoms, usual, WIDE if wide else NARROW, other)
                 strain = 0.0
                 for k in range(1, len(usual)):
-                    strain += stiffness[k] * (other[k] - usual[k]) ** 2
+                    strain += PRIOR_WEIGHT * (other[k] - usual[k]) ** 2
                 handicap = WIDE_HANDICAP if wide else GAIN_HANDICAP
                 if other_agreement > agreement + handicap and strain < MOST_STRAIN:
                     best, agreement = other, other_agreement

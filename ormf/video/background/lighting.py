@@ -6,14 +6,12 @@ and keeps the scene's texture, which lets it be fitted directly, also behind wha
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 from numpy.polynomial.legendre import legvander
 
-from ormf.video.background import cuts
+from ormf.video.background import thumbnails
 from ormf.video.background.model import Background
-from ormf.video.grid import GAP, STEPS
+from ormf.video.grid import GAP, STEPS, Grid
 
 _DEGREE = 4
 _TERMS = np.add.outer(np.arange(_DEGREE + 1), np.arange(_DEGREE + 1)) <= _DEGREE
@@ -22,6 +20,8 @@ _LIT = 20.0 * STEPS
 _FITS = 4.0  # noise levels
 _POOR_FIT, _GOOD_FIT, _CLEARLY_BETTER = 0.8, 0.6, 0.12  # shares of the probes that fit
 _CANDIDATES = 3
+_SPREAD = 0.3  # how much of the new light a frame is expected to have
+_PLAIN_TO_SEE = 10.0 * STEPS
 _SAME_SCENE = 0.5  # or smooth light would do for a plain object that fills the frame
 
 
@@ -44,11 +44,24 @@ def _fit_field(seen: np.ndarray, usual: np.ndarray, terms: np.ndarray) -> tuple[
     return coefficients, (logs - field) @ weights / (weights.sum() + 1)
 
 
+def _terms(grid: Grid) -> np.ndarray:
+    y, x = np.divmod(grid.probes, grid.shape[1])
+    return (_basis(grid.shape[0])[y, :, None] * _basis(grid.shape[1])[x, None, :])[:, _TERMS]
+
+
+def unexplained(grid: Grid, before: np.ndarray, after: np.ndarray) -> float:
+    """The share of a picture that smooth light on another does not explain."""
+    old, new, terms = grid.probed(before).astype(float), grid.probed(after).astype(float), _terms(grid)
+    coefficients, colour = _fit_field(new, old, terms)
+    relit = np.minimum(old * np.exp(terms @ coefficients + colour[:, None]), grid.ceiling)
+    return float(np.mean((np.abs(new - relit) > _PLAIN_TO_SEE) & (np.minimum(old, new) != GAP), axis=1).max())
+
+
 def add_light(background: Background, pictures: np.ndarray, codes: np.ndarray) -> Background | None:
     """The background with one more atom, if smooth light explains one of the pictures that fit worst."""
-    grid, probes = background.grid, background.probes
-    seen, atoms = background.probed(pictures), background.probed(background.atoms)
-    limit = _FITS / background.probed(background.per_noise)
+    grid = background.grid
+    seen, atoms = grid.probed(pictures), grid.probed(background.atoms)
+    limit = _FITS / grid.probed(background.per_noise)
 
     def fit_share(values: np.ndarray, fitted: np.ndarray) -> np.ndarray:
         return np.mean((np.abs(values - fitted).max(axis=-2) < limit) | (values[..., 0, :] == GAP), axis=-1)
@@ -57,28 +70,15 @@ def add_light(background: Background, pictures: np.ndarray, codes: np.ndarray) -
     for i in np.argsort(shares, kind="stable")[:_CANDIDATES]:
         if shares[i] > _POOR_FIT:
             break
-        if cuts.likeness(cuts.thumbnails(np.stack([pictures[i], background.plate])))[0, 1] < _SAME_SCENE:
+        filled = np.where(pictures[i] == GAP, background.plate, pictures[i])
+        if thumbnails.likeness(thumbnails.of(np.stack([filled, background.plate])))[0, 1] < _SAME_SCENE:
             continue
-        usual = background.probed(background.plate)
-        y, x = np.divmod(probes, grid.shape[1])
-        terms = (_basis(grid.shape[0])[y, :, None] * _basis(grid.shape[1])[x, None, :])[:, _TERMS]
+        usual, terms = grid.probed(background.plate), _terms(grid)
         coefficients, colour = _fit_field(seen[i], usual, terms)
         relit = usual * np.exp(terms @ coefficients + colour[:, None])
         if fit_share(seen[i], relit) > max(_GOOD_FIT, shares[i] + _CLEARLY_BETTER):
-            return _with_field(background, coefficients, colour)
+            square = np.zeros(_TERMS.shape)
+            square[_TERMS] = coefficients
+            field = _basis(grid.shape[0]) @ square @ _basis(grid.shape[1]).T + colour[:, None, None]
+            return background.with_atom(_SPREAD * background.plate * np.expm1(field.clip(-4, 4)))
     return None
-
-
-def _with_field(background: Background, coefficients: np.ndarray, colour: np.ndarray) -> Background:
-    grid, square = background.grid, np.zeros(_TERMS.shape)
-    square[_TERMS] = coefficients
-    field = (_basis(grid.height) @ square @ _basis(grid.width).T).astype(np.float32)
-    change = np.expm1(np.clip(field[..., None] + np.resize(colour, grid.channels).astype(np.float32), -4, 4))
-    lit = background.usual.astype(np.float32) @ background.dictionary - np.float32(grid.black)
-    atom = lit * change.ravel() / np.float32(grid.level)
-    return replace(
-        background,
-        dictionary=np.vstack([background.dictionary, atom]),
-        usual=np.append(background.usual, 0),
-        spread=np.append(background.spread, 0.3 * grid.level),
-    )

@@ -37,7 +37,7 @@ def _district(values: np.ndarray) -> np.ndarray:
     return ndimage.percentile_filter(values, 70, _DISTRICT)
 
 
-def _stillness(pictures: np.ndarray, moments_later: np.ndarray, side: int) -> np.ndarray:
+def _stillness(pictures: np.ndarray, moments_later: np.ndarray, side: int, shown: np.ndarray) -> np.ndarray:
     """(row, column, frame), from 0 to 1: how little moves around a tile, beside its stillest frames."""
     tiles = []
     for now, later in zip(pictures, moments_later, strict=True):
@@ -46,10 +46,12 @@ def _stillness(pictures: np.ndarray, moments_later: np.ndarray, side: int) -> np
             _tiles(np.clip(change - _MOTION_NOISE, 0, _FULL_MOTION), side).sum(axis=1).mean(axis=2) / side
         )
     motion = ndimage.uniform_filter(np.stack(tiles, axis=-1), _SURROUNDINGS, axes=(0, 1)) + _LEAST_MOTION
-    return np.minimum(_district(np.sort(motion)[..., len(pictures) // 8])[..., None] / motion, 1)
+    ranked = np.sort(np.where(shown > 0.5, motion, motion.max()))
+    quiet = np.take_along_axis(ranked, (shown > 0.5).sum(axis=2, keepdims=True) // 8, 2)[..., 0]
+    return np.minimum(_district(quiet)[..., None] / motion, 1) * shown
 
 
-def _likeness(pictures: np.ndarray, side: int) -> np.ndarray:
+def _likeness(pictures: np.ndarray, side: int, shown: np.ndarray) -> np.ndarray:
     """(row, column, frame, frame), from 0 to 1."""
     step = max(1, side // 4)
     looks = np.stack([_tiles(picture, side)[:, :, ::step, :, ::step] for picture in pictures])
@@ -60,6 +62,8 @@ def _likeness(pictures: np.ndarray, side: int) -> np.ndarray:
         logs -= _LIGHT_TOLERANCE * logs.mean(axis=1, keepdims=True)
         distances = pdist(logs, "cityblock") / logs.shape[1]
         apart[tile] = squareform(distances)
+        if shown.shape[:2] != (1, 1):
+            distances = distances[squareform(np.outer(shown[tile], shown[tile]), checks=False) > 0.5]
         if len(distances):
             closest[tile] = np.partition(distances, len(distances) // 50)[len(distances) // 50]
     apart /= np.maximum(_district(closest), _ALIKE)[..., None, None]
@@ -101,14 +105,28 @@ def _colour_bins(pictures: np.ndarray, side: int) -> np.ndarray:
     return np.unique(np.tensordot([1, 2**10, 2**20], bins, 1), return_inverse=True)[1].reshape(green.shape)
 
 
-def bare_cells(grid: Grid, pictures: np.ndarray, moments_later: np.ndarray) -> np.ndarray:
+def _without_gaps(pictures: np.ndarray, filling: np.ndarray) -> np.ndarray:
+    return np.where(pictures == GAP, filling, pictures)
+
+
+def bare_cells(
+    grid: Grid, pictures: np.ndarray, moments_later: np.ndarray, in_view: np.ndarray
+) -> np.ndarray:
     """(frame, y, x): where each picture is likely to show the scene."""
     side, (height, width) = max(grid.length(_TILE), _SMALLEST_TILE), grid.shape
-    alike, still = _likeness(pictures, side), _stillness(pictures, moments_later, side)
+    shown = np.ones((1, 1, len(pictures)), np.float32)
+    if not in_view.all():
+        total = sum(
+            picture * cells.astype(np.float32) for picture, cells in zip(pictures, in_view, strict=True)
+        )
+        pictures = _without_gaps(pictures, (total / np.maximum(in_view.sum(axis=0), 1)).astype(np.int16))
+        moments_later = _without_gaps(moments_later, pictures)
+        shown = _tiles(in_view, side).mean(axis=(2, 4), dtype=np.float32).transpose(1, 2, 0)
+        shown = (shown / np.maximum(shown.max(axis=2, keepdims=True), 1e-9)) ** 8
+    alike, still = _likeness(pictures, side, shown), _stillness(pictures, moments_later, side, shown)
     bare, colours = _grow(alike, still) >= 0.5, _colour_bins(pictures, side)
     for _ in range(_SECOND_THOUGHTS):
         trust = (np.bincount(colours.ravel(), bare.ravel()) + 1) / (np.bincount(colours.ravel()) + 2)
         bare = _grow(alike, still * trust[colours]) >= 0.5
     cells = bare.transpose(2, 0, 1).repeat(side, 2).repeat(side, 1)[:, :height, :width]
-    seen = (pictures != GAP).all(axis=1)
-    return seen & (cells | ~(seen & cells).any(axis=0))
+    return in_view & (cells | ~(in_view & cells).any(axis=0))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import cv2
 import numpy as np
 from scipy import ndimage
 
@@ -54,74 +55,68 @@ def _usual_gains(grid: Grid, pictures: np.ndarray, chosen: np.ndarray) -> np.nda
     return gains
 
 
-def _mean_pixels(
-    grid: Grid, frames: np.ndarray, gains: np.ndarray, chosen: np.ndarray, where: np.ndarray | slice
-) -> np.ndarray:
-    """(pixel, channel): the mean of the chosen frames at some pixels, at a gain of one."""
-    pixels = frames.reshape(len(frames), -1, grid.channels)
-    total = np.zeros(pixels[0, where].shape, np.float32)
-    count = np.zeros((len(total), 1), np.float32)
-    for values, gain, cells in zip(pixels, gains, chosen, strict=True):
-        counted = grid.enlarge(cells).reshape(-1, 1)[where]
-        total += np.where(counted, values[where], 0) * np.float32(1 / gain)
-        count += counted
-    return np.where(count > 0, total / np.maximum(count, 1), np.float32(grid.black))
+def _mean(pictures: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """The mean of the chosen pictures in each cell, and 0 where none is."""
+    total = np.zeros(pictures.shape[1:], np.float32)
+    for picture, cells in zip(pictures, chosen, strict=True):
+        total += picture * cells
+    return total / np.maximum(chosen.sum(axis=0, dtype=np.float32), 1)
 
 
-def _first_atoms(grid: Grid, plate: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _first_atoms(grid: Grid, plate: np.ndarray) -> np.ndarray:
     """The plate, and the ways in which any scene changes: colour, contrast, slopes of light, and shifts."""
-    atoms = np.zeros((8, *plate.shape), np.float32)
-    atoms[0] = plate
-    lit = plate - np.float32(grid.black)
-    for k, channel in enumerate((0, 2) if grid.channels >= 3 else (), start=1):
-        atoms[k, ..., channel] = 0.02 * lit[..., channel]
+    atoms, (height, width) = np.zeros((8, *plate.shape), np.float32), grid.shape
+    atoms[0] = plate + np.float32(grid.bias)
+    for k, plane in enumerate((0, 2) if grid.channels >= 3 else (), start=1):
+        atoms[k, plane] = 0.02 * plate[plane]
     atoms[3] = 0.03 * (plate - np.float32(plate.mean(dtype=np.float64)))
-    atoms[4] = lit * np.linspace(-0.03, 0.03, grid.height, dtype=np.float32)[:, None, None]
-    atoms[5] = lit * np.linspace(-0.03, 0.03, grid.width, dtype=np.float32)[:, None]
-    atoms[6, 1:-1] = 0.1 * (plate[2:] - plate[:-2])
-    atoms[7, :, 1:-1] = 0.1 * (plate[:, 2:] - plate[:, :-2])
-    atoms /= np.float32(grid.level)
-    return atoms.reshape(8, -1), np.full(8, grid.level)
+    atoms[4] = plate * np.linspace(-0.03, 0.03, height, dtype=np.float32)[:, None]
+    atoms[5] = plate * np.linspace(-0.03, 0.03, width, dtype=np.float32)
+    atoms[6, :, 1:-1] = 0.1 * (plate[:, 2:] - plate[:, :-2])
+    atoms[7, ..., 1:-1] = 0.1 * (plate[..., 2:] - plate[..., :-2])
+    return atoms
 
 
-def first_background(
-    grid: Grid, frames: np.ndarray, pictures: np.ndarray, moments_later: np.ndarray
-) -> Background:
-    """A background to start learning from."""
-    bare = mosaic.bare_cells(grid, pictures, moments_later)
-    gains = _usual_gains(grid, pictures, bare)
-    chosen = _near_median(_relit(grid, pictures, gains), bare)
-    plate = _mean_pixels(grid, frames, gains, chosen, slice(None))
-    atoms, spread = _first_atoms(grid, plate.reshape(grid.height, grid.width, -1))
-    covariance = noise.isotropic(*np.full((2, *grid.shape), _FIRST_NOISE))
-    background = Background(grid, atoms, spread * (np.arange(len(spread)) == 0), spread, covariance)
-
-    # The quietest few residuals of a patch are noise, even where objects hide a cell most of the time.
-    filled = pictures.copy()
-    backgrounds = background.render(background.code(pictures), filled)
-    sizes = np.stack(
-        [np.abs(a.astype(np.float32) - b).mean(axis=0) for a, b in zip(filled, backgrounds, strict=True)]
-    )
-    ndimage.uniform_filter(sizes, 5, sizes, axes=(1, 2))
+def _quiet_levels(background: Background, pictures: np.ndarray, in_view: np.ndarray) -> np.ndarray:
+    """The quietest few residuals of a patch are noise, even where objects hide a cell most of the time."""
+    sizes = np.empty(in_view.shape, np.float32)
+    for i, code in enumerate(background.code(pictures)):
+        filled = pictures[i : i + 1].copy()
+        residual = np.subtract(background.render(code[None], filled)[0], filled[0], dtype=np.float32)
+        size = np.abs(residual, out=residual).sum(axis=0)
+        sizes[i] = np.where(in_view[i], cv2.blur(size, (5, 5)), np.inf)
     sizes.sort(axis=0)
-    levels = sizes[len(sizes) // 12] / _QUIET_PATCH
-    levels = np.minimum(levels, _MOST_FIRST_NOISE)
+    quiet = np.take_along_axis(sizes, in_view.sum(axis=0, keepdims=True) // 12, 0)[0]
+    return np.minimum(quiet / (3 * _QUIET_PATCH), _MOST_FIRST_NOISE)
+
+
+def first_background(grid: Grid, pictures: np.ndarray, moments_later: np.ndarray) -> Background:
+    """A background to start learning from."""
+    in_view = (pictures != GAP).all(axis=1)
+    bare = mosaic.bare_cells(grid, pictures, moments_later, in_view)
+    relit = _relit(grid, pictures, _usual_gains(grid, pictures, bare))
+    plate = _mean(relit, _near_median(relit, bare))
+    del relit
+    if not (known := in_view.any(axis=0)).all() and known.any():
+        plate = plate[:, *ndimage.distance_transform_edt(~known, None, False, True)]
+    atoms = _first_atoms(grid, plate)
+    covariance = noise.isotropic(*np.full((2, *grid.shape), _FIRST_NOISE))
+    background = Background(grid, atoms, np.eye(len(atoms))[0], covariance)
+    levels = _quiet_levels(background, pictures, in_view)
     return replace(background, covariance=noise.isotropic(levels, levels / 2))
 
 
-def repaint(
-    background: Background, frames: np.ndarray, pictures: np.ndarray, codes: np.ndarray, shown: np.ndarray
-) -> Background:
-    """Make the background what the frames show in the `shown` cells, following the overall gain only."""
-    grid, rank = background.grid, len(background.usual)
-    atoms = background.atoms.reshape(rank, 3, -1)[..., background.probes].reshape(rank, -1).astype(np.float64)
-    plate = background.usual @ atoms
-    gain_of_atom = atoms @ plate / max(plate @ plate, 1e-300)
-    gains = np.maximum(codes @ gain_of_atom, 0.05)
-    chosen = _near_median(_relit(grid, pictures, gains), shown & (pictures != GAP).all(axis=1))
-    where = np.flatnonzero(grid.enlarge(chosen.max(axis=0)))
-    pixels = _mean_pixels(grid, frames, gains, chosen, where)
-    dictionary = background.dictionary.copy()
-    for atom, gain in zip(dictionary, gain_of_atom, strict=True):
-        atom.reshape(-1, grid.channels)[where] = pixels * gain
-    return replace(background, dictionary=dictionary)
+def repaint(background: Background, pictures: np.ndarray, codes: np.ndarray, shown: np.ndarray) -> Background:
+    """Make the background what the pictures show in the `shown` cells, following the overall gain only."""
+    grid, where = background.grid, np.asarray(shown.any(axis=0))
+    probed = grid.probed(background.atoms).reshape(len(background.atoms), -1).astype(np.float64)
+    plate = background.usual @ probed
+    gain_of_atom = probed @ plate / max(plate @ plate, 1e-300)
+    values = pictures[..., where][:, :, None]
+    relit = _relit(grid, values, np.maximum(codes @ gain_of_atom, 0.05))
+    chosen = _near_median(relit, shown[:, where][:, None] & (values != GAP).all(axis=1))
+    painted = chosen.any(axis=0)
+    where[where] = painted[0]
+    atoms = background.atoms.copy()
+    atoms[..., where] = gain_of_atom[:, None, None] * (_mean(relit, chosen)[:, painted] + grid.bias)
+    return replace(background, atoms=atoms)

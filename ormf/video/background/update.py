@@ -1,24 +1,68 @@
-"""One step of the factorization for video: summarise some frames, with objects left out, and move the atoms.
+"""One step of the factorization for video: summarise some pictures, with objects left out, and move the atoms.
 
-With their objects replaced by the background, the frames are X − S = H W + ψ, as in the shared learner, and
-its kernel sums ψ. The difference is that the codes in A and B are chosen together with the new atoms, as the
-leading eigenvectors of the frames and the past. So a new kind of light gets an atom in one step.
+The codes are chosen together with the new atoms, as the leading eigenvectors of the pictures and the past.
+So a new kind of light gets an atom in one step.
 """
 
 from __future__ import annotations
 
 import numpy as np
 
-from ormf.kernels import fused
-from ormf.kernels.threads import limit_threads, run_ranges
+from ormf.kernels.compiling import kernel
+from ormf.kernels.threads import run_ranges
+from ormf.kernels.tiles import add_combination, new_tile
 from ormf.video.background import noise
-from ormf.video.background.model import GROUP, Background
+from ormf.video.background.fitting import pad_codes
+from ormf.video.background.model import Background
 from ormf.video.grid import GAP
 
 CLIP = 6.0
 """In noise levels. Wide, since what is clearly an object has been left out already."""
 
-_STRIP_VALUES = 12_000  # of each frame: a strip of all the frames then stays in the cache
+_STRIP = 512  # cells, so that the residuals of all the pictures stay in the cache
+_GROUP = 8  # pictures whose noise is summed together, whatever the number of threads
+_ZERO = np.float32(0)
+
+
+@kernel
+def combine(
+    pictures: np.ndarray,
+    hidden: np.ndarray,
+    bias: float,
+    codes: np.ndarray,
+    atoms: np.ndarray,
+    per_noise: np.ndarray,
+    clip: np.ndarray,
+    mix: np.ndarray,
+    gains: np.ndarray,
+    out: np.ndarray,
+    first: int,
+    last: int,
+) -> None:
+    """`mix @ atoms + gains @ residuals`, clipped and 0 where hidden, in cells `first:last` of each plane."""
+    n_cells, shift = hidden.shape[1], np.float32(bias)
+    amounts, of_atoms, of_frames = pad_codes(-codes), pad_codes(mix), pad_codes(gains)
+    residuals, levels = new_tile(len(pictures), _STRIP), new_tile(1, _STRIP)[0]
+    for cell in range(first, last, _STRIP):
+        width = min(_STRIP, last - cell)
+        for j in range(width):
+            levels[j] = np.float32(1) / per_noise[np.uint64(cell + j)]
+        for start in range(cell, 3 * n_cells, n_cells):
+            for i in range(len(pictures)):
+                residual, values, left_out = residuals[i, :width], pictures[i, start:], hidden[i, cell:]
+                for j in range(width):
+                    residual[j] = np.float32(values[j]) + shift
+                add_combination(residual, amounts[i], atoms, start)
+                most = clip[i]
+                for j in range(width):
+                    bounded = min(max(residual[j], -most * levels[j]), most * levels[j])
+                    residual[j] = _ZERO if left_out[j] | (values[j] == GAP) else bounded
+            for k in range(len(out)):
+                atom = out[k, start : start + width]
+                for j in range(width):
+                    atom[j] = 0
+                add_combination(atom, of_atoms[k], atoms, start)
+                add_combination(atom, of_frames[k], residuals, 0)
 
 
 def _joint_codes(
@@ -27,70 +71,25 @@ def _joint_codes(
     codes: np.ndarray,
     hidden: np.ndarray,
     clip: np.ndarray,
-    past: np.ndarray,
+    memory: float,
     rank: int,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The leading eigenvectors, over the old atoms and then the frames, and each new atom's rough length."""
-    grid, per_noise = old.grid, old.probed(old.per_noise)
-    atoms, values = old.probed(old.atoms).astype(np.float64), old.probed(pictures)
-    fitted = np.tensordot(codes, atoms, 1)
-    limit = clip[:, None, None] / per_noise
-    pull = np.clip(values + grid.bias - fitted, -limit, limit)
-    pull[(values == GAP) | old.probed(hidden)[:, None]] = 0
-    rows = np.concatenate([past[:, None, None] * atoms, fitted + pull])
-    weighted = (rows * per_noise).reshape(len(rows), -1)
-    energies, vectors = np.linalg.eigh(weighted @ weighted.T)
-    n_real = min(rank, int(np.sum(energies > 1e-13 * energies[-1])))
-    leading = np.zeros((len(rows), rank))
-    leading[:, :n_real] = vectors[:, ::-1][:, :n_real]
-    leading *= np.where(leading[len(past) :].sum(axis=0) < 0, -1, 1)
-    mean_squares = np.mean((leading.T @ rows.reshape(len(rows), -1)) ** 2, axis=1)
-    lengths = np.sqrt(mean_squares * old.dictionary.shape[1]) / grid.gain
-    return leading, np.where(lengths > 0, lengths, grid.level)
-
-
-def _move_atoms(
-    old: Background,
-    frames: np.ndarray,
-    codes: np.ndarray,
-    hidden: np.ndarray,
-    clip: np.ndarray,
-    mix: np.ndarray,
-    gains: np.ndarray,
 ) -> np.ndarray:
-    """mix W + gainsᵀ ψ, a strip of rows at a time."""
+    """The leading eigenvectors, over the old atoms and then the pictures."""
     grid = old.grid
-    line = grid.cell * grid.width * grid.channels
-    n_lines = max(1, _STRIP_VALUES // line)
-    new = np.empty((len(mix), frames.shape[1]), np.float32)
-    levels = (1 / (old.per_noise * np.float64(grid.gain))).astype(np.float32)
-    never, trust = np.full(len(frames), np.inf, np.float32), np.ones(len(frames), np.float32)
-    # The kernel takes as many sums as there are atoms.
-    n_sums = len(old.dictionary)
-    gains = np.pad(gains, ((0, 0), (0, -len(mix) % n_sums)))
-
-    def work(first: int, last: int) -> None:
-        for top in range(first * n_lines, last * n_lines, n_lines):
-            rows, features = slice(top, top + n_lines), slice(top * line, (top + n_lines) * line)
-            batch, atoms = frames[:, features].astype(np.float32), old.dictionary[:, features].copy()
-            pixels = batch.reshape(len(batch), -1, grid.channels)
-            covered = grid.enlarge(hidden[:, rows])[:, : pixels.shape[1] // grid.width]
-            pixels.reshape(-1, grid.channels)[np.flatnonzero(covered)] = np.nan
-            level = grid.enlarge(levels[rows]).ravel()[: pixels.shape[1]].repeat(grid.channels)
-            with limit_threads(1):
-                changes = [
-                    fused.summarise(batch, codes, atoms, level, clip, never, gains[:, k : k + n_sums], trust)[
-                        0
-                    ]
-                    for k in range(0, len(mix), n_sums)
-                ]
-            new[:, features] = mix @ atoms + np.concatenate(changes)[: len(mix)]
-
-    run_ranges(work, -(-grid.shape[0] // n_lines), frames.size)
-    return new
+    atoms, values = grid.probed(old.atoms).astype(np.float64), grid.probed(pictures)
+    fitted, per_noise = np.tensordot(codes, atoms, 1), grid.probed(old.per_noise)
+    limit = clip[:, None, None] / per_noise
+    residuals = np.clip(values + grid.bias - fitted, -limit, limit)
+    residuals[(values == GAP) | grid.probed(hidden)[:, None]] = 0
+    rows = np.concatenate([np.sqrt(memory) * atoms, fitted + residuals]) * per_noise
+    rows = rows.reshape(len(rows), -1)
+    energies, vectors = np.linalg.eigh(rows @ rows.T)
+    n_real = np.clip(np.sum(energies > 1e-13 * energies[-1]), 1, rank)
+    leading = vectors[:, ::-1][:, :n_real]
+    return leading * np.where(leading[len(atoms) :].sum(axis=0) < 0, -1, 1)
 
 
-def _learn_noise(
+def _noise_sums(
     new: Background,
     pictures: np.ndarray,
     codes: np.ndarray,
@@ -98,13 +97,11 @@ def _learn_noise(
     white: np.ndarray,
     freedom: np.ndarray,
 ) -> np.ndarray:
-    """Each group of frames has its own sums, so that the number of threads does not change the total."""
-    sums = np.zeros((-(-len(pictures) // GROUP), 8, *new.grid.shape), np.float32)
-    _ = new.atoms  # worked out once, not on each thread
+    sums = np.zeros((-(-len(pictures) // _GROUP), 8, *new.grid.shape), np.float32)
 
     def work(first: int, last: int) -> None:
         for group in range(first, last):
-            here = slice(group * GROUP, (group + 1) * GROUP)
+            here = slice(group * _GROUP, (group + 1) * _GROUP)
             filled = pictures[here].copy()
             left_out = hidden[here] | (filled[:, 0] == GAP)
             backgrounds = new.render(codes[here], filled)
@@ -116,32 +113,39 @@ def _learn_noise(
 
 def step(
     old: Background,
-    frames: np.ndarray,
     pictures: np.ndarray,
     codes: np.ndarray,
     hidden: np.ndarray,
     relit: np.ndarray,
     memory: float,
     rank: int,
-) -> Background:
-    """Learn from frames with their `hidden` cells left out. The old background counts as `memory` frames.
+) -> tuple[Background, np.ndarray]:
+    """Learn from pictures with their `hidden` cells left out, and return their new codes too.
 
-    The residuals of the frames marked `relit` are light, however large, and are not clipped.
+    The old background counts as `memory` pictures. The residuals of those marked `relit` are light, however
+    large, and are not clipped.
     """
+    grid, n_pictures, n_old = old.grid, len(pictures), len(old.atoms)
     clip = np.where(relit, 1e6, CLIP).astype(np.float32)
-    past = np.sqrt(memory) * old.spread
-    leading, lengths = _joint_codes(old, pictures, codes, hidden, clip, past, rank)
-    of_past, of_frames = leading[: len(past)], leading[len(past) :]
-    mix = ((of_past.T * past + of_frames.T @ codes) / lengths[:, None]).astype(np.float32)
-    dictionary = _move_atoms(old, frames, codes, hidden, clip, mix, of_frames / lengths)
-    norms = np.sqrt(np.vecdot(dictionary, dictionary))
-    dictionary /= np.where(norms > 0, norms, 1)[:, None]
-    new_codes = of_frames * lengths * norms
-    spread = lengths * norms / np.sqrt(memory + len(frames))
-    new = Background(old.grid, dictionary, new_codes.mean(axis=0), spread, old.covariance.copy())
+    leading = _joint_codes(old, pictures, codes, hidden, clip, memory, rank)
+    of_past, of_frames, size = leading[:n_old], leading[n_old:], np.sqrt(memory + n_pictures)
+    mix = np.ascontiguousarray((np.sqrt(memory) * of_past.T + of_frames.T @ codes) / size, np.float32)
+    gains = np.ascontiguousarray(of_frames.T / size, np.float32)
+    atoms = np.empty((len(mix), 3, *grid.shape), np.float32)
+    seen = pictures.reshape(n_pictures, -1), hidden.reshape(n_pictures, -1), grid.bias, codes
+    model = old.atoms.reshape(n_old, -1), old.per_noise.reshape(-1), clip, mix, gains
+    run_ranges(
+        lambda a, b: combine(
+            *seen, *model, atoms.reshape(len(mix), -1), a * _STRIP, min(b * _STRIP, grid.n_cells)
+        ),
+        -(-grid.n_cells // _STRIP),
+        pictures.size,
+    )
+    new_codes = np.ascontiguousarray(of_frames * size, np.float32)
+    new = Background(grid, atoms, new_codes.mean(axis=0, dtype=np.float64), old.covariance.copy())
 
-    # A frame that an atom was fitted to shows less than its share of the noise.
+    # A picture that an atom was fitted to shows less than its share of the noise.
     freedom = np.maximum(1 - np.sum(of_frames**2, axis=1), 0).astype(np.float32)
-    sums = _learn_noise(new, pictures, new_codes.astype(np.float32), hidden, old.white, freedom)
+    sums = _noise_sums(new, pictures, new_codes, hidden, old.white, freedom)
     new.covariance[:] = noise.blend(old.covariance, memory, sums)
-    return new
+    return new, new_codes

@@ -5,7 +5,10 @@ The canvas has the frame's shape. A transform is a 3 × 3 homography from a fram
 
 from __future__ import annotations
 
+import cv2
 import numpy as np
+
+from ormf.video.grid import GAP, LARGEST, Grid, widen
 
 
 def is_fixed(transforms: np.ndarray) -> bool:
@@ -16,8 +19,31 @@ def as_seen(canvas: np.ndarray, transform: np.ndarray) -> np.ndarray:
     """An image on the canvas, (y, x) or (y, x, channel), as the frame with this transform saw it."""
     if is_fixed(transform):
         return canvas
-    import cv2  # most readers of a store never need it
-
     image, flags = canvas.squeeze(), cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP
     seen = cv2.warpPerspective(image, transform, image.shape[1::-1], None, flags, cv2.BORDER_REPLICATE)
     return seen.reshape(canvas.shape)
+
+
+def in_pixels(transforms: np.ndarray, grid: Grid) -> np.ndarray:
+    """Transforms between cells, as transforms between pixels."""
+    if is_fixed(transforms):
+        return transforms.astype(np.float32)
+    middle = (grid.cell - 1) / 2
+    to_pixels = np.array([[grid.cell, 0, middle], [0, grid.cell, middle], [0, 0, 1]])
+    return (to_pixels @ transforms @ np.linalg.inv(to_pixels)).astype(np.float32)
+
+
+def onto_canvas(image: np.ndarray, transform: np.ndarray) -> np.ndarray:
+    size = image.shape[1::-1]
+    moved = cv2.warpPerspective(image, transform, size, None, cv2.INTER_CUBIC, cv2.BORDER_REPLICATE)
+    return moved.reshape(image.shape)
+
+
+def stabilise(picture: np.ndarray, transform: np.ndarray) -> None:
+    """Move a working picture onto the canvas, in place. What is out of view becomes a gap."""
+    in_view = (~widen((picture == GAP).any(axis=0), 2)).view(np.uint8)  # interpolation spreads a gap so far
+    shown = cv2.warpPerspective(in_view, transform, in_view.shape[::-1], None, cv2.INTER_NEAREST)
+    moved = onto_canvas(cv2.merge(list(picture)).astype(np.float32), transform)  # thrice as fast as in int16
+    for plane, values in zip(picture, cv2.split(moved), strict=True):
+        plane[:] = np.clip(np.rint(values, out=values), -LARGEST, LARGEST, out=values)
+    picture[:, shown == 0] = GAP

@@ -12,7 +12,7 @@ from ormf.video.grid import STEPS
 SPECK, SWAY, LIGHT, GHOST, DOUBTFUL, OBJECT = 1, 2, 3, 4, 5, 6
 """Too small; scenery out of place, in other light, or uncovered; an object with a weak or clear outline."""
 
-N_OBJECTS = 16
+N_OBJECTS = 256
 OBJECT_FIELDS = ("top", "left", "bottom", "right", "area")
 
 _TURNS = np.arange(24)
@@ -250,37 +250,36 @@ def classify(
 
 
 @kernel
-def keep_objects(
-    kinds: np.ndarray, first: int, watched: np.ndarray, limits: Limits, masks: np.ndarray, objects: np.ndarray
-) -> None:
-    """See `reference.keep_objects`. `objects` is zero on entry."""
-    for i in range(len(masks)):
-        now = first + i
-        mask = masks[i]
-        cells, kind, allowed = mask.reshape(-1), kinds[now].reshape(-1), watched.reshape(-1)
-        for j in range(len(cells)):
-            cells[j] = (kind[j] >= DOUBTFUL) & (allowed[j] != 0)
-        runs = find_runs(mask, np.bool_(True))
-        boxes = boxes_of(runs)
-        support = np.zeros((len(boxes), 3), np.bool_)
-        for r in range(len(runs)):
-            y, start, stop, region = runs[r, 0], runs[r, 1], runs[r, 2], runs[r, 3]
-            support[region, 1] = kinds[now, y, start] == OBJECT
-            for side in (0, 2):
-                then = min(max(now + side - 1, 0), len(kinds) - 1)
-                for x in range(start, stop):
-                    if support[region, side]:
-                        break
-                    support[region, side] = kinds[then, y, x] >= DOUBTFUL
-        for region in range(len(boxes)):
-            before, outlined, after = support[region, 0], support[region, 1], support[region, 2]
-            if not ((before and after) or (outlined and boxes[region, 4] >= limits.small)):
-                boxes[region, 4] = 0
-        for r in range(len(runs)):
-            if not boxes[runs[r, 3], 4]:
-                _paint(mask, runs[r], 0)
-        for place in range(min(len(boxes), objects.shape[1])):
-            largest = np.argmax(boxes[:, 4])
-            for field in range(5 if boxes[largest, 4] else 0):
-                objects[i, place, field] = boxes[largest, field]
-            boxes[largest, 4] = 0
+def keep_objects(kinds: np.ndarray, now: int, limits: Limits, mask: np.ndarray) -> None:
+    """See `reference.keep_objects`."""
+    cells, kind = mask.reshape(-1), kinds[now].reshape(-1)
+    for j in range(len(cells)):
+        cells[j] = kind[j] >= DOUBTFUL
+    runs = find_runs(mask, np.bool_(True))
+    boxes = boxes_of(runs)
+    support = np.zeros((len(boxes), 3), np.bool_)
+    for r in range(len(runs)):
+        y, start, stop, region = runs[r, 0], runs[r, 1], runs[r, 2], runs[r, 3]
+        support[region, 1] = kinds[now, y, start] == OBJECT
+        for side in (0, 2):
+            then = min(max(now + side - 1, 0), len(kinds) - 1)
+            for x in range(start, stop):
+                if support[region, side]:
+                    break
+                support[region, side] = kinds[then, y, x] >= DOUBTFUL
+    for r in range(len(runs)):
+        region = runs[r, 3]
+        before, outlined, after = support[region, 0], support[region, 1], support[region, 2]
+        if not ((before and after) or (outlined and boxes[region, 4] >= limits.small)):
+            _paint(mask, runs[r], 0)
+
+
+@kernel
+def list_objects(mask: np.ndarray, objects: np.ndarray) -> None:
+    """`OBJECT_FIELDS` of the largest regions. `objects` is zero on entry."""
+    boxes = boxes_of(find_runs(mask, np.bool_(True)))
+    for place in range(min(len(boxes), len(objects))):
+        largest = np.argmax(boxes[:, 4])
+        for field in range(5):
+            objects[place, field] = boxes[largest, field]
+        boxes[largest, 4] = 0

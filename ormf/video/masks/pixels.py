@@ -1,0 +1,148 @@
+"""From cells to pixels: the mask with its rims refined, and the outliers."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ormf.kernels.compiling import kernel, leaf
+from ormf.kernels.tiles import add_combination, new_tile
+from ormf.video.background.fitting import pad_codes
+
+RIM_SHARE = np.float32(0.35)
+"""In a cell on an object's rim, a pixel is kept if its residual is this share of the cell's largest."""
+
+_RUN = 64  # a mask is searched so many pixels at a time
+_ZERO = np.float32(0)
+
+
+@leaf
+def _any(values: np.ndarray) -> bool:
+    found = np.uint8(0)
+    for j in range(len(values)):
+        found = np.uint8(found | values[j])
+    return bool(found)
+
+
+@kernel
+def draw_mask(
+    image: np.ndarray,
+    cells: np.ndarray,
+    cell: int,
+    code: np.ndarray,
+    atoms: np.ndarray,
+    texture: np.ndarray,
+    gain: float,
+    mask: np.ndarray,
+) -> None:
+    """See `reference.draw_mask`. `mask` is zero on entry."""
+    (n_rows, n_columns), channels = cells.shape, image.shape[2]
+    sizes = np.empty((cell, cell), np.float32)
+    for row in range(n_rows):
+        above, here, below = cells[max(row - 1, 0)], cells[row], cells[min(row + 1, n_rows - 1)]
+        for column in range(n_columns if _any(here) else 0):
+            if not here[column]:
+                continue
+            top, left = row * cell, column * cell
+            height, width = min(cell, mask.shape[0] - top), min(cell, mask.shape[1] - left)
+            is_inside = (
+                above[column]
+                & below[column]
+                & here[max(column - 1, 0)]
+                & here[min(column + 1, n_columns - 1)]
+            )
+            largest = _ZERO
+            for y in range(height):
+                for x in range(width):
+                    sizes[y, x] = 0
+            for channel in range(0 if is_inside else min(channels, 3)):
+                mean = _ZERO
+                for k in range(len(code)):
+                    mean += code[k] * atoms[k, channel, row, column]
+                for y in range(height):
+                    for x in range(width):
+                        usual = mean + code[0] * texture[top + y, (left + x) * channels + channel]
+                        size = abs(np.float32(image[top + y, left + x, channel] * gain) - usual)
+                        sizes[y, x] += size if size < np.inf else _ZERO
+                        largest = max(largest, sizes[y, x])
+            for y in range(height):
+                for x in range(width):
+                    mask[top + y, left + x] = sizes[y, x] >= RIM_SHARE * largest
+
+
+@leaf
+def _keep(
+    values: np.ndarray,
+    base: np.ndarray,
+    amount: np.float32,
+    fine: np.ndarray,
+    limits: np.ndarray,
+    out: np.ndarray,
+) -> int:
+    """Write the residuals that are past their limits, and 0 for the others. Returns how many are not 0."""
+    whole, count = out.itemsize == 2, np.int32(0)
+    for j in range(len(out)):
+        residual = np.float32(values[j]) + base[j] + amount * fine[j]
+        residual = residual if (abs(residual) > limits[j]) & (abs(residual) < np.inf) else _ZERO
+        residual = np.rint(residual) if whole else residual
+        out[j] = np.int32(residual) if whole else residual
+        count = np.int32(count + (residual != _ZERO))
+    return int(count)
+
+
+@leaf
+def _open_limits(limits: np.ndarray, mask: np.ndarray, out: np.ndarray) -> None:
+    """Under the mask, every residual is an outlier."""
+    channels = len(limits) // len(mask)
+    for j in range(len(out)):
+        out[j] = limits[j]
+    for start in range(0, len(mask), _RUN):
+        run, target = mask[start : start + _RUN], out[start * channels :]
+        if not _any(run):
+            continue
+        if channels == 3:  # a constant stride, which LLVM vectorises
+            for x in range(len(run)):
+                kept = _ZERO if run[x] else np.float32(1)
+                target[np.uint64(3 * x)] *= kept
+                target[np.uint64(3 * x + 1)] *= kept
+                target[np.uint64(3 * x + 2)] *= kept
+        else:
+            for x in range(len(run)):
+                for channel in range(channels if run[x] else 0):
+                    target[np.uint64(x * channels + channel)] = 0
+
+
+@kernel
+def split_rows(
+    images: np.ndarray,
+    codes: np.ndarray,
+    lines: np.ndarray,
+    pixels: np.ndarray,
+    cell: int,
+    limits: np.ndarray,
+    masks: np.ndarray,
+    outliers: np.ndarray,
+    first: int,
+    last: int,
+) -> int:
+    """See `reference.split`, for rows of cells `first:last`. Returns the number of outliers.
+
+    `images` and `outliers` are (frame, y, value), and `lines` and `pixels` those of a `Version`.
+    """
+    n_frames, height, line = images.shape
+    amounts, coarse, count = pad_codes(-codes), lines.reshape(len(lines), -1), 0
+    base, opened, fine = new_tile(1, line)[0], new_tile(1, line)[0], new_tile(1, line)[0]
+    for row in range(first, last):
+        for i in range(n_frames):
+            for j in range(line):
+                base[j] = 0
+            add_combination(base, amounts[i], coarse, row * line)
+            for y in range(row * cell, min((row + 1) * cell, height)):
+                amount, detail, limit = amounts[i, 0], pixels[0, y] if len(pixels) == 1 else fine, limits[row]
+                if len(pixels) > 1:
+                    amount, fine[:] = np.float32(1), 0
+                    add_combination(fine, amounts[i], pixels.reshape(len(pixels), -1), y * line)
+                if _any(masks[i, y]):
+                    _open_limits(limit, masks[i, y], opened)
+                    limit = opened
+                count += _keep(images[i, y], base, amount, detail, limit, outliers[i, y])
+    return count
