@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar, get_type_hints
 
 from prefect import Flow
+from prefect.context import FlowRunContext
 
 from ormf.flows import publishing, tasks
 from ormf.flows.outages import OUTAGES, server_answers
@@ -45,12 +46,20 @@ class _Flow(Flow[..., Outcome]):
         return changed
 
 
+def _only_a_lease_can_cancel() -> bool:
+    """A timeout raises the same error. A person's Cancel comes as a signal."""
+    run = FlowRunContext.get()
+    state = run and run.flow_run and run.flow_run.state
+    is_leased = state and state.state_details.deployment_concurrency_lease_id
+    return bool(is_leased and run and run.flow and not run.flow.timeout_seconds)
+
+
 def _through_an_outage(step: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
     """Prefect cancels a run whose concurrency lease it cannot renew. The store's own lock keeps runs apart."""
     try:
         return step(*arguments, **keywords)
     except asyncio.CancelledError:
-        if server_answers():
+        if not _only_a_lease_can_cancel():
             raise
         return step(*arguments, **keywords)
 
@@ -109,7 +118,7 @@ def run_with_or_without_server(job: str, *paths: Any, **options: Any) -> Outcome
     try:
         if not configured_server() or server_answers():
             return flow_for(job)(*paths, **options)
-    except (*OUTAGES, asyncio.CancelledError):
+    except OUTAGES:
         pass
     finally:
         _finished.reset(token)

@@ -11,7 +11,7 @@ from typing import Any
 
 import prefect
 from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
-from prefect.settings import PREFECT_API_URL, temporary_settings
+from prefect.settings import PREFECT_API_URL, PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 from prefect.types.entrypoint import EntrypointType
 
 from ormf.errors import OrmfError
@@ -22,6 +22,8 @@ from ormf.flows.server import configured_server, local_server
 from ormf.pipeline.sources.files import redact
 
 _POLL_SECONDS = 5
+# Prefect's runner kills its runs when three polls in a row fail. With delays that double, these take seven hours.
+_PATIENCE = {PREFECT_CLIENT_MAX_RETRIES: 12}
 
 
 def deployment_for(job: ScheduledJob) -> Any:
@@ -46,9 +48,10 @@ def _serve_until_stopped(job: ScheduledJob, url: str, say: Callable[[str], None]
     say("Press Ctrl-C to stop.")
     while True:
         try:
-            prefect.serve(deployment, print_starting_message=False, query_seconds=_POLL_SECONDS)
+            with temporary_settings(set_defaults=_PATIENCE):
+                prefect.serve(deployment, print_starting_message=False, query_seconds=_POLL_SECONDS)
             return
-        except Exception:  # Prefect's runner gives up on its server after a few minutes, with various errors
+        except Exception:  # the runner has given up on its server, which it does with various errors
             if server_answers():
                 raise
         say("The Prefect server does not answer. The schedule goes on when it does.")

@@ -85,7 +85,7 @@ def learn_and_encode(run: Run) -> Outcome | None:
         "learn": (before.learned, run.position.learned),
         "encode": (before.encoded, run.position.encoded),
     }
-    if done := [f"{verb} {start:,}–{stop:,}" for verb, (start, stop) in ranges.items() if stop > start]:
+    if done := [f"{verb} {start:,} to {stop:,}" for verb, (start, stop) in ranges.items() if stop > start]:
         _rename(", ".join(done))
     elif outcome and not outcome.figures.get("new_samples"):
         _rename("no new samples")

@@ -8,9 +8,12 @@ import sys
 import threading
 from contextlib import suppress
 from urllib.parse import urlsplit
+from uuid import uuid4
 
 import pytest
 from planted import plant
+from prefect import flow
+from prefect.context import get_run_context
 from stores import ORMF, load, save
 
 from ormf.flows import definitions, schedule
@@ -93,9 +96,10 @@ def test_a_job_goes_on_when_the_server_goes_out(server, tmp_path):
     assert (tmp_path / "out.report.html").exists()
 
 
-@pytest.mark.parametrize("is_out", [True, False])
-def test_a_cancellation_counts_only_while_the_server_answers(is_out, monkeypatch):
-    monkeypatch.setattr(definitions, "server_answers", lambda: not is_out)
+@pytest.mark.parametrize(
+    ("is_leased", "timeout", "tries"), [(True, None, 2), (True, 100, 1), (False, None, 1)]
+)
+def test_only_the_loss_of_a_lease_is_ignored(server, is_leased, timeout, tries):
     calls = []
 
     def step():
@@ -103,9 +107,15 @@ def test_a_cancellation_counts_only_while_the_server_answers(is_out, monkeypatch
         if len(calls) == 1:
             raise asyncio.CancelledError
 
-    with suppress(asyncio.CancelledError):
-        definitions._through_an_outage(step)
-    assert len(calls) == (2 if is_out else 1)
+    @flow(timeout_seconds=timeout)
+    def scheduled():
+        details = get_run_context().flow_run.state.state_details
+        details.deployment_concurrency_lease_id = uuid4() if is_leased else None
+        with suppress(asyncio.CancelledError):
+            definitions._through_an_outage(step)
+
+    scheduled()
+    assert len(calls) == tries
 
 
 def test_a_schedule_is_served_again_after_an_outage(tmp_path, monkeypatch):

@@ -112,7 +112,9 @@ def test_opening_and_writing_are_retried_and_tasks_name_their_ranges(
     assert (plan["name"], plan["run_count"]) == ("plan", 2)
     assert sum(run["run_count"] - 1 for run in ranges) == 1
     for verb in ("learn", "encode"):
-        named = re.findall(rf"{verb} (\d+)–(\d+)", " ".join(run["name"].replace(",", "") for run in ranges))
+        named = re.findall(
+            rf"{verb} (\d+) to (\d+)", " ".join(run["name"].replace(",", "") for run in ranges)
+        )
         starts, stops = zip(*named, strict=True)
         assert (*starts, "1500") == ("0", *stops)
 
