@@ -23,7 +23,7 @@ from ormf.pipeline.sources.files import redact
 
 _POLL_SECONDS = 5
 # Prefect's runner kills its runs when three polls in a row fail. With delays that double, these take seven hours.
-_PATIENCE = {PREFECT_CLIENT_MAX_RETRIES: 12}
+_PATIENCE: dict[Any, int] = {PREFECT_CLIENT_MAX_RETRIES: 12}
 
 
 def deployment_for(job: ScheduledJob) -> Any:
