@@ -8,6 +8,7 @@ of the masks' regions, and is given its best search range and memory for each sc
 
 import itertools
 import tempfile
+import warnings
 from contextlib import suppress
 from functools import partial
 
@@ -54,6 +55,7 @@ def trackpy_scores(masks: np.ndarray, paths: np.ndarray, within: float) -> pd.Se
 
 def main() -> None:
     trackpy.quiet()
+    warnings.filterwarnings("ignore", module="trackpy")
     row("Scene", "ormf, mean", "ormf, worst seed", "trackpy, mean")
     for name, (scene, within) in SCENES.items():
         ours, theirs = [], []

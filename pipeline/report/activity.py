@@ -110,6 +110,7 @@ def draw_activity(frames: Frames) -> Chart:
     image.set_alpha(np.sqrt(shares / most).clip(0, 0.9))
     colour_bar(chart, image, panels[1]).formatter = PercentFormatter(1)
     for panel, title in zip(panels, ("Background", "Share of the frames with foreground"), strict=True):
+        panel.set_anchor("S")
         head(panel, title)
     chart.caption = f"Counted in {n_read:,} evenly spread frames." * (n_read < stored.n_samples)
     return chart

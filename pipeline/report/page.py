@@ -126,7 +126,9 @@ def _events(stored: Stored) -> Section:
             ]
         section.plates.append(_plate(activity.draw_activity(frames), "Where activity is"))
     columns = {"event": found.pop("track")} | {
-        name: values.astype("M8[s]") if values.dtype.kind == "M" else values
+        name: np.char.replace(np.datetime_as_string(values, "s"), "T", " ")
+        if values.dtype.kind == "M"
+        else values
         for name, values in found.items()
         if name not in _UNLISTED
     }

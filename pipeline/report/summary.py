@@ -9,7 +9,6 @@ import numpy as np
 
 from ormf.pipeline.engine.figures import explained, outlier_share
 from ormf.pipeline.report.stored import Stored
-from ormf.video.settings import DEFAULT_RANK
 
 _SETTLED = 0.02  # the drift from which a run raises an alert
 _LAST_MINIBATCHES = 64
@@ -89,8 +88,8 @@ def _rank(stored: Stored) -> Finding:
     record, rank, is_warning = stored.record, stored.rank, False
     if "model" in record.settings:
         words = "That is the rank of the dictionary that was applied."
-    elif record.kind == "video" and rank == DEFAULT_RANK:
-        words = "The usual rank for video; it was not chosen from the data."
+    elif record.kind == "video":
+        words = "The number of atoms that the background is stored with."
     elif stored.is_drawn:
         words = "Set by the job or by --rank; it was not chosen from the data."
     elif record.settings.get("rank"):
