@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from ormf.errors import OrmfError
 from ormf.pipeline.engine import workers
+from ormf.pipeline.engine.arranged import Arrangement
 from ormf.pipeline.engine.job import Encoded, Job
 from ormf.pipeline.engine.loop import Encoder, Loop, encode_here
 from ormf.pipeline.engine.overlap import Range
@@ -39,7 +40,9 @@ _BATCHES_PER_TASK = 2
 
 
 @contextmanager
-def connect(options: StoreOptions, input: Any, source: Source, place: Place) -> Iterator[Cluster | None]:
+def connect(
+    options: StoreOptions, input: Any, arrangement: Arrangement, source: Source, place: Place
+) -> Iterator[Cluster | None]:
     """The cluster that the options name, or else the active client's, or None."""
     if not isinstance(input, str | os.PathLike):
         if options.cluster:
@@ -67,7 +70,7 @@ def connect(options: StoreOptions, input: Any, source: Source, place: Place) -> 
             return
         path = os.fspath(input)
         path = path if "://" in path else os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111 - globs too
-        spec = workers.Spec(uuid.uuid4().hex, path, options, source.parts)
+        spec = workers.Spec(uuid.uuid4().hex, path, options, arrangement)
         stack.callback(client.run, workers.forget, spec.token, on_error="ignore")
         cluster = Cluster(client, spec)
         cluster.check(source, place)

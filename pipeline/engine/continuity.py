@@ -1,168 +1,157 @@
-"""Whether an input is still the one that a store was made from."""
+"""Whether an input and a job are still those that a store was made from."""
 
 from __future__ import annotations
 
 import hashlib
 import json
-from dataclasses import astuple
+import os
+import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ormf.errors import OrmfError
-from ormf.pipeline.sources import Layout, Part, Source
-from ormf.pipeline.store.places import Place
+from ormf.pipeline.engine.survey import Survey, is_lone
+from ormf.pipeline.sources import Layout, Source
+from ormf.pipeline.sources.matching import as_names, feature_names
+from ormf.pipeline.store.commit import Commit
+from ormf.pipeline.store.ledger import NOWHERE
 from ormf.pipeline.store.record import Record
-from ormf.pipeline.store.states import StateFolder
 
 START_OVER = "choose another output, or give --overwrite to start over"
 
-# A run records the digests of this many blocks of its samples. An input of up to 16 MB is covered whole.
-_PROBES_PER_RUN = 16
-_PROBE_BYTES = 1_000_000
-_MOST_PROBES = 32
+# Rows that have all changed are still the same rows if they keep their times, and this share of their entries.
+_LEAST_AGREEMENT = 0.75
 
 
-def _digest(data: bytes) -> str:
-    return hashlib.blake2b(data, digest_size=8).hexdigest()
+class Mismatch(OrmfError):
+    """The store is another job's."""
 
 
 def _labels_digest(values: np.ndarray) -> str:
-    return _digest(json.dumps(np.asarray(values).astype(str).ravel().tolist()).encode())
+    text = json.dumps(np.asarray(values).astype(str).ravel().tolist())
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
-def describe_features(layout: Layout) -> dict[str, Any]:
+def describe(source: Source, sample_dim: tuple[str, ...], store: str) -> dict[str, Any]:
+    layout = source.layout
     coords = {name: each for name, each in layout.coords.items() if set(each.dims) & layout.features.keys()}
     return {
-        "features": [list(each) for each in layout.features.items()],
-        "labels": {name: _labels_digest(each.values) for name, each in coords.items()},
-        "label_sets": {
-            name: _labels_digest(np.sort(each.values.astype(str), axis=None)) for name, each in coords.items()
-        },
-    }
-
-
-def describe(source: Source, sample_dim: tuple[str, ...]) -> dict[str, Any]:
-    layout = source.layout
-    return describe_features(layout) | {
         "identity": source.identity,
+        "store": store,
         "variable": source.variable,
         "sample_dim": list(sample_dim),
         "samples": [layout.sample_dim, *map(list, list(layout.samples.items())[1:])],
+        "features": [list(each) for each in layout.features.items()],
+        "labels": {name: _labels_digest(each.values) for name, each in coords.items()},
         "dtype": layout.dtype.name,
         "attrs": layout.attrs,
-        "probes": [],
-        "parts": None,
     }
 
 
-def check_features(
-    known: dict[str, Any], layout: Layout, owner: str, remedy: str, by_name: bool = True
-) -> None:
-    now = describe_features(layout)
-    shapes = [[each if by_name else each[1] for each in side["features"]] for side in (known, now)]
-    if shapes[0] != shapes[1]:
-        before, after = (" × ".join(f"{n} {name}" for name, n in side["features"]) for side in (known, now))
-        raise OrmfError(f"The input's features are {after}, but those of {owner} are {before}; {remedy}.")
-    for name, digest in known["labels"].items():
-        if now["labels"].get(name, None if by_name else digest) != digest:
-            change = "reordered" if now["label_sets"].get(name) == known["label_sets"][name] else "renamed"
-            raise OrmfError(f"The input's features ({name}) are {change} from those of {owner}; {remedy}.")
-
-
-def _probe(source: Source, start: int, stop: int, first: int, last: int) -> str:
-    block = source.read(start, stop, slice(first, last)).astype(np.float32)
-    return _digest(np.where(np.isnan(block), np.nan, block).tobytes())
-
-
-def add_probes(record: Record, source: Source, start: int, stop: int) -> None:
-    n_features, count = source.layout.n_features, _PROBES_PER_RUN
-    width = n_features
-    if source.needs_restaging:  # whole samples would mean decoding the whole input for each probe
-        width, count = min(source.chunk_features or n_features, n_features), 3
-    length = min(max(_PROBE_BYTES // (4 * width), 1), stop - start)
-    count = min(count, -(-(stop - start) // length))
-    rows = np.linspace(start, stop - length, count).astype(int).tolist()
-    columns = (np.linspace(0, n_features // width - 1, count).astype(int) * width).tolist()
-    blocks = [[row, row + length, first, first + width] for row, first in zip(rows, columns, strict=True)]
-    probes = record.input["probes"]
-    while len(probes) + len(blocks) > _MOST_PROBES:
-        probes = probes[::2]
-    record.input["probes"] = probes + [[*block, _probe(source, *block)] for block in blocks]
-
-
-def save_parts(folder: StateFolder, parts: tuple[Part, ...]) -> None:
-    text = json.dumps([astuple(part) for part in parts])
-    folder.write("parts", {"json": np.frombuffer(text.encode(), np.uint8)})
-
-
-def load_parts(place: Place, record: Record | None) -> list[Part]:
-    if record is None or not record.input["parts"]:
+def stored_features(commit: Commit) -> list[str]:
+    """Their names, if they have any."""
+    dims = list(commit.sizes("dictionary_history"))[2:]
+    if len(dims) != 1 or dims[0] not in commit:
         return []
-    text = StateFolder(place, record.input["parts"]).read("parts")["json"].tobytes()
-    return [Part(*values) for values in json.loads(text)]
+    array = commit.record.array(commit.place, dims[0])
+    is_time = array.metadata["attributes"].keys() & {"calendar", "dtype"}
+    return [] if is_time else as_names(array.read(0, array.shape[0])) or []
 
 
-def _check_parts(known: list[Part], parts: tuple[Part, ...], position: int, owner: str) -> list[int]:
-    """Returns the first sample of each file that has been touched and may or may not have changed."""
-    names, first, touched = {part.name for part in parts}, 0, []
-    for index, old in enumerate(known):
-        if first >= position:
-            break
-        if old.name not in names:
-            raise OrmfError(f"{old.name} is gone from the input of {owner}; put it back, or {START_OVER}.")
-        new = parts[index]
-        if new.name != old.name:
-            raise OrmfError(
-                f"{new.name} came late: it sorts before {old.name}, which {owner} already holds; "
-                "rename it to sort last, or give --overwrite to start over."
+def check_features(commit: Commit, layout: Layout, remedy: str, by_name: bool = True) -> None:
+    """`layout` is that of a source which was opened with the stored names."""
+    known, owner, names = commit.record.input, commit.place.label, stored_features(commit)
+    if names and (given := feature_names(layout)):
+        if given[: len(names)] != names:
+            odd = next(name for name in given if name not in set(names))
+            raise Mismatch(
+                f"Most of the input's features, such as {odd!r}, are unknown to {owner}; {remedy}."
             )
-        is_last = first + old.n_samples >= position
-        if (new.n_samples, new.n_bytes) != (old.n_samples, old.n_bytes) and not (
-            is_last and new.n_samples >= old.n_samples and (new.n_samples > 1 or old.n_samples > 1)
-        ):
-            raise OrmfError(f"{old.name} was rewritten after {owner} took it; restore it, or {START_OVER}.")
-        if new != old:
-            touched.append(first)
-        first += old.n_samples
-    return touched
+        return
+    sides = known["features"], [list(each) for each in layout.features.items()]
+    shapes = [[each if by_name else each[1] for each in side] for side in sides]
+    if shapes[0] != shapes[1]:
+        before, after = (" × ".join(f"{n} {name}" for name, n in side) for side in sides)
+        raise Mismatch(f"The input's features are {after}, but those of {owner} are {before}; {remedy}.")
+    for name, digest in known["labels"].items():
+        if _labels_digest(layout.coords[name].values) != digest if name in layout.coords else by_name:
+            raise Mismatch(
+                f"The input's features ({name}) are renamed or reordered from those of {owner}; {remedy}."
+            )
 
 
-def check_input(record: Record, known_parts: list[Part], source: Source, owner: str) -> list[int]:
-    """Refuse an input that has done anything but grow. Returns samples that are worth a closer look."""
-    known, layout, position = record.input, source.layout, record.position.target
-    if known["identity"] != source.identity:
-        was, now = (name or "an array in memory" for name in (known["identity"], source.identity))
-        raise OrmfError(f"{owner} was made from another input, {was}, not {now}; {START_OVER}.")
-    if known["samples"] != describe(source, ())["samples"]:
-        raise OrmfError(f"The sample dimensions differ from those that {owner} was made with; {START_OVER}.")
-    check_features(known, layout, owner, START_OVER)
-    touched = _check_parts(known_parts, source.parts, position, owner)
-    if layout.n_samples < position:
-        raise OrmfError(
-            f"The input was shortened: it has {layout.n_samples:,} samples and {owner} took {position:,}; {START_OVER}."
+def moved_along(commit: Commit, path: Any) -> Any:
+    """Where a path would be if it had moved with the store, as it does with a whole project."""
+    before, now = commit.record.input.get("store", ""), commit.place.label
+    if not all(
+        isinstance(each, str) and Path(each).anchor == Path(now).anchor != "" for each in (path, before)
+    ):
+        return path
+    return os.path.normpath(Path(now, os.path.relpath(path, before)))
+
+
+def _origin(record: Record) -> str:
+    return str(record.input["identity"]).removesuffix(f"#{record.input['variable']}")
+
+
+def input_of(commit: Commit) -> str | None:
+    """The path or URL that a store's samples were read from."""
+    if commit.record.kind not in ("matrix", "video") or not (origin := _origin(commit.record)):
+        return None
+    moved = moved_along(commit, origin)
+    return origin if _is_there(origin) or not _is_there(moved) else str(moved)
+
+
+def _is_there(path: str) -> bool:
+    """Of a glob, whether its fixed folder is."""
+    return "://" in path or Path(re.sub(r"[^/\\]*[*?[].*", "", path)).exists()
+
+
+def check_samples(commit: Commit, source: Source) -> None:
+    known = commit.record.input
+    if known["samples"] != describe(source, (), "")["samples"]:
+        raise Mismatch(
+            f"The sample dimensions differ from those that {commit.place.label} was made with; {START_OVER}."
         )
-    for *block, digest in known["probes"] if touched or not known_parts else ():
-        if _probe(source, *block) != digest:
-            raise rewritten(block[0], block[1], owner)
-    return touched
 
 
-def rewritten(start: int, stop: int, owner: str) -> OrmfError:
-    where = f"sample {start:,}" if stop == start + 1 else f"samples {start:,} to {stop - 1:,}"
-    return OrmfError(
-        f"The input was rewritten at {where} after {owner} took it; restore it, or {START_OVER}."
+def check_same_data(survey: Survey, follows_on: bool) -> None:
+    """Most of the rows that input and store have in common must be unchanged.
+
+    With none in common, only a folder that is where it was, and has later files, is the same input.
+    """
+    commit, source = survey.commit, survey.source
+    known, owner = commit.record.input, commit.place.label
+    here = source.identity.removesuffix(f"#{source.variable}")
+    is_in_place = here in (_origin(commit.record), input_of(commit))
+    is_alike = is_in_place and np.mean(survey.agreement or [0]) >= _LEAST_AGREEMENT
+    is_same = survey.shared and (2 * survey.differing <= survey.shared or is_alike)
+    pieces = (piece for entry in survey.ledger.entries for piece in entry.pieces)
+    has_nothing = not any(piece.is_learned and piece.stored != NOWHERE for piece in pieces)
+    goes_on = is_in_place and not survey.shared and (has_nothing or (follows_on and not is_lone(source)))
+    if known["variable"] == source.variable and (is_same or goes_on):
+        return
+    if known["variable"] != source.variable or not is_in_place:
+        was, now = (name or "an array in memory" for name in (known["identity"], source.identity))
+        raise Mismatch(f"{owner} was made from another input, {was}, not {now}; {START_OVER}.")
+    line = source.layout.line
+    how = f"{survey.differing * line:,} of the {survey.shared * line:,}" if survey.shared else "all"
+    raise Mismatch(
+        f"The input was rewritten: {how} samples that {owner} took from it are different; restore it, or {START_OVER}."
     )
 
 
-def check_settings(record: Record, kind: str, settings: dict[str, Any], owner: str) -> None:
+def check_settings(commit: Commit, kind: str, settings: dict[str, Any]) -> None:
+    record, owner = commit.record, commit.place.label
     if record.kind != kind:
-        raise OrmfError(f"{owner} is the result of another kind of job ({record.kind}); {START_OVER}.")
+        raise Mismatch(f"{owner} is the result of another kind of job ({record.kind}); {START_OVER}.")
     settings = json.loads(json.dumps(settings))
     for name in sorted(record.settings.keys() | settings.keys()):
         was, now = record.settings.get(name), settings.get(name)
-        if was != now:
-            raise OrmfError(
+        if now not in (was, moved_along(commit, was)):
+            raise Mismatch(
                 f"The settings have changed: {owner} was made with {name}={was}, not {now}; "
                 "give the same again, or --overwrite to start over."
             )

@@ -111,7 +111,7 @@ def shape_text(sizes: dict[str, int]) -> str:
 
 def describe_store(record: Record) -> dict[str, str]:
     position, share = record.position, explained(record.totals)
-    facts = {"Samples": f"{position.encoded:,}, each of shape {shape_text(dict(record.input['features']))}"}
+    facts = {"Samples": f"{record.n_samples:,}, each of shape {shape_text(dict(record.input['features']))}"}
     if position.encoded < position.target or position.reencoded is not None:
         facts["Unfinished"] = (
             f"{position.learned:,} of {position.target:,} learned; run the job again to go on"
@@ -125,7 +125,7 @@ def describe_store(record: Record) -> dict[str, str]:
 
 def describe_run(record: Record, found: dict[str, Any], labels: list[str]) -> dict[str, str]:
     facts = {"New samples": f"{found['new_samples']:,}"}
-    if 0 < found["new_samples"] < record.position.encoded:
+    if 0 < found["new_samples"] < record.n_samples:
         facts["New samples"] += f", with {found['outlier_share']:.2%} outliers"
     facts |= describe_store(record)
     if found["unusual"]:

@@ -10,10 +10,13 @@ from typing import Any
 import numpy as np
 
 from ormf.pipeline import events
-from ormf.pipeline.engine import continuity, figures
+from ormf.pipeline.engine import figures
+from ormf.pipeline.engine.arranged import Arranged
 from ormf.pipeline.engine.job import Encoded, Job, Learned
 from ormf.pipeline.engine.overlap import Range, batches
-from ormf.pipeline.sources import Part
+from ormf.pipeline.sources.ranges import Ranges
+from ormf.pipeline.store import checksums
+from ormf.pipeline.store.ledger import Ledger
 from ormf.pipeline.store.states import StateFolder
 from ormf.pipeline.store.writer import Writer
 
@@ -30,12 +33,21 @@ def encode_here(loop: Loop, ranges: Iterable[Range]) -> Iterator[Encoded]:
 
 
 class Loop:
-    def __init__(self, job: Job[Any], writer: Writer, encoder: Encoder, model: StateFolder | None) -> None:
+    def __init__(
+        self,
+        job: Job[Any],
+        writer: Writer,
+        encoder: Encoder,
+        view: Arranged,
+        ledger: Ledger,
+        model: StateFolder | None,
+    ) -> None:
         """With a `model`, that state is taken as it is and nothing is learned."""
         self.job, self.writer, self.encoder, self.model = job, writer, encoder, model
         self.record, self.position = writer.record, writer.record.position
-        self.parts: tuple[Part, ...] = ()
-        """The input's files, where they have changed since the last commit."""
+        self.view, self.ledger, line = view, ledger, view.layout.line
+        self._unlearned = Ranges((start * line, stop * line) for start, stop in ledger.unlearned)
+        self._checksums = view.checksums = checksums.Checksums(self.position.encoded)
         self._is_saved = True
         self._deadline, self._commit_seconds = 0.0, 0.0
         self._with_coordinates = self.position.encoded
@@ -56,7 +68,7 @@ class Loop:
             elif position.frozen < position.target:
                 self._learn()
             else:
-                self._encode(position.reencoded or 0, position.encoded, again=True)
+                self._encode_again()
             if self._is_time_to_commit():
                 break
         began = time.monotonic()
@@ -75,18 +87,25 @@ class Loop:
         if self.model and self.record.details.get("model_state") == self.model.name:
             position.learned = position.frozen = position.target
             return
-        steps = self._adopt_model(self.model) if self.model else job.learn(position.learned, position.target)
-        with closing(steps):
+        ranges = self._unlearned.split(position.learned, position.target)
+        start, stop = next(((a, b) for a, b, is_skipped in ranges if not is_skipped), (0, 0))
+        if start == stop and not self.model:
+            position.learned = position.target
+            self._freeze()
+            return
+        if position.versions and position.learned == position.frozen and not (job.learns_all or self.model):
+            self.saved_state()  # to go back to, should the rows of the next segment leave the input
+        with closing(self._adopt_model(self.model) if self.model else job.learn(start, stop)) as steps:
             for step in steps:
-                if (
-                    not self.record.arrays
-                ):  # nothing is written or discarded until the job has shown it can learn
+                if not self.record.arrays:  # nothing is written until the job has shown that it can learn
                     self.writer.create(job.rank)
                 position.learned, self._is_saved = step.stop, False
+                position.has_changed |= step.ends_segment and step.new_version
                 if not self.model:
                     self._record_curves(step)
-                if step.ends_segment:
-                    self._freeze(step.new_version)
+                # Rows that are not learned do not end a segment.
+                if step.ends_segment and (step.stop < stop or step.stop == position.target):
+                    self._freeze()
                 self._report("learning")
                 if step.ends_segment or self._is_time_to_commit():
                     return
@@ -99,17 +118,18 @@ class Loop:
         self.writer.append(self.position.minibatches, values)
         self.position.minibatches += 1
 
-    def _freeze(self, new_version: bool) -> None:
+    def _freeze(self) -> None:
         position, job, writer = self.position, self.job, self.writer
         is_missing_a_variable = any(
             each and name not in self.record.arrays for name, each in job.variables().items()
         )
-        if new_version or not position.versions or is_missing_a_variable:
+        if position.has_changed or not position.versions or is_missing_a_variable:
             writer.declare(job.variables(), job.rank)
             slots = {name: writer.slot(name, position.versions) for name in writer.along("version")}
             job.write_version(slots, writer.versions_behind)
             position.versions += 1
-        position.frozen = position.learned
+        position.frozen, position.has_changed = position.learned, False
+        position.frozen_state = position.state if self._is_saved else position.frozen_state
         self.record.details |= self.job.details() | ({"model_state": self.model.name} if self.model else {})
 
     def _encode(self, start: int, stop: int, again: bool = False) -> None:
@@ -124,7 +144,10 @@ class Loop:
 
         for encoded in self.encoder(self, ranges()):
             version = np.full(encoded.stop - encoded.start, position.versions - 1, np.int32)
-            writer.append(encoded.start, encoded.values | {"dictionary_version": version})
+            sums = encoded.values.pop("checksum", self._checksums.take(encoded.start, encoded.stop))
+            writer.append(
+                encoded.start, encoded.values | {"dictionary_version": version, checksums.NAME: sums}
+            )
             figures.add_encoded(self.record, encoded, again)
             if again:
                 position.reencoded = encoded.stop
@@ -132,10 +155,21 @@ class Loop:
                 position.encoded = encoded.stop
             self._report("encoding")
             del encoded
-        if again and position.reencoded == stop:
-            writer.switch_to_reencoded()
+
+    def _encode_again(self) -> None:
+        position = self.position
+        start, stop, is_present = next(self.view.present.split(position.reencoded or 0, position.encoded))
+        self._checksums.restart(start)
+        if is_present:
+            self._encode(start, stop, again=True)
+        else:
+            self.writer.keep_encoded(start, stop)
+            position.reencoded = stop
+        if position.reencoded == position.encoded:
+            self.writer.switch_to_reencoded()
+            self._checksums.restart(position.encoded)
             position.oldest_version = position.versions - 1
-            self.record.totals = self.record.run.pop("reencoded_totals")
+            self.record.totals = self.record.run.pop("reencoded_totals", self.record.totals)
 
     def _report(self, phase: str) -> None:
         position, first = self.position, self.record.run["first"]
@@ -158,16 +192,16 @@ class Loop:
         return StateFolder(self.writer.place, position.state)
 
     def commit(self) -> None:
-        line = self.job.source.layout.line
+        layout, encoded = self.view.layout, self.position.encoded
         for start, stop in batches(
-            self._with_coordinates // line, self.position.encoded // line, _COORDINATE_ROWS
+            self._with_coordinates // layout.line, encoded // layout.line, _COORDINATE_ROWS
         ):
-            self.writer.coordinates.append(start, stop, self.job.source.sample_coords(start, stop))
-        self._with_coordinates = self.position.encoded
-        if self.parts:
-            folder = StateFolder.new(self.writer.place)
-            continuity.save_parts(folder, self.parts)
-            self.record.input["parts"], self.parts = folder.name, ()
+            self.writer.coordinates.append(
+                layout.sample_dim, start, stop, self.view.sample_coords(start, stop)
+            )
+        self._with_coordinates = encoded
+        if not self.record.input.get("ledger"):
+            self.ledger.save(self.writer.place, self.record)
         self.saved_state()
-        self.record.order = [[0, self.position.encoded // line]]
+        self.record.order = self.ledger.order(encoded // layout.line)
         self.writer.commit()

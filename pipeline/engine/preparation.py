@@ -1,57 +1,37 @@
-"""Before any work: open the input, refuse what must be refused, and choose a plan that fits."""
+"""Before any work: open the input, see what is new in it, refuse what must be refused, and choose a plan."""
 
 from __future__ import annotations
 
-import io
-import time
-from contextlib import ExitStack, suppress
+from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-import numpy as np
-import pandas as pd
-from zarr.storage import FsspecStore, LocalStore
-
 from ormf.errors import OrmfError
 from ormf.kernels.threads import thread_count
 from ormf.pipeline.engine import continuity
+from ormf.pipeline.engine.arranged import Arranged, Arrangement
 from ormf.pipeline.engine.cluster import connect
 from ormf.pipeline.engine.figures import shape_text
+from ormf.pipeline.engine.intake import Intake, can_resume, pending_spans
 from ormf.pipeline.engine.job import Job
+from ormf.pipeline.engine.paths import check_apart
 from ormf.pipeline.engine.plan import Plan, library_bytes, memory_budget, size_text, too_large
 from ormf.pipeline.engine.restaging import Restaged
+from ormf.pipeline.engine.survey import Survey
 from ormf.pipeline.events import Outcome
 from ormf.pipeline.options import StoreOptions
-from ormf.pipeline.sources import QUIET_SECONDS, Source, open_source
+from ormf.pipeline.sources import Source, open_source
+from ormf.pipeline.sources.matching import feature_names
+from ormf.pipeline.sources.tables import is_time_name
+from ormf.pipeline.store.checksums import Checksums
+from ormf.pipeline.store.commit import Commit
+from ormf.pipeline.store.ledger import Ledger
 from ormf.pipeline.store.places import Folder, Place
-from ormf.pipeline.store.record import read_record, require_record
-from ormf.pipeline.store.verification import mismatched_samples
+from ormf.pipeline.store.record import Record, require_record
 
-_CLOSER_LOOKS = 64
-
-
-def _is_inside(inner: str, outer: str) -> bool:
-    inner, outer = (each if "://" in each else Path(each).resolve().as_posix() for each in (inner, outer))
-    return f"{inner.rstrip('/')}/".startswith(f"{outer.rstrip('/')}/")
-
-
-def _stores_behind(lazy: Any) -> list[str]:
-    """The zarr stores that an object reads. A pickler visits all that it holds, and nothing is written."""
-    found = []
-
-    class Visitor(cloudpickle.Pickler):
-        def persistent_id(self, each: Any) -> int | None:
-            if isinstance(each, LocalStore):
-                found.append(str(each.root))
-            elif isinstance(each, FsspecStore):
-                found.append(each.fs.unstrip_protocol(each.path).removeprefix("file://"))
-            return 0 if isinstance(each, np.ndarray | pd.DataFrame | LocalStore | FsspecStore) else None
-
-    with suppress(Exception):  # what cannot be pickled, such as an open HDF5 file, is no zarr store
-        Visitor(io.BytesIO()).dump(lazy)
-    return found
+_LEAST_FEATURE_BYTES = 16  # of a sample, an atom, a noise level and an outlier
 
 
 class Preparation:
@@ -62,89 +42,142 @@ class Preparation:
         job_type: type[Job[Any]],
         input: Any,
         place: Place,
+        earlier: Record | None,
         options: StoreOptions,
         model: Place | None,
+        faults: Mapping[str, str],
         stack: ExitStack,
     ) -> None:
+        """`faults` are files that proved unreadable after they had been opened, each with the reason."""
         self.job_type, self.place, self.options, self.model = job_type, place, options, model
         self.budget = memory_budget(options.memory)
-        found = read_record(place)
-        self.earlier = found if found and found.position.learned and not options.overwrite else None
+        self.earlier = earlier if earlier and earlier.position.learned else None
         """The record to go on from."""
-        self.known_parts = continuity.load_parts(place, self.earlier)
-        self.source = open_source(
-            input, var=options.var, sample_dims=options.sample_dim, known_parts=self.known_parts
+        self.ledger = Ledger.load(place, self.earlier) if self.earlier else Ledger()
+        """As the run will commit it."""
+        self._model = Commit(model, require_record(model)) if model else None
+        self.input = self._open(input, stack)
+        """As it lies in its files."""
+        self.notes = list(self.input.notes)
+        check_apart(input, self.input, place, model)
+        self._check_job()
+        self.intake: Intake | None = None
+        """None where a stopped run is finished first, so that it makes the segments that it would have made."""
+        self.source = self._arrange(faults)
+        """With its rows as they are stored."""
+        if not self.source.layout.n_samples and not options.live:
+            raise OrmfError("; ".join(["The input has no samples", *self.notes, "check the path and --var."]))
+        known = self.arguments | {
+            "known_parts": self.ledger.parts,
+            "known_features": feature_names(self.input.layout) or (),
+        }
+        self.cluster = stack.enter_context(
+            connect(options, input, Arrangement.of(self.source, **known), self.source, place)
         )
-        if self.source is not input:
-            stack.enter_context(self.source)
-        self.notes = list(self.source.notes)
-        self.settings = job_type(self.source, options).settings() | ({"model": model.label} if model else {})
-        self._check_paths(input)
-        self._check_continuity()
-        self.available = self._count_available()
-        self.cluster = stack.enter_context(connect(options, input, self.source, place))
         self.reader: Source = self.source
         """What jobs read: the source, or its restaged copy."""
         self.plan, self.peak = self._choose_plan()
         if self.reader is not self.source:
             stack.enter_context(self.reader)
 
-    def _check_paths(self, input: Any) -> None:
-        source, label = self.source, self.place.label
-        origin = source.identity.removesuffix(f"#{source.variable}")
-        is_read = any(_is_inside(each, label) for each in ([origin] if origin else _stores_behind(input)))
-        if is_read or (origin and _is_inside(label, origin) and not source.parts):
-            raise OrmfError(f"The output {label} overlaps the input; choose a path beside it.")
-        if self.model and (_is_inside(label, self.model.label) or _is_inside(self.model.label, label)):
-            raise OrmfError(f"The output {label} overlaps the model; choose a path beside it.")
+    def _open(self, input: Any, stack: ExitStack) -> Source:
+        options, like = self.options, self._model or (self.earlier and Commit(self.place, self.earlier))
+        sample_dims = options.sample_dim or (self.earlier.input["sample_dim"] if self.earlier else ())
+        sizes = self.earlier.input["features"] if self.earlier else ()
+        self.arguments: dict[str, Any] = {
+            "var": options.var,
+            "sample_dims": sample_dims,
+            "known_sizes": sizes,
+        }
+        known: dict[str, Any] = {
+            "known_parts": self.ledger.parts,
+            "known_features": continuity.stored_features(like) if like else (),
+        }
+        source = open_source(input, **self.arguments, **known)
+        if isinstance(input, Source):
+            return source
+        layout, long = (
+            stack.enter_context(source).layout,
+            [dim for dim, n in source.layout.features.items() if n > 1],
+        )
+        may_grow = like or options.live or sample_dims or source.parts or is_time_name(layout.sample_dim)
+        if (
+            layout.n_samples == 1 and len(long) > 1 and not may_grow
+        ):  # a first axis of length 1 is only a wrapping
+            self.arguments["sample_dims"] = (long[0],)
+            return stack.enter_context(open_source(input, **self.arguments))
+        return source
 
-    def _check_continuity(self) -> None:
-        source, label, earlier = self.source, self.place.label, self.earlier
+    def _check_job(self) -> None:
+        source, model = self.input, self._model
         if not source.layout.n_features:
             raise OrmfError("The input has no features; check --var and --sample-dim.")
-        if self.model:
-            known, remedy = require_record(self.model).input, "give data like the model's"
-            continuity.check_features(known, source.layout, self.model.label, remedy, by_name=False)
-        if earlier:
-            continuity.check_settings(earlier, self.job_type.kind, self.settings, label)
-            touched = continuity.check_input(earlier, self.known_parts, source, label)
-            encoded = [row for row in touched if row < earlier.position.encoded]
-            some = np.array(encoded[:: 1 + len(encoded) // _CLOSER_LOOKS], int)
-            for row in mismatched_samples(self.place, earlier, source, some):
-                raise continuity.rewritten(row, row + 1, label)
+        if (least := library_bytes() + _LEAST_FEATURE_BYTES * source.layout.n_features) > 4 * self.budget:
+            raise OrmfError(
+                f"A sample has {source.layout.n_features:,} features, which take at least {size_text(least)} of "
+                f"memory, and {size_text(self.budget)} is allowed; check --sample-dim, or give fewer features."
+            )
+        self.settings = self.job_type(source, self.options).settings() | (
+            {"model": model.place.label} if model else {}
+        )
+        if model:
+            continuity.check_features(model, source.layout, "give data like the model's", by_name=False)
+        if self.earlier:
+            earlier = Commit(self.place, self.earlier)
+            continuity.check_settings(earlier, self.job_type.kind, self.settings)
+            continuity.check_samples(earlier, source)
+            continuity.check_features(earlier, source.layout, continuity.START_OVER)
+            if model and model.record.rank < self.earlier.rank:
+                raise continuity.Mismatch(f"{model.place.label} was learned anew; {continuity.START_OVER}.")
 
-    def _count_available(self) -> int:
-        source, line = self.source, self.source.layout.line
-        available, is_recent = source.layout.n_samples, time.time() - (source.modified or 0) < QUIET_SECONDS
-        if source.unsettled and is_recent and (self.earlier or self.options.live):
-            taken = self.earlier.position.target if self.earlier else 0
-            available = max((available - source.unsettled) // line * line, taken)
-            if waiting := source.layout.n_samples - available:
-                self.notes.append(
-                    f"The last {waiting:,} sample(s) may not be written yet, and wait for a later run"
-                )
-        if not available and not self.options.live:
-            raise OrmfError("; ".join(["The input has no samples", *self.notes, "check the path and --var."]))
-        return available
+    def _arrange(self, faults: Mapping[str, str]) -> Arranged:
+        source, earlier, line = self.input, self.earlier, self.input.layout.line
+        width = self._model.record.n_features if self._model else source.layout.n_features
+        if unknown := (feature_names(source.layout) or [])[width:]:
+            self.notes.append(
+                f"{len(unknown):,} feature(s) that the model lacks are left out, such as {unknown[0]}"
+            )
+        encoded, self.settled, survey = 0, Ledger(), None
+        if earlier:
+            position = earlier.position
+            encoded = position.encoded // line
+            self.settled = self.ledger.cut(encoded, position.frozen // line)
+            survey = Survey(Commit(self.place, earlier), self.settled, source, faults)
+            is_unfinished = position.encoded < position.target or position.reencoded is not None
+            if is_unfinished and can_resume(self.ledger, encoded, source, earlier.n_features, faults):
+                continuity.check_same_data(survey, follows_on=True)
+                spans = survey.spans() + pending_spans(self.ledger, encoded)
+                return Arranged(source, spans, position.target // line, earlier.n_features)
+            if not encoded:
+                continuity.check_same_data(survey, follows_on=True)
+                self.earlier = survey = None
+        how = {"is_live": self.options.live, "learns_all": self.job_type.learns_all}
+        intake = self.intake = Intake(
+            survey.ledger if survey else Ledger(), source, encoded, width, faults, **how
+        )
+        if survey:
+            continuity.check_same_data(survey, intake.follows_on)
+        self.ledger = intake.ledger
+        return Arranged(source, (survey.spans() if survey else []) + intake.spans, intake.target, width)
 
     @property
     def n_new(self) -> int:
-        return self.available - (self.earlier.position.encoded if self.earlier else 0)
+        return self.source.layout.n_samples - (self.earlier.position.encoded if self.earlier else 0)
 
     def new_job(self) -> Job[Any]:
         job = self.job_type(self.reader, self.options)
         if self.earlier:
             job.known_rank = self.earlier.rank
-        elif self.model:
-            job.known_rank = require_record(self.model).rank
+        elif self._model:
+            job.known_rank = self._model.record.rank
         return self.cluster.adapt(job) if self.cluster else job
 
     def peak_of(self, job: Job[Any], plan: Plan) -> int:
-        return library_bytes() + self.reader.overhead_bytes + job.cost(plan).memory
+        return library_bytes() + self.reader.overhead_bytes + Checksums.n_bytes + job.cost(plan).memory
 
     def _choose_plan(self) -> tuple[Plan, int]:
         reads_old = self.options.reencode or (self.earlier and self.earlier.position.reencoded is not None)
-        first = 0 if reads_old else self.available - self.n_new
+        first = 0 if reads_old else self.source.layout.n_samples - self.n_new
         scratch = Path(self.place.label).parent if isinstance(self.place, Folder) else None
         peaks = []
         for _ in range(2):
@@ -160,7 +193,7 @@ class Preparation:
         raise too_large(min(peaks), self.budget)
 
     def describe(self) -> Outcome:
-        layout, cost, new = self.source.layout, self.new_job().cost(self.plan), self.n_new
+        layout, cost, new = self.input.layout, self.new_job().cost(self.plan), self.n_new
         disk, seconds = new * cost.disk_per_sample, 2 + new * cost.seconds_per_sample / thread_count()
         facts = {
             "Input": f"samples {shape_text(layout.samples)}, features {shape_text(layout.features)}, {layout.dtype}",
@@ -174,4 +207,9 @@ class Preparation:
                 f"{size_text(new * layout.n_features * layout.dtype.itemsize)}, to reorder chunks"
             )
         found = {"new_samples": new, "peak_memory": self.peak, "disk": disk, "seconds": seconds}
-        return Outcome(self.place.label, facts, found | asdict(self.plan), tuple(self.notes))
+        return Outcome(
+            self.place.label,
+            facts,
+            found | asdict(self.plan),
+            (*self.notes, *(self.intake.notes() if self.intake else ())),
+        )

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import os
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any
-
-import numpy as np
 
 from ormf.kernels.threads import serial_blas
 from ormf.pipeline import events
-from ormf.pipeline.engine import continuity, figures
+from ormf.pipeline.engine import adoption, continuity
+from ormf.pipeline.engine.ending import end_run
+from ormf.pipeline.engine.intake import pending_spans
 from ormf.pipeline.engine.job import Job
 from ormf.pipeline.engine.loop import Encoder, Loop, encode_here
+from ormf.pipeline.engine.overlap import batches
 from ormf.pipeline.engine.preparation import Preparation
 from ormf.pipeline.events import Outcome
 from ormf.pipeline.options import StoreOptions
-from ormf.pipeline.sources import Source
-from ormf.pipeline.store import migration, publishing
+from ormf.pipeline.sources.files import UnreadableError
+from ormf.pipeline.sources.joined import set_aside
+from ormf.pipeline.store import publishing
+from ormf.pipeline.store.migration import migrate
 from ormf.pipeline.store.places import Place, place_of
-from ormf.pipeline.store.record import Position, Record, read_record, require_record
+from ormf.pipeline.store.record import FORMAT_VERSION, Position, Record, read_record, require_record
 from ormf.pipeline.store.schema import Schema
 from ormf.pipeline.store.states import StateFolder
 from ormf.pipeline.store.writer import Writer
@@ -37,16 +41,6 @@ def run_job(
     return Run(job_type, input, output, options, model).finish()
 
 
-def _label(source: Source, sample: int) -> str:
-    layout = source.layout
-    step, *others = np.unravel_index(sample, tuple(layout.samples.values()))
-    coordinate = source.sample_coords(int(step), int(step) + 1).get(layout.sample_dim)
-    value = step if coordinate is None or "units" in coordinate.attrs else coordinate.values[0]
-    if isinstance(value, np.datetime64):
-        value = np.datetime_as_string(value, unit="auto")
-    return " ".join(f"{dim} {each}" for dim, each in zip(layout.samples, (value, *others), strict=True))
-
-
 class Run:
     """Holds the store's lock and the open input until it is closed."""
 
@@ -59,19 +53,44 @@ class Run:
         model: Place | None = None,
     ) -> None:
         self.output = self.place = place_of(output)
+        self.options = options
         self.loop: Loop | None = None
+        self._preparation = partial(Preparation, job_type, input, options=options, model=model)
+        self._faults: dict[str, str] = {}
+        self._opened, self._must_prepare, self._has_advanced = ExitStack(), False, False
         with ExitStack() as stack:
+            found = read_record(self.output)  # refuses a foreign path before a lock file is put beside it
             if not options.dry_run:
-                read_record(self.output)  # refuses a foreign path before a lock file is put beside it
                 stack.enter_context(self.output.lock())
                 found = read_record(self.output)
-                self.output.delete([publishing.DRAFT])
-                if options.overwrite and found and found.position.learned:
-                    self.place = self.output.within(publishing.DRAFT)
             stack.enter_context(serial_blas())
-            self.prepared = Preparation(job_type, input, self.place, options, model, stack)
-            self.source, self.has_record = self.prepared.source, self.prepared.earlier is not None
+            stack.enter_context(self._opened)
+            self._begin(found)
             self._resources = stack.pop_all()
+
+    def _begin(self, found: Record | None) -> None:
+        """A result that overwrites another is a draft until it is whole, and is resumed like any other."""
+        draft = self.output.within(publishing.DRAFT)
+        try:
+            self.place = draft if self.options.overwrite and found and found.position.learned else self.output
+            self._prepare(None if self.options.overwrite else found)
+        except continuity.Mismatch:
+            with suppress(continuity.Mismatch):
+                if not self.options.overwrite and (drafted := read_record(draft)):
+                    self.place = draft
+                    return self._prepare(drafted)
+            raise
+        if not self.options.dry_run:
+            self.output.delete([publishing.DRAFT])
+            self.place = self.output if self.place is self.output else self.output.within(publishing.DRAFT)
+
+    def _prepare(self, earlier: Record | None) -> None:
+        self._close_loop()
+        self._opened.close()
+        self.prepared: Preparation = self._preparation(
+            self.place, earlier, faults=self._faults, stack=self._opened
+        )
+        self._has_committed = self._must_prepare = False
 
     @property
     def position(self) -> Position:
@@ -98,20 +117,64 @@ class Run:
                 pass
         return outcome
 
-    def _writer(self, record: Record, job: Job[Any]) -> Writer:
-        if record.arrays:
-            migration.migrate(self.place, record)
-            publishing.tidy(self.place, record)
-        return Writer(self.place, record, Schema(self.source.layout, record, job.variables()))
+    def advance(self) -> Outcome | None:
+        """One stretch of work and its commit; None while there is more. After a failure it may be called again."""
+        if self.options.dry_run:
+            return self.describe()
+        if events.stop_requested.is_set() and self._has_advanced:
+            raise events.Stopped
+        self._has_advanced = True
+        if self._must_prepare:
+            self._prepare(read_record(self.place))
+        prepared = self.prepared
+        if not prepared.source.layout.n_samples:
+            return Outcome(self.place.label, {"New samples": "0"}, {"new_samples": 0}, self.describe().notes)
+        try:
+            return (prepared.cluster.persistently(self._stretch) if prepared.cluster else self._stretch)()
+        except UnreadableError:
+            if not self._find_faults():
+                raise
+            self._must_prepare = True
+            return None
 
-    def _open_loop(self) -> Loop:
-        """From the last commit, which is also how a stretch that failed is tried again."""
+    def _find_faults(self) -> bool:
+        """A file has proved unreadable past its beginning. Any others are found now, in one pass."""
+        prepared, known = self.prepared, len(self._faults)
+        source, line = prepared.source, prepared.source.layout.line
+        encoded = prepared.earlier.position.encoded // line if prepared.earlier else 0
+        spans = pending_spans(prepared.ledger, encoded) if len(source.parts) > 1 else []
+        for done, (start, length, name, _) in enumerate(spans):
+            events.checkpoint("checking", done, len(spans), "files")
+            try:
+                for first, last in batches(start * line, (start + length) * line, prepared.plan.batch):
+                    source.read(first, last)
+                    source.sample_coords(first // line, last // line)
+            except UnreadableError as error:
+                self._faults[name] = set_aside(error)
+        return known < len(self._faults) < len(source.parts)
+
+    def _open_record(self) -> tuple[Record, bool]:
+        """The last commit's, and whether it has yet to hear of this run."""
+        prepared, earlier = self.prepared, self.prepared.earlier
+        if not earlier and not self._has_committed:
+            described = continuity.describe(
+                prepared.source, prepared.arguments["sample_dims"], self.place.label
+            )
+            return Record(prepared.job_type.kind, prepared.settings, asdict(prepared.plan), described), True
+        record = read_record(self.place)
+        assert record is not None
+        publishing.tidy(self.place, record)
+        is_behind = bool(earlier and record.input.get("ledger") == earlier.input.get("ledger"))
+        migrate(self.place, record)
+        return record, is_behind
+
+    def _open_loop(self, record: Record, is_behind: bool) -> Loop:
         prepared, job = self.prepared, self.prepared.new_job()
-        record = read_record(self.place) if self.has_record else None
-        if record is None:
-            described = continuity.describe(self.source, prepared.options.sample_dim)
-            record = Record(job.kind, prepared.settings, asdict(prepared.plan), described)
-        job.plan, writer, model = prepared.plan, self._writer(record, job), None
+        writer = Writer(self.place, record, Schema(prepared.source.layout, record, job.variables()))
+        if prepared.intake and is_behind:
+            prepared.intake.take_probe()
+            adoption.adopt(prepared, writer)
+        job.plan, model = prepared.plan, None
         if prepared.model:
             model = StateFolder(prepared.model, str(require_record(prepared.model).position.frozen_state))
         encoder: Encoder = encode_here
@@ -119,71 +182,53 @@ class Run:
             whole = prepared.job_type(prepared.reader, prepared.options)
             fits_a_worker = prepared.peak_of(whole, prepared.plan) <= prepared.budget
             encoder = prepared.cluster.share_out(job, writer.schema, fits_a_worker)
-        return Loop(job, writer, encoder, model)
+        if not record.run:
+            adoption.take_note(prepared, record)
+        return Loop(job, writer, encoder, prepared.source, prepared.ledger, model)
 
     def _needs_reencoding(self, record: Record) -> bool:
-        return (
-            self.prepared.options.reencode and record.position.oldest_version < record.position.versions - 1
-        )
-
-    def _has_work(self, record: Record) -> bool:
         position = record.position
-        is_behind = position.encoded < self.prepared.available or position.reencoded is not None
-        return is_behind or self._needs_reencoding(record)
-
-    def _set_target(self, loop: Loop) -> None:
-        """An unfinished target is reached first, so that a resumed run makes the same segments."""
-        record, position, available = loop.record, loop.position, self.prepared.available
-        if not record.run:
-            figures.begin_run(record)
-        if loop.is_done and position.target < available:
-            continuity.add_probes(record, self.source, position.target, available)
-            position.target, loop.parts = available, self.source.parts
-        elif loop.is_done and self._needs_reencoding(record):
-            position.reencoded = 0
+        return self.options.reencode and position.oldest_version < position.versions - 1
 
     def _stretch(self) -> Outcome | None:
-        """None while there is more to do."""
+        """None while there is more to do. One that failed is tried again from the last commit."""
+        prepared = self.prepared
         try:
-            loop = self.loop = self.loop or self._open_loop()
-            self._set_target(loop)
+            if self.loop is None:
+                record, is_behind = self._open_record()
+                if not (prepared.n_new or record.run or self._needs_reencoding(record)):
+                    return self._without_work(record)
+                events.progress("starting", 0, prepared.n_new)
+                self.loop = self._open_loop(record, is_behind)
+            loop, record = self.loop, self.loop.record
+            if loop.is_done and self._needs_reencoding(record):
+                loop.position.reencoded = 0
             loop.advance()
-            self.has_record = True
-            if self._has_work(loop.record):
+            self._has_committed = True
+            if loop.is_done and not prepared.intake:  # the stopped run is finished; now for what is new
+                self._must_prepare = True
+            if not loop.is_done or self._must_prepare or self._needs_reencoding(record):
                 return None
-            own = loop.job.alerts(self.place, loop.record)
-            found = figures.end_run(self.place, loop.record, self.source.layout.line)
-            found["alerts"] = found["alerts"] if own is None else own
+            own = loop.job.alerts(self.place, record)
+            outcome = end_run(prepared, self.place, record, own)
             loop.commit()
             if self.place is not self.output:
                 publishing.promote(self.output)
-            return self._outcome(loop.record, found)
+            return outcome
         except BaseException:
             self._close_loop()
             raise
 
-    def advance(self) -> Outcome | None:
-        """One stretch of work and its commit; None while there is more. After a failure it may be called again."""
-        prepared, record = self.prepared, self.prepared.earlier
-        if prepared.options.dry_run:
-            return self.describe()
-        if events.stop_requested.is_set():
-            raise events.Stopped
-        if record is None and not prepared.available:
-            return Outcome(self.place.label, {"New samples": "0"}, {"new_samples": 0}, tuple(prepared.notes))
-        if record and not record.run and not self._has_work(record):
-            self._writer(record, prepared.new_job()).close()
-            figures.begin_run(record)
-            return self._outcome(record, figures.end_run(self.place, record, self.source.layout.line))
-        if self.loop is None:
-            events.progress("starting", 0, prepared.n_new)
-        return (prepared.cluster.persistently(self._stretch) if prepared.cluster else self._stretch)()
-
-    def _outcome(self, record: Record, found: dict[str, Any]) -> Outcome:
-        notes = list(self.prepared.notes)
-        if found["infinite"]:
-            notes.append(f"{found['infinite']:,} infinite value(s) were taken as gaps")
-        facts = figures.describe_run(record, found, [_label(self.source, row) for row, _ in found["unusual"]])
-        found = found | {"rank": record.rank, "samples": record.n_samples}
-        alerts = (*found["alerts"], *getattr(self.source, "alerts", ()))
-        return Outcome(self.place.label, facts, found, tuple(notes), alerts, is_store=True)
+    def _without_work(self, record: Record) -> Outcome:
+        """Nothing is written, unless files were touched, moved or deleted."""
+        prepared, before = self.prepared, self.prepared.earlier
+        assert before and prepared.intake
+        adoption.take_note(prepared, record)
+        outcome = end_run(prepared, self.place, record, None)
+        is_same = (before.format_version, before.input) == (FORMAT_VERSION, record.input)
+        if not is_same or prepared.ledger.to_json() != prepared.settled.to_json():
+            prepared.ledger.save(self.place, record)
+            publishing.publish(self.place, record)
+        if self.place is not self.output:
+            publishing.promote(self.output)
+        return outcome

@@ -16,12 +16,13 @@ import numpy as np
 from ormf.device import find_device
 from ormf.errors import OrmfError
 from ormf.kernels.threads import limit_threads, serial_blas
+from ormf.pipeline.engine.arranged import Arrangement
 from ormf.pipeline.engine.job import Encoded, Job
 from ormf.pipeline.engine.overlap import Range, WriteBehind
 from ormf.pipeline.engine.plan import Plan
 from ormf.pipeline.engine.restaging import Restaged
 from ormf.pipeline.options import StoreOptions
-from ormf.pipeline.sources import Part, Source, open_source
+from ormf.pipeline.sources import Source
 from ormf.pipeline.store.arrays import Slot
 from ormf.pipeline.store.places import ROOT, Place
 from ormf.pipeline.store.states import StateFolder
@@ -35,12 +36,10 @@ class Spec:
     token: str
     input: str
     options: StoreOptions
-    parts: tuple[Part, ...]
+    arrangement: Arrangement
 
     def open(self) -> Source:
-        return open_source(
-            self.input, var=self.options.var, sample_dims=self.options.sample_dim, known_parts=self.parts
-        )
+        return self.arrangement.open(self.input)
 
 
 @dataclass(frozen=True)

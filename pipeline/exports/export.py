@@ -13,6 +13,7 @@ from typing import Any
 
 from ormf.errors import OrmfError
 from ormf.kernels.threads import serial_blas
+from ormf.pipeline.engine.continuity import input_of
 from ormf.pipeline.events import Outcome
 from ormf.pipeline.exports import cleaned, movies, naming, table_files, tables
 from ormf.pipeline.exports.clips import write_clips
@@ -24,7 +25,6 @@ from ormf.pipeline.report.footage import USUAL_RATE
 from ormf.pipeline.report.stored import Stored
 from ormf.pipeline.report.summary import unfinished
 from ormf.pipeline.store.atomic import replacing
-from ormf.pipeline.store.verification import input_of
 
 _MOST_OUTLIERS = 5_000_000
 _RATES = 0.01, 1000
@@ -54,7 +54,7 @@ def export(result: Location, output: Location, **options: Any) -> Outcome:
 
 def _checked(stored: Stored, output: Location, is_ours: Callable[[bytes], bool]) -> Path:
     """Nothing is put among the input's files either, where the next run would take it for more input."""
-    input = input_of(stored.record)
+    input = input_of(stored)
     path = checked_output(output, [stored.place.url, input], is_ours)
     if input and stored.record.input["parts"] and fnmatch(str(path), input):
         raise OrmfError(f"{path.name} would match the input, {input}; choose another name or folder.")
@@ -64,7 +64,7 @@ def _checked(stored: Stored, output: Location, is_ours: Callable[[bytes], bool])
 def _checked_folder(stored: Stored, output: Location) -> Path:
     # A file that could be inside the folder stands for it.
     path = _checked(stored, f"{os.fspath(output)}/.frames.mp4", lambda head: False).parent
-    if path in (Path.cwd(), *Path(input_of(stored.record) or "/").parents):
+    if path in (Path.cwd(), *Path(input_of(stored) or "/").parents):
         raise OrmfError(f"{path} is in use; name a new folder.")
     return path
 

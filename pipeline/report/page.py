@@ -13,6 +13,7 @@ import numpy as np
 
 from ormf.errors import OrmfError
 from ormf.pipeline import events
+from ormf.pipeline.engine.continuity import input_of
 from ormf.pipeline.events import Outcome
 from ormf.pipeline.exports.frames import Frames
 from ormf.pipeline.output_files import Location, checked_output
@@ -25,7 +26,6 @@ from ormf.pipeline.report.summary import percent
 from ormf.pipeline.report.templates import render
 from ormf.pipeline.report.views import Split, View
 from ormf.pipeline.store.atomic import replacing
-from ormf.pipeline.store.verification import input_of
 
 _MARK = b'<meta name="generator" content="ormf report">'
 _MOST_UNUSUAL = 50
@@ -218,7 +218,7 @@ def write_report(result: Location, output: Location, **options: Any) -> Outcome:
     if not isinstance(given.unusual, Integral) or not 1 <= given.unusual <= _MOST_UNUSUAL:
         raise OrmfError(f"--unusual must be a whole number from 1 to {_MOST_UNUSUAL}, not {given.unusual}.")
     # A page does no harm in a folder of input files, where it is passed over.
-    input = None if stored.record.input["parts"] else input_of(stored.record)
+    input = None if stored.record.input["parts"] else input_of(stored)
     path = checked_output(output, [stored.place.url, input], lambda head: _MARK in head)
     if path.suffix.lower() not in (".html", ".htm"):
         raise OrmfError(f"A report is a web page; end the name of {path.name} in .html.")

@@ -14,14 +14,14 @@ import xarray as xr
 
 from ormf.errors import OrmfError
 from ormf.pipeline import events
-from ormf.pipeline.engine import continuity
+from ormf.pipeline.engine.arranged import Arranged
 from ormf.pipeline.engine.overlap import batches
-from ormf.pipeline.sources import Source, open_source
+from ormf.pipeline.engine.reopening import reopen_input
+from ormf.pipeline.sources import Source
 from ormf.pipeline.store.commit import Commit
-from ormf.pipeline.store.verification import input_of, mismatched_samples
+from ormf.pipeline.store.ledger import Ledger
 
 _BLOCK_VALUES = 2**20
-_TOUCHED_CHECKED = 4
 _MOST_DECODED = 2**35  # values: three minutes of 1080p
 _MOST_CHANNELS = 4
 
@@ -146,26 +146,16 @@ class Stored(Commit):
             yield source
 
     def _open_input(self, stack: ExitStack, is_hurried: bool, is_whole: bool) -> Source | None:
-        record, location = self.record, input_of(self.record)
-        if location is None:
+        clips = (part.n_samples for part in Ledger.load(self.place, self.record).parts if part.seconds)
+        if is_hurried and max(clips, default=0) * math.prod(self.features.values()) > _MOST_DECODED:
             return None
-        parts, known = continuity.load_parts(self.place, record), record.input
-        longest = max((part.n_samples for part in parts if part.seconds), default=0)
-        if is_hurried and longest * math.prod(self.features.values()) > _MOST_DECODED:
-            return None
-        source = stack.enter_context(
-            open_source(location, var=known["variable"], sample_dims=known["sample_dim"], known_parts=parts)
-        )
-        if source.needs_restaging and not is_whole:
-            return None
-        touched = np.array(continuity.check_input(record, parts, source, self.place.label), int)
-        touched = touched[touched < self.n_samples][:_TOUCHED_CHECKED]
-        return None if mismatched_samples(self.place, record, source, touched) else source
+        source, _ = reopen_input(self, stack)
+        return source if source.present and (is_whole or not source.needs_restaging) else None
 
 
 def holds(source: Source | None, start: int, stop: int) -> bool:
     """Whether what `Stored.input` gave still has these samples."""
-    return source is not None
+    return isinstance(source, Arranged) and source.has(start, stop)
 
 
 def as_labels(values: np.ndarray) -> list[str]:

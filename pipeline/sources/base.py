@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
 ALL_FEATURES = slice(None)
+ALL_STEPS = 2**62
 
 # After this long without a write, an input that looks unfinished is taken as it stands.
 QUIET_SECONDS = 600.0
@@ -79,6 +80,10 @@ class Part:
     """When its samples were taken, if it says. Dates are seconds since 1970 in their own calendar."""
     memo: Any = field(default=None, compare=False)
     """JSON values that spare its adapter a pass over the file while it stays unchanged."""
+    tag: str = ""
+    """What else changes with its content: an ETag, or a digest of the listing of a zarr store."""
+    names: int = field(default=0, compare=False)
+    """A digest of the names of its own features."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +129,13 @@ class Source(ABC):
     unsettled: int = 0
     """How many of the last samples in `layout` are either real or not written yet, with no way to tell."""
     modified: float | None = None
-    """When the last of the data was written, as a Unix time. Known where `unsettled` is not zero."""
+    """When a text table whose last line is unsettled was written, as a Unix time."""
+    stamp: int | None = None
+    """A digest of a lone file's size, time and ETag."""
+    names: int | None = None
+    """A digest of the names of the input's own features, where `layout` has others."""
+    absent: tuple[str, ...] = ()
+    """The features of `layout` that the input, or its last file, lacks."""
     variable: str | None = None
     """The variables that are read, with commas between them, where the format names its variables."""
     seconds: float | None = None
@@ -145,6 +156,10 @@ class Source(ABC):
         for run in runs(rows - np.arange(len(rows))):
             out[run] = self.read(int(rows[run.start]), int(rows[run.stop - 1]) + 1)
         return out
+
+    def stamps(self) -> np.ndarray | None:
+        """Rows of a first step, an end, and a number that changes when those steps are written. None if unknown."""
+        return None if self.stamp is None else np.array([[0, ALL_STEPS, self.stamp]])
 
     def shrink(self) -> None:  # noqa: B027 - most sources have nothing to give up
         """Trade speed for memory. This may lower `overhead_bytes` and set `needs_restaging`."""
@@ -177,6 +192,22 @@ class Source(ABC):
     @cached_property
     def _recycler(self) -> Recycler:
         return Recycler()
+
+
+class Wrapper(Source):
+    """A source that rearranges another, and has that one's traits."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self._copy_traits([*Source.__annotations__.keys() - {"resources"}])
+
+    def _copy_traits(self, names: Sequence[str]) -> None:
+        for name in names:
+            setattr(self, name, getattr(self.source, name))
+
+    def shrink(self) -> None:
+        self.source.shrink()
+        self._copy_traits(["overhead_bytes", "needs_restaging"])
 
 
 def runs(labels: np.ndarray) -> list[slice]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import posixpath
 import re
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -31,6 +32,10 @@ _natural = natsort_keygen(alg=ns.IGNORECASE | ns.PATH)
 _REMOTE_BLOCK_BYTES = 4 << 20
 
 
+def natural_order(path: str) -> tuple[Any, str]:
+    return _natural(path), path
+
+
 def redact(text: str) -> str:
     """`text` without the user, password and query of any URL in it."""
     if "://" not in text:
@@ -50,6 +55,7 @@ class File:
     is_folder: bool = False
     n_bytes: int = 0
     modified_ns: int = 0
+    etag: str = ""
 
     @cached_property
     def name(self) -> str:
@@ -76,6 +82,11 @@ class File:
     def is_zarr(self) -> bool:
         return self.is_folder and any(self.fs.exists(f"{self.path}/{name}") for name in ZARR_MARKERS)
 
+    @cached_property
+    def tag(self) -> str:
+        """What else changes with its content. A folder's own size and time say nothing of the files in it."""
+        return str(sum(stamps_under(self.fs, self.path).values())) if self.is_folder else self.etag
+
     def has_changed(self) -> bool:
         """Whether the file was written to since it was listed."""
         self.fs.invalidate_cache(self.path)
@@ -89,6 +100,17 @@ def modified_ns(info: dict[str, Any]) -> int:
     if isinstance(when, datetime):
         when = when.timestamp()
     return round(when * 1e6) * 1000 if isinstance(when, int | float) else 0
+
+
+def _etag(info: dict[str, Any]) -> str:
+    return str(info.get("ETag") or info.get("etag") or "")
+
+
+def stamps_under(fs: Any, folder: str) -> dict[str, int]:
+    """For each file below a folder, a number that changes with its size, its time and its ETag."""
+    found = fs.find(folder := folder.rstrip("/"), detail=True)
+    details = ((path.removeprefix(f"{folder}/"), info) for path, info in found.items())
+    return {key: zlib.crc32(f"{key} {i['size']} {modified_ns(i)} {_etag(i)}".encode()) for key, i in details}
 
 
 def locate(location: str | os.PathLike[str]) -> tuple[File, list[File] | None]:
@@ -145,7 +167,7 @@ def relative_name(file: File, container: File) -> str:
 def _listed(container: File, infos: dict[str, dict[str, Any]]) -> list[File]:
     fs = container.fs
     files = []
-    for path in sorted(infos, key=lambda path: (_natural(path), path)):
+    for path in sorted(infos, key=natural_order):
         label = path if container.is_local else redact(fs.unstrip_protocol(path))
         is_special = infos[path]["type"] == "other" and not infos[path].get("islink")  # a pipe or a socket
         if path.rstrip("/") != container.path.rstrip("/") and not is_special:
@@ -156,7 +178,9 @@ def _listed(container: File, infos: dict[str, dict[str, Any]]) -> list[File]:
 def _described(fs: Any, path: str, label: str, info: dict[str, Any]) -> File:
     if info.get("islink") and fs.exists(target := os.path.realpath(path)):
         info = fs.info(target)
-    return File(fs, path, label, info["type"] == "directory", info["size"] or 0, modified_ns(info))
+    return File(
+        fs, path, label, info["type"] == "directory", info["size"] or 0, modified_ns(info), _etag(info)
+    )
 
 
 class UnreadableError(OrmfError):

@@ -13,14 +13,18 @@ from typing import Any
 import numpy as np
 
 from ormf.pipeline.sources.arrays import BAND_BYTES, ArraySource
+from ormf.pipeline.sources.base import ALL_STEPS, Source
 from ormf.pipeline.sources.boxes import Box, tiles
 from ormf.pipeline.sources.fields import holds_dates
-from ormf.pipeline.sources.files import File
+from ormf.pipeline.sources.matching import Matched
+from ormf.pipeline.sources.ranges import Ranges
 
 # This runs before the memory plan, so it leaves alone a chunk that the plan might refuse.
 _LARGEST_CHUNK_BYTES = 64 << 20
 # It gives up on an empty end that is larger than this, so that a huge declared shape opens at once.
 _MOST_TAIL_BYTES, _MOST_TAIL_CHUNKS = 1 << 30, 4096
+_MOST_HELD_BYTES = 128 << 20
+_VALUES_AT_ONCE = 1 << 20
 _TIMES_AT_ONCE, _MOST_TAIL_TIMES = 1 << 16, 1 << 24
 
 
@@ -30,15 +34,15 @@ class Tail:
 
     complete: int
     """Later steps have only the fill value, in all of their chunks or in some that had values until then."""
-    last_value: tuple[int, ...] | None
-    """The index of a value in the last step that has one."""
+    valued: int
+    """Later steps have nothing but the fill value. It is 0 where no value was found."""
 
 
 def is_fill(values: np.ndarray, fill: Any) -> np.ndarray:
     return np.isnan(values) if fill != fill else values == fill
 
 
-def n_steps(source: ArraySource) -> int:
+def n_steps(source: Source) -> int:
     return source.layout.samples[source.layout.sample_dim]
 
 
@@ -79,35 +83,30 @@ def _timed_steps(times: Any, steps: int, fill: Any) -> int:
     return steps
 
 
-def find_tail(source: ArraySource) -> Tail:
+def find_tail(source: ArraySource, fill: Any) -> Tail:
     """Read back from the end as far as the last value. That is usually one chunk."""
-    steps, axis, fill = n_steps(source), source.order[0], source.stored.fill
+    steps, axis = n_steps(source), source.order[0]
     if math.prod(source.chunks) * source.stored.array.dtype.itemsize > _LARGEST_CHUNK_BYTES:
-        return Tail(steps, None)
+        return Tail(steps, 0)
     counts = [-(-size // chunk) for size, chunk in zip(source.stored.shape, source.chunks, strict=True)]
     band_chunks = math.prod(counts[:axis] + counts[axis + 1 :])
     band_bytes = band_chunks * math.prod(source.chunks) * source.stored.dtype.itemsize
-    most_bands = min(_MOST_TAIL_BYTES // band_bytes, _MOST_TAIL_CHUNKS // band_chunks)
+    most_bands = _MOST_TAIL_BYTES // band_bytes
+    most_bands = min(most_bands, _MOST_TAIL_CHUNKS // band_chunks) if source.stored.chunks else most_bands
     end, length = steps, source.chunks[axis]
     while end > 0:
         first = max(0, end - length + -end % source.chunks[axis])
         if steps - first > most_bands * source.chunks[axis]:
-            return Tail(end, None)
-        last: tuple[int, ...] | None = None
+            return Tail(end, 0)
+        valued = 0
         for tile in tiles(_slab(source, first, end), source.chunks, source.tile_values):
-            filled = ~is_fill(np.asarray(source.stored.array[tile]), fill)
-            rows = np.flatnonzero(_any_in_step(filled, axis))
-            if len(rows) and (last is None or tile[axis].start + rows[-1] > last[axis]):
-                row = filled.take([rows[-1]], axis)
-                index = [int(i) for i in np.unravel_index(row.argmax(), row.shape)]
-                index[axis] = int(rows[-1])
-                last = tuple(side.start + i for side, i in zip(tile, index, strict=True))
-                if last[axis] == end - 1:
-                    break
-        if last is not None:
-            return Tail(_complete_steps(source, fill, last[axis] + 1), last)
+            rows = np.flatnonzero(_any_in_step(~is_fill(np.asarray(source.stored.array[tile]), fill), axis))
+            if len(rows) and (valued := max(valued, tile[axis].start + int(rows[-1]) + 1)) == end:
+                break
+        if valued:
+            return Tail(_complete_steps(source, fill, valued), valued)
         end, length = first, 2 * length
-    return Tail(0, None)
+    return Tail(0, 0)
 
 
 def _complete_steps(source: ArraySource, fill: Any, steps: int) -> int:
@@ -135,11 +134,50 @@ def _complete_steps(source: ArraySource, fill: Any, steps: int) -> int:
     return first + count if complete[:count].all() else steps
 
 
-def settle_file(source: ArraySource, file: File) -> None:
-    """For an array that can grow inside one file, where nothing says which part was written when."""
+def settle_file(source: ArraySource) -> None:
+    """For an array that can grow inside one file."""
     if source.stored.fill is not None:
-        source.unsettled = (n_steps(source) - find_tail(source).complete) * source.layout.line
-        source.modified = file.modified_ns / 1e9
+        source.unsettled = (
+            n_steps(source) - find_tail(source, source.stored.fill).complete
+        ) * source.layout.line
+
+
+def unwritten(source: Source, fresh: Ranges, suspects: Ranges) -> Ranges:
+    """Of the `fresh` steps, those that look as if they were set aside to be filled in.
+
+    They are the array's blank end, the bands of which no chunk is stored, and blank steps that are next to
+    those bands or among the `suspects`. Blank steps elsewhere are data.
+    """
+    source = source.source if isinstance(source, Matched) else source
+    steps, line = n_steps(source), source.layout.line
+    found = Ranges([(steps - source.unsettled // line, steps)])
+    # Any array may have been made of zeros or NaN. One that its library loads whole waits for the memory plan.
+    if (
+        isinstance(source, ArraySource)
+        and not found
+        and source.stored.held_bytes <= _MOST_HELD_BYTES
+        and fresh & Ranges([(steps - 1, steps)])
+    ):
+        last = np.asarray(
+            source.stored.array[tuple(slice(size - 1, size) for size in source.stored.shape)]
+        ).item()
+        if last == 0 or last != last:
+            tail = find_tail(source, last)
+            found = Ranges([(tail.valued or tail.complete, steps)])
+    stamps = source.stamps()
+    if stamps is not None and source.stamp is None:
+        bands = [(start, stop) for start, stop, _ in stamps.tolist() if stop != ALL_STEPS]
+        holes, length = fresh - Ranges(bands), source.chunk_samples // line
+        found |= holes
+        suspects |= Ranges((start - length, stop + length) for start, stop in holes)
+    at_once = max(_VALUES_AT_ONCE // (line * source.layout.n_features), 1)
+    blank: list[tuple[int, int]] = []
+    for start, stop in () if source.needs_restaging else (suspects & fresh) - found:
+        for first in range(start, stop, at_once):
+            rows = source.read(first * line, min(first + at_once, stop) * line)
+            is_blank = ~np.nan_to_num(rows, posinf=1, neginf=1).reshape(len(rows) // line, -1).any(axis=1)
+            blank += Ranges.where(is_blank, first)
+    return (found | Ranges(blank)) & fresh
 
 
 def _slab(source: ArraySource, first: int, end: int) -> Box:

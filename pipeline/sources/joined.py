@@ -7,10 +7,10 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import numpy as np
@@ -18,13 +18,31 @@ import xarray as xr
 
 from ormf.errors import OrmfError
 from ormf.pipeline.sources.base import ALL_FEATURES, QUIET_SECONDS, Indices, Layout, Part, Source, runs
-from ormf.pipeline.sources.files import File, UnreadableError
+from ormf.pipeline.sources.files import File, UnreadableError, natural_order
+from ormf.pipeline.sources.matching import Columns, digest_of_names, feature_names, join_labels
 from ormf.pipeline.sources.tables import is_time_name
 from ormf.pipeline.sources.threads import IN_FLIGHT_BYTES, THREADS, in_threads
 from ormf.pipeline.sources.times import as_dates, calendar_of, in_seconds, in_units_of, time_in_name
 
 _PART_BYTES = 1024  # a file's name, path and details, as Python objects
 _END_STEPS = 16  # looked at for a time at each end of a file, in case some have none
+
+
+class UnlikeError(OrmfError):
+    """A file that holds other data than the files beside it."""
+
+
+def set_aside(error: Exception) -> str:
+    return f"{str(error).rstrip('.')}. It is left out until it is replaced"
+
+
+class Known(NamedTuple):
+    """What earlier runs found, also in files that are gone."""
+
+    parts: Sequence[Part] = ()
+    features: Sequence[str] = ()
+    sizes: Sequence[tuple[str, int]] = ()
+    """Of the feature dimensions."""
 
 
 class JoinedSource(Source):
@@ -34,7 +52,7 @@ class JoinedSource(Source):
         self,
         files: Mapping[str, File],
         open_file: Callable[[File, Part | None], Source],
-        known_parts: Sequence[Part],
+        known: Known,
         are_clips: bool,
     ) -> None:
         self._open_file, self._are_clips, self._files = open_file, are_clips, files
@@ -43,33 +61,47 @@ class JoinedSource(Source):
         self._shrunk = False
         self._first: Layout | None = None
         self._parts: dict[str, Part] = {}
-        self._count(known_parts)
-        self.parts = self._in_order()
+        self._columns, self._is_counted = Columns(known.features), False
+        self._frame_sizes = dict(known.sizes) if are_clips else {}
+        self._count(known.parts)
+        self.parts, self._is_counted = self.in_order(self._parts.values()), True
         if self._first is None or self._first_name != self.parts[0].name:
             self.close()
             self._first = None  # the earliest file sets the units of time and the size of frames
             self._source(self.parts[0].name)
         assert self._first is not None
         self._starts: list[int] = [0, *itertools.accumulate(part.n_samples for part in self.parts)]
-        first = self._first
+        first = self._columns.widened(self._first) if feature_names(self._first) else self._first
+        if self._columns.are_ragged and first.dtype.kind != "f":
+            first = replace(first, dtype=np.dtype(np.float32))  # which has gaps
         self.layout = replace(
             first, samples=first.samples | {first.sample_dim: self._starts[-1] // first.line}
         )
         if not are_clips:  # the last table or array may end in rows that are unsettled
             last = self._source(self.parts[-1].name)
-            self.unsettled, self.modified = last.unsettled, last.modified
+            self.unsettled, self.modified, self.absent = last.unsettled, last.modified, last.absent
             self.notes += last.notes
         self.notes = tuple(dict.fromkeys(self.notes))
         self.overhead_bytes += len(files) * _PART_BYTES
-        self._clip_starts = [0.0, *itertools.accumulate(part.seconds or 0.0 for part in self.parts)]
+        # A clip's time goes on from the clips before it, also from those that were deleted.
+        clips = (
+            self.in_order(({part.name: part for part in known.parts} | self._parts).values())
+            if are_clips
+            else ()
+        )
+        starts = itertools.accumulate((clip.seconds or 0.0 for clip in clips), initial=0.0)
+        self.clip_starts: dict[str, float] = dict(zip((clip.name for clip in clips), starts, strict=False))
 
     def _count(self, known_parts: Sequence[Part]) -> None:
         """Find each file's `Part`. One that cannot be read is set aside, unless none can."""
         for part in known_parts:
             file = self._files.get(part.name)
-            # A folder's size and time say nothing of the chunks inside it.
-            is_checkable = file and file.modified_ns and not file.is_folder
-            if file and is_checkable and (file.n_bytes, file.modified_ns) == (part.n_bytes, part.modified_ns):
+            stamp = part.n_bytes, part.modified_ns, part.tag
+            if (
+                file
+                and (file.modified_ns or file.tag)
+                and (file.n_bytes, file.modified_ns, file.tag) == stamp
+            ):
                 self._parts[part.name] = part
         if self._parts:
             self._source(next(iter(self._parts)))  # new files are compared with it
@@ -84,23 +116,30 @@ class JoinedSource(Source):
                 source = self._source(name)
                 if is_latest and source.layout.n_samples == 1:
                     source.read(0, 1)  # an image's header may be all that there is of it
-            except UnreadableError as error:
+            except (UnreadableError, UnlikeError) as error:
+                if isinstance(error, UnlikeError) and not known_parts:
+                    raise  # nothing tells yet which of two files is the odd one
                 errors.append(error)
+                is_fresh &= isinstance(error, UnreadableError)
                 self.notes += (waiting,) if is_fresh else ()
-                self.alerts += () if is_fresh else (f"{error}. It is left out until it is replaced",)
+                # A recorder is always in the middle of its last clip or frame.
+                is_usual = is_fresh and (self._are_clips or isinstance(self, FrameFolder))
+                self.alerts += () if is_usual else (set_aside(error),)
                 continue
             if is_fresh and self._parts and (source.is_damaged or (self._are_clips and file.has_changed())):
                 self.notes += (waiting,)
                 continue
             self.notes, self.alerts = self.notes + source.notes, self.alerts + source.alerts
-            stamp = source.layout.n_samples, file.n_bytes, file.modified_ns
-            self._parts[name] = Part(name, *stamp, source.seconds, *_time_span(source), source.memo)
+            sizes = source.layout.n_samples, file.n_bytes, file.modified_ns
+            self._parts[name] = Part(
+                name, *sizes, source.seconds, *_time_span(source), source.memo, file.tag, self._names
+            )
         if not self._parts:
             raise errors[0]
 
-    def _in_order(self) -> tuple[Part, ...]:
+    def in_order(self, parts: Iterable[Part]) -> tuple[Part, ...]:
         """By time where every file tells it, and otherwise by name. Files without samples come last."""
-        by_name = [self._parts[name] for name in self._files if name in self._parts]
+        by_name = sorted(parts, key=lambda part: natural_order(part.name))
         filled = [part for part in by_name if part.n_samples]
         if all(part.first_time is not None for part in filled):
             by_time = sorted(filled, key=lambda part: part.first_time or 0.0)
@@ -123,12 +162,22 @@ class JoinedSource(Source):
         except BaseException:
             self.close()
             raise
+        if feature_names(source.layout):
+            source = self._columns.matched(source)
+            self._current = name, source
         return source
 
     def _admit(self, name: str, source: Source) -> None:
         label, count = self._files[name].label, source.layout.n_samples
         coords = {} if self._are_clips else source.sample_coords(0, min(1, count))
+        names, self._names = feature_names(source.layout), digest_of_names(source.layout)
+        if names and (unlike := self._columns.difference(names)):
+            raise UnlikeError(
+                f"{label} cannot be joined to the earlier data: {unlike}; remove it, or give it another output"
+            )
         if self._first is None or not self._first.n_samples:
+            if self._frame_sizes:  # the clip that set them may have been deleted
+                source.conform(replace(source.layout, features=self._frame_sizes))
             self._first, self._first_name, self._first_coords = source.layout, name, coords
             self.variable, self.chunk_features = source.variable, source.chunk_features
         source.conform(self._first)
@@ -140,14 +189,16 @@ class JoinedSource(Source):
                     f"its {key} has {f'the {this}' if this else 'no'} calendar, not {first or 'none'}"
                 )
         if difference:
-            raise OrmfError(
+            raise UnlikeError(
                 f"{label} cannot be joined to {self._first_name}: {difference}; "
                 "remove it, or narrow the input with a glob"
             )
         if source.variable != self.variable:
-            raise OrmfError(f"{label} does not hold {self.variable}; choose with --var")
+            raise UnlikeError(f"{label} does not hold {self.variable}; choose with --var")
         if name in self._parts and count < self._parts[name].n_samples:
             raise OrmfError(f"{label} got shorter while it was read; run again")
+        if names and not self._is_counted:
+            self._columns.add(source.layout)
         self.chunk_samples = max(self.chunk_samples, source.chunk_samples)
         self.overhead_bytes = max(self.overhead_bytes, source.overhead_bytes)
         self.needs_restaging |= source.needs_restaging
@@ -170,7 +221,7 @@ class JoinedSource(Source):
                 piece = source.read(first, end, features) if len(self.parts) > 1 else None
             piece = source.read(first, end, features) if piece is None else piece
             if len(piece) == len(out):
-                return piece
+                return piece.astype(out.dtype, copy=False)
             at = self._starts[number] + first - start
             out[at : at + len(piece)] = piece
         return out
@@ -189,8 +240,10 @@ class JoinedSource(Source):
         dim, line = self.layout.sample_dim, self.layout.line
         pieces = list(self._pieces(start * line, stop * line)) or [(0, 0, 0)]
         with self._lock:
-            found = [self._coords_of(number, first // line, end // line) for number, first, end in pieces]
-        return {name: xr.Variable.concat([coords[name] for coords in found], dim) for name in found[0]}
+            found = [
+                ((b - a) // line, self._coords_of(number, a // line, b // line)) for number, a, b in pieces
+            ]
+        return join_labels(found, dim)
 
     def _coords_of(self, number: int, start: int, stop: int) -> dict[str, xr.Variable]:
         part, dim = self.parts[number], self.layout.sample_dim
@@ -198,7 +251,7 @@ class JoinedSource(Source):
         coords = self._source(part.name).sample_coords(start, stop) if self._first_coords else {}
         if self._are_clips:
             seconds = self._source(part.name).sample_coords(start, stop)["time"].values
-            coords = {"time": xr.Variable(dim, seconds + self._clip_starts[number], {"units": "s"})}
+            coords = {"time": xr.Variable(dim, seconds + self.clip_starts[part.name], {"units": "s"})}
             labels = {"clip": part.name, "clip_frame": np.arange(start, stop)}
             if self._has_clock:
                 labels["clock"] = as_dates(seconds + (np.nan if part.first_time is None else part.first_time))
@@ -206,15 +259,20 @@ class JoinedSource(Source):
             labels = {"file": part.name}
             if self._has_clock:
                 labels["clock"] = as_dates(time_in_name(self._files[part.name].label))
-        for name in self._first_coords.keys() - coords.keys():
+        for name in {dim} & self._first_coords.keys() - coords.keys():
             raise OrmfError(
                 f"{self._files[part.name].label} lacks the coordinate {name}; add it or remove it"
             )
-        coords |= {name: in_units_of(coords[name], like) for name, like in self._first_coords.items()}
+        coords |= {
+            name: in_units_of(coords[name], like)
+            for name, like in self._first_coords.items()
+            if name in coords
+        }
         taken = {*coords, *self.layout.coords, *self.layout.samples, *self.layout.features}
         labels |= {key: _partitions(part.name).get(key, "") for key in self._keys if key not in taken}
-        kept = {name: coords[name] for name in (self._first_coords or coords)}
-        return kept | {name: xr.Variable(dim, np.full(stop - start, value)) for name, value in labels.items()}
+        return coords | {
+            name: xr.Variable(dim, np.full(stop - start, value)) for name, value in labels.items()
+        }
 
     @cached_property
     def _has_clock(self) -> bool:
@@ -278,6 +336,9 @@ def _difference(this: Layout, first: Layout) -> str | None:
     def shape(layout: Layout) -> list[str]:
         return [f"{dim} {size}" for dim, size in [*layout.samples.items(), *layout.features.items()][1:]]
 
+    has_names = feature_names(this) and feature_names(first) and this.features.keys() == first.features.keys()
+    if has_names:
+        this, first = (replace(each, features={}, coords={}) for each in (this, first))
     if shape(this) != shape(first):
         return f"its size is ({', '.join(shape(this))}), not ({', '.join(shape(first))})"
     if this.dtype != first.dtype:

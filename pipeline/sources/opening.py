@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import zlib
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -14,7 +15,8 @@ from ormf.errors import OrmfError
 from ormf.pipeline.sources.base import Part, Request, Source
 from ormf.pipeline.sources.files import File, children, locate, opening, reading, redact, relative_name
 from ormf.pipeline.sources.folders import adapter_for, is_video, sort_out, with_subfolders
-from ormf.pipeline.sources.joined import FrameFolder, JoinedSource
+from ormf.pipeline.sources.joined import FrameFolder, JoinedSource, Known
+from ormf.pipeline.sources.matching import Columns, feature_names
 
 # These take a pass to count, so even a lone file is a `Part`, which spares later runs that pass.
 _COUNTED = {"video", "csv_files"}
@@ -26,28 +28,32 @@ def open_source(
     var: str | Sequence[str] | None = None,
     sample_dims: Sequence[str] = (),
     known_parts: Sequence[Part] = (),
+    known_features: Sequence[str] = (),
+    known_sizes: Sequence[tuple[str, int]] = (),
 ) -> Source:
     """Open a path, a glob, a URL, or an array or a table in memory.
 
     `var` names one variable or several. `sample_dims` holds names or axis numbers. `known_parts` are the
-    `parts` of an earlier run: a file that has not changed since is counted without being opened.
+    `parts` of an earlier run: a file that has not changed since is counted without being opened. Features
+    with names are given in the order of `known_features`, and new ones after those.
+    Clips are scaled to `known_sizes`.
     """
     if isinstance(input, Source):
-        return input
+        return _matched(input, known_features)
     var = (var if var is None or isinstance(var, str) else ",".join(var)) or None
     request = Request(var, (sample_dims,) if isinstance(sample_dims, str) else tuple(map(str, sample_dims)))
     if not isinstance(input, str | os.PathLike):
         from ormf.pipeline.sources.objects import open_object
 
-        return open_object(input, request)
+        return _matched(open_object(input, request), known_features)
     with opening(redact(os.fspath(input))):
-        place, matches = locate(input)
+        (place, matches), known = locate(input), Known(known_parts, known_features, known_sizes)
         if matches is not None:
-            source = _join(place, with_subfolders(matches, is_chosen=True), request, known_parts)
+            source = _join(place, with_subfolders(matches, is_chosen=True), request, known)
         elif place.is_folder and not place.is_zarr:
-            source = _join(place, with_subfolders(children(place)), request, known_parts)
+            source = _join(place, with_subfolders(children(place)), request, known)
         else:
-            source = _open_alone(place, request, known_parts)
+            source = _open_alone(place, request, known)
     source.identity = place.label + (f"#{source.variable}" if source.variable else "")
     return source
 
@@ -64,7 +70,7 @@ def _open_file(kind: str, request: Request, file: File, known: Part | None) -> S
     return source
 
 
-def _open_alone(file: File, request: Request, known_parts: Sequence[Part]) -> Source:
+def _open_alone(file: File, request: Request, known: Known) -> Source:
     kind = adapter_for(file) or ("video" if is_video(file) else None)
     if kind is None:
         raise OrmfError(
@@ -72,22 +78,29 @@ def _open_alone(file: File, request: Request, known_parts: Sequence[Part]) -> So
             ".h5ad, .hspy, .mat, .npy, .npz, .tif, .parquet, .csv, .xlsx, a video, or a folder of images"
         )
     if kind in _COUNTED:
-        return JoinedSource(
-            {file.name: file}, partial(_open_file, kind, request), known_parts, kind == "video"
-        )
-    return _open_file(kind, request, file, None)
+        return JoinedSource({file.name: file}, partial(_open_file, kind, request), known, kind == "video")
+    source = _open_file(kind, request, file, None)
+    if not file.is_folder and (file.modified_ns or file.tag):
+        source.stamp = zlib.crc32(f"{file.n_bytes} {file.modified_ns} {file.tag}".encode())
+    return _matched(source, known.features)
 
 
-def _join(place: File, matches: list[File], request: Request, known_parts: Sequence[Part]) -> Source:
-    kind, files, notes = sort_out(place, matches, {part.name for part in known_parts})
+def _matched(source: Source, known_features: Sequence[str]) -> Source:
+    columns, names = Columns(known_features), known_features and feature_names(source.layout)
+    if not names or columns.difference(names):
+        return source
+    columns.add(source.layout)
+    return columns.matched(source)
+
+
+def _join(place: File, matches: list[File], request: Request, known: Known) -> Source:
+    kind, files, notes = sort_out(place, matches, {part.name for part in known.parts})
     if kind == "tiff":
         files = _adapter(kind).first_of_each_set(files)
     named = {relative_name(file, place): file for file in files}
     open_file = partial(_open_file, kind, replace(request, is_part=True))
-    source = (FrameFolder if kind == "images" else JoinedSource)(
-        named, open_file, known_parts, kind == "video"
-    )
+    source = (FrameFolder if kind == "images" else JoinedSource)(named, open_file, known, kind == "video")
     if kind == "images" and source.layout.n_samples > len(source.parts):  # some are animated
-        source = JoinedSource(named, open_file, known_parts, False)
+        source = JoinedSource(named, open_file, known, False)
     source.notes += notes
     return source

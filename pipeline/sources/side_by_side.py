@@ -78,6 +78,10 @@ class SideBySide(Source):
                 source.read_into(target, start, slice(first - left, end - left))
         return out
 
+    def stamps(self) -> np.ndarray | None:
+        found = [stamps for source in self._sources if (stamps := source.stamps()) is not None]
+        return np.vstack(found) if len(found) == len(self._sources) else super().stamps()
+
     def conform(self, layout: Layout) -> None:
         if layout.dtype.kind == self.layout.dtype.kind == "f":
             self.layout = replace(self.layout, dtype=layout.dtype)

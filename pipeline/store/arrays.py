@@ -162,9 +162,8 @@ class StoredArray:
 
         def put(index: Index) -> None:
             offsets = [i * size - at for i, size, at in zip(index, chunks, corner, strict=True)]
-            piece = values[
-                (*(slice(max(at, 0), at + size) for at, size in zip(offsets, chunks, strict=True)), ...)
-            ]
+            box: Any = [slice(max(at, 0), at + size) for at, size in zip(offsets, chunks, strict=True)]
+            piece = values[(*box, ...)]
             if offsets and offsets[0] < 0:
                 earlier = self.get_chunk(index)[_corner((-offsets[0], *piece.shape[1:]))]
                 piece = np.concatenate([earlier, piece.astype(self.dtype)])

@@ -24,7 +24,8 @@ def stored_steps(order: list[list[int]], steps: Any) -> Any:
 class _Ordered:
     """A zarr array, of which only the steps in `order` are seen."""
 
-    def __init__(self, array: Any, order: list[list[int]]) -> None:
+    def __init__(self, array: Any, order: list[list[int]], is_pointwise: bool = False) -> None:
+        self._is_pointwise = is_pointwise
         self._array, self._order, self.dtype, self.ndim = array, order, array.dtype, array.ndim
         self.shape = (sum(stop - start for start, stop in order), *array.shape[1:])
 
@@ -33,7 +34,12 @@ class _Ordered:
         if isinstance(first, slice):
             first = np.arange(*first.indices(self.shape[0]))
         steps = stored_steps(self._order, np.where(np.less(first, 0), np.add(first, self.shape[0]), first))
-        return self._array.oindex[(steps if steps.ndim else int(steps), *rest)]
+        indexer = self._array.vindex if self._is_pointwise else self._array.oindex
+        return indexer[(steps if steps.ndim else int(steps), *rest)]
+
+    @property
+    def vindex(self) -> _Ordered:
+        return _Ordered(self._array, self._order, is_pointwise=True)
 
 
 def rebuild(
@@ -42,8 +48,11 @@ def rebuild(
     history: Any,
     features: tuple[slice, ...] = (),
     transforms: np.ndarray | None = None,
+    noise: Any = None,
 ) -> np.ndarray:
-    """The low-rank part of some samples. `history` is indexed by version, and read only where needed."""
+    """The low-rank part of some samples. `history` and `noise` are indexed by version, and read only where needed.
+
+    It is NaN in features that have no noise level, since they were never observed."""
     if transforms is not None and not views.is_fixed(transforms):
         frames = zip(rebuild(codes, versions, history), transforms, strict=True)
         return np.stack([views.as_seen(*each)[features] for each in frames])
@@ -51,6 +60,8 @@ def rebuild(
     out = np.empty((*versions.shape, *shape), np.result_type(np.float32, codes.dtype, history.dtype))
     for version in np.unique(versions).tolist():
         atoms = np.asarray(history[(version, slice(None), *features)], out.dtype)
+        if noise is not None:
+            atoms = np.where(np.isnan(noise[(version, *features)]), np.nan, atoms)
         out[versions == version] = np.tensordot(codes[versions == version], atoms, 1)
     return out
 
@@ -76,6 +87,9 @@ class Commit:
         is_ordered = not self.record.runs_along_samples(name) or self.record.is_in_order
         return array if is_ordered else _Ordered(array, self.record.order)
 
+    def get(self, name: str) -> Any:
+        return self[name] if name in self.record.arrays else None
+
     def __contains__(self, name: str) -> bool:
         return name in self.record.arrays
 
@@ -89,4 +103,6 @@ class Commit:
     def low_rank(self, steps: slice, features: tuple[slice, ...] = ()) -> np.ndarray:
         transforms = self["transform"][steps] if "transform" in self else None
         codes, versions = self["codes"][steps], self["dictionary_version"][steps]
-        return rebuild(codes, versions, self["dictionary_history"], features, transforms)
+        return rebuild(
+            codes, versions, self["dictionary_history"], features, transforms, self.get("noise_history")
+        )

@@ -9,10 +9,11 @@ import numpy as np
 import xarray as xr
 
 from ormf.errors import OrmfError
+from ormf.pipeline.sources.times import in_units_of
 from ormf.pipeline.store.arrays import Slot, StoredArray, array_metadata
 from ormf.pipeline.store.places import Place
 from ormf.pipeline.store.record import Record
-from ormf.pipeline.store.schema import Schema
+from ormf.pipeline.store.schema import Schema, encode_labels
 
 _NO_TIME = np.iinfo(np.int64).min
 
@@ -20,6 +21,17 @@ _NO_TIME = np.iinfo(np.int64).min
 def _no_label(array: StoredArray) -> Any:
     is_time = array.metadata["attributes"].keys() & {"calendar", "dtype"}
     return {"O": "", "f": np.nan}.get(array.dtype.kind, _NO_TIME if is_time else 0)
+
+
+def _in_stored_units(variable: xr.Variable, metadata: dict[str, Any]) -> xr.Variable:
+    """Each file may count the dates of a model calendar from a day of its own."""
+    if variable.dtype.kind not in "iuf" or variable.attrs.get("units") == metadata["attributes"].get("units"):
+        return variable
+    return in_units_of(variable, xr.Variable((), 0.0, metadata["attributes"]))
+
+
+def as_stored(variable: xr.Variable, array: StoredArray) -> np.ndarray:
+    return encode_labels(_in_stored_units(variable, array.metadata), array.metadata["attributes"])[0]
 
 
 def _reconciled(
@@ -61,29 +73,39 @@ class Coordinates:
         return self.record.array(self.place, name)
 
     def write_fixed(self) -> None:
-        """Those that do not run along the samples. They change only when features are added."""
+        """Those that do not run along the samples."""
         for given, variable in self.schema.layout.coords.items():
-            name = self.schema.stored_name(given)
             values, metadata = self.schema.coordinate(variable)
-            array = StoredArray(self.place, name, metadata)
-            if name in self.record.arrays:
-                if self.array(name).shape == array.shape:
-                    continue
-                encoding = self.array(name).with_other_keys().metadata["chunk_key_encoding"]
-                array = replace(array, metadata=metadata | {"chunk_key_encoding": encoding})
+            array = StoredArray(self.place, self.schema.stored_name(given), metadata)
             array.write(values, (0,) * values.ndim)
             self._add_coordinate(array)
+
+    def add_features(self, start: int) -> None:
+        layout = self.schema.layout
+        ((dim, stop),) = layout.features.items()
+        labels = {name: each[start:] for name, each in layout.coords.items() if each.dims == (dim,)}
+        self.append(dim, start, stop, labels)
+
+    def shift(self, given: str, shifts: list[tuple[int, int, float]]) -> None:
+        """Add to ranges of a coordinate."""
+        array = self.array(self.schema.stored_name(given))
+        values = array.read(0, array.shape[0])
+        for start, stop, amount in shifts:
+            values[start:stop] += amount
+        Slot(array.with_other_keys(), 0).write(values)
+        self.record.arrays[array.name] = array.with_other_keys().metadata
 
     def _add_coordinate(self, array: StoredArray) -> None:
         if array.name not in self.record.arrays and array.metadata["dimension_names"] != [array.name]:
             self.record.coordinates = f"{self.record.coordinates} {array.name}".strip()
         self.record.arrays[array.name] = array.metadata
 
-    def append(self, start: int, stop: int, coordinates: dict[str, xr.Variable]) -> None:
+    def append(self, dim: str, start: int, stop: int, coordinates: dict[str, xr.Variable]) -> None:
         """A label may begin and end with any row, and is blank in the others."""
         arrays = self.record.arrays
         for given, variable in coordinates.items():
             name = self.schema.stored_name(given)
+            variable = _in_stored_units(variable, arrays[name]) if name in arrays else variable
             values, metadata = self.schema.coordinate(variable, arrays.get(name))
             if name not in arrays:
                 array = StoredArray(self.place, name, metadata).with_length(0)
@@ -92,5 +114,6 @@ class Coordinates:
             Slot(array, start).write(values)
             arrays[name] = array.with_length(stop).metadata
         for name in arrays.keys() - self.schema.variables.keys():
-            if self.record.runs_along_samples(name) and (array := self.array(name)).shape[0] < stop:
+            runs_along = arrays[name].get("dimension_names", [])[:1] == [self.schema.stored_name(dim)]
+            if runs_along and (array := self.array(name)).shape[0] < stop:
                 arrays[name] = array.enlarged((stop, *array.shape[1:]), _no_label(array)).metadata

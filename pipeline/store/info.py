@@ -19,5 +19,5 @@ def describe(path: str | os.PathLike[str]) -> Outcome:
     chosen = [f"{name}={value}" for name, value in record.settings.items() if value]
     facts = {"Kind": record.kind, "Input": record.input["identity"] or "an array in memory"}
     facts |= {"Settings": ", ".join(chosen) or "the defaults"} | describe_store(record)
-    facts["Variables"] = ", ".join(sorted(record.arrays))
+    facts["Variables"] = ", ".join(sorted(name for name in record.arrays if "/" not in name))
     return Outcome(place.label, facts, is_store=bool(record.position.versions))

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from ormf.pipeline.store import checksums
 from ormf.pipeline.store.arrays import CHUNK_NAME, Index, StoredArray
 from ormf.pipeline.store.atomic import UNFINISHED
 from ormf.pipeline.store.places import ROOT, STATES, Place
@@ -41,9 +42,10 @@ def _members(root: dict[str, Any]) -> dict[str, Any]:
 def shared_root(place: Place, record: Record, present: dict[str, Any] | None = None) -> dict[str, Any]:
     """The record's root, with what others have added to the present one. Their arrays grow with ours."""
     present = _stored(place, ROOT) if present is None else present
-    root, sizes = record.root(), {}
+    root, sizes = record.root(), dict[str, int]()
     for each in record.arrays.values():
         sizes.update(zip(each.get("dimension_names", ()), each["shape"], strict=True))
+    _members(root).pop(checksums.NAME, None)
     root["attributes"] = present.get("attributes", {}) | root["attributes"]
     # After an overwrite, what others added describes rows that are gone. Its files stay, unlisted.
     for name, each in ({} if record.obsolete else _members(present)).items():
@@ -65,9 +67,9 @@ def claim(place: Place, record: Record) -> None:
 
 def publish(place: Place, record: Record) -> None:
     """Replacing the record is the commit. What follows is repeated by `tidy` if it is cut short."""
-    in_use = {record.position.state, record.position.frozen_state, record.input.get("parts")}
     record.states = {
-        name: record.states.get(name) or sorted(StateFolder(place, name).names()) for name in in_use if name
+        name: record.states.get(name) or sorted(StateFolder(place, name).names())
+        for name in sorted(record.folders_in_use())
     }
     place.replace_record(_encoded(record.root()))
     _follow_record(place, record, is_thorough=False)

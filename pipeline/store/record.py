@@ -72,7 +72,7 @@ class Record:
 
     def root(self) -> dict[str, Any]:
         """As the metadata of a zarr group."""
-        attributes = {"producer": "ormf"} | vars(self) | {"position": asdict(self.position)}
+        attributes: dict[str, Any] = {"producer": "ormf"} | vars(self) | {"position": asdict(self.position)}
         members = {"kind": "inline", "must_understand": False, "metadata": dict(attributes.pop("arrays"))}
         return GROUP | {"attributes": attributes, "consolidated_metadata": members}
 
@@ -95,10 +95,27 @@ class Record:
 
     @property
     def n_samples(self) -> int:
-        return self.n_steps * math.prod(size for _, size in self.input["samples"][1:])
+        return self.n_steps * self.line
+
+    @property
+    def line(self) -> int:
+        """Samples in a step."""
+        return math.prod(size for _, size in self.input["samples"][1:])
+
+    @property
+    def n_features(self) -> int:
+        return math.prod(size for _, size in self.input["features"])
+
+    @property
+    def sample_dim(self) -> str:
+        return str(self.arrays["codes"]["dimension_names"][0])
+
+    def folders_in_use(self) -> set[str]:
+        files = self.input.get("parts" if self.format_version == 1 else "ledger")
+        return {name for name in (self.position.state, self.position.frozen_state, files) if name}
 
     def runs_along_samples(self, name: str) -> bool:
-        return self.arrays[name].get("dimension_names", [])[:1] == self.arrays["codes"]["dimension_names"][:1]
+        return self.arrays[name].get("dimension_names", [])[:1] == [self.sample_dim]
 
 
 def _parse(data: bytes | None, place: Place) -> dict[str, Any] | None:
@@ -130,8 +147,7 @@ def read_record(place: Place) -> Record | None:
     record = Record(**{each.name: values[each.name] for each in fields(Record) if each.name in values})
     if not record.order and record.format_version == 1 and record.arrays:
         record.order = [[0, record.arrays["codes"]["shape"][0]]]
-        in_use = record.position.state, record.position.frozen_state, record.input["parts"]
-        record.states = {name: [] for name in in_use if name}
+        record.states = {name: [] for name in record.folders_in_use()}
     return record
 
 

@@ -13,7 +13,6 @@ import xarray as xr
 from zarr.storage import WrapperStore
 
 from ormf.pipeline.report.notebook import Result
-from ormf.pipeline.store.arrays import StoredArray
 from ormf.pipeline.store.commit import Commit, rebuild, stored_steps
 from ormf.pipeline.store.places import ROOT
 from ormf.pipeline.store.publishing import shared_root
@@ -36,13 +35,14 @@ class _AtCommit(WrapperStore[Any]):
 
 
 def _block(
-    history: StoredArray, codes: np.ndarray, versions: np.ndarray, transforms: Any, *indices: np.ndarray
+    commit: Commit, codes: np.ndarray, versions: np.ndarray, transforms: Any, *indices: np.ndarray
 ) -> np.ndarray:
     features = tuple(slice(int(each[0]), int(each[-1]) + 1) for each in indices)
-    return rebuild(codes, versions, history.open(), features, transforms)
+    noise = commit.get("noise_history")
+    return rebuild(codes, versions, commit["dictionary_history"], features, transforms, noise)
 
 
-def _low_rank(result: xr.Dataset, history: StoredArray) -> tuple[Any, ...]:
+def _low_rank(result: xr.Dataset, commit: Commit) -> tuple[Any, ...]:
     codes, versions, atoms = result["codes"], result["dictionary_version"], result["dictionary_history"]
     n_sample_dims, dims = versions.ndim, (*versions.dims, *atoms.dims[2:])
     like = result["outliers" if "outliers" in result else "mask"]
@@ -53,7 +53,7 @@ def _low_rank(result: xr.Dataset, history: StoredArray) -> tuple[Any, ...]:
     if "transform" in result:
         transforms = result["transform"].data.rechunk((*sample_chunks, -1, -1)), (*samples, -1, -2)
     values = da.blockwise(
-        partial(_block, history),
+        partial(_block, commit),
         samples + features,
         *(codes.data.rechunk((*sample_chunks, -1)), (*samples, -3)),
         *(versions.data.rechunk(sample_chunks), samples),
@@ -74,7 +74,7 @@ def open_result(path: str | os.PathLike[str]) -> Result:
     for name in {"dictionary", "dictionary_history", "outliers"} & set(result):
         if result[name].dtype.itemsize < 4:
             result[name] = result[name].astype(np.float32)
-    result["low_rank"] = _low_rank(result, record.array(place, "dictionary_history"))
+    result["low_rank"] = _low_rank(result, commit)
     if not record.is_in_order:
         result = result.isel({result["codes"].dims[0]: stored_steps(record.order, np.arange(record.n_steps))})
     result.encoding["source"] = place.url

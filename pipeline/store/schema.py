@@ -16,6 +16,7 @@ import xarray as xr
 
 from ormf.pipeline.engine.plan import Plan
 from ormf.pipeline.sources import Layout
+from ormf.pipeline.store import checksums
 from ormf.pipeline.store.arrays import FAST, Codec, array_metadata
 from ormf.pipeline.store.record import Record
 
@@ -56,6 +57,7 @@ USUAL_VARIABLES = {
         "sample", (FEATURES,), "float32", "the residual where it is an outlier, else 0", True
     ),
     "outlier_score": Variable("sample", (), "float32", "root mean square residual, in noise levels"),
+    checksums.NAME: Variable("sample", (), "uint32", "a checksum of the sample as it was read; 0 if unknown"),
     "learned_samples": Variable("minibatch", (), "int64", "samples learned after each minibatch"),
     "loss": Variable("minibatch", (), "float32", "mean loss of an entry, in squared noise levels"),
     "outlier_share": Variable("minibatch", (), "float32", "share of entries that were rejected"),
@@ -159,7 +161,7 @@ class Schema:
         """Values to store and their metadata. `like` is the metadata of earlier rows of the same coordinate."""
         if self.layout.sample_dim in variable.dims:
             variable = variable.transpose(self.layout.sample_dim, ...)
-        values, attrs = _encode(variable, like["attributes"] if like else {})
+        values, attrs = encode_labels(variable, like["attributes"] if like else {})
         dtype = "string" if values.dtype == object else values.dtype.name
         chunks = list(values.shape)
         if chunks:
@@ -175,7 +177,7 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold().rstrip(".")
 
 
-def _encode(variable: xr.Variable, earlier: dict[str, Any]) -> tuple[np.ndarray, dict[str, Any]]:
+def encode_labels(variable: xr.Variable, earlier: dict[str, Any]) -> tuple[np.ndarray, dict[str, Any]]:
     """Times are whole counts of a fine unit since a fixed day, so that they stay exact whatever is appended."""
     values = np.asarray(variable.values)
     kept = {

@@ -37,7 +37,7 @@ class Writer:
         self._buffers: dict[str, tuple[int, list[np.ndarray]]] = {}
         self._buffered = 0
         self.coordinates = Coordinates(place, record, schema)
-        self._committed_versions = record.position.versions
+        self._latest_versions = record.position.versions
 
     def create(self, rank: int) -> None:
         """Claim the place, and declare the variables."""
@@ -55,7 +55,6 @@ class Writer:
                 arrays[name] = wanted
             elif name not in arrays or arrays[name]["shape"][1:] != wanted["shape"][1:]:
                 self._enlarge(name, variable, wanted)
-        self.coordinates.write_fixed()
 
     def _enlarge(self, name: str, variable: Variable, wanted: dict[str, Any]) -> None:
         self.flush()
@@ -70,6 +69,7 @@ class Writer:
             # An old version knows nothing of a new feature, whereas it has none of a new atom.
             array = array.enlarged((*array.shape[:features], *shape[features:]), np.nan)
         self.record.arrays[name] = array.enlarged(tuple(shape), variable.earlier).metadata
+        self._latest_versions = 0 if variable.latest else self._latest_versions
 
     def _lengths(self) -> dict[str, int]:
         position = self.record.position
@@ -106,6 +106,7 @@ class Writer:
         """While all is encoded again: carry over the samples that the input no longer has."""
         line = self.schema.layout.line
         names = self.along("sample")
+        self.flush()
         for first, last in batches(start, stop, self.schema.plan.batch):
             rows = {name: self.array(name).read(first // line, last // line) for name in names}
             self.append(first, {name: each.reshape(last - first, -1) for name, each in rows.items()})
@@ -148,10 +149,10 @@ class Writer:
         for name, variable in self.schema.variables.items():
             if name in self.record.arrays:  # a variable that is new to the store waits for `declare`
                 self.record.arrays[name] = self.array(name).with_length(lengths[variable.along]).metadata
-                if variable.latest and lengths["version"] > self._committed_versions:
+                if variable.latest and lengths["version"] > self._latest_versions:
                     self._publish_latest(name, variable.latest)
         publishing.publish(self.place, self.record)
-        self._committed_versions = lengths["version"]
+        self._latest_versions = lengths["version"]
 
     def close(self) -> None:
         for behind in (self._behind, self.versions_behind):

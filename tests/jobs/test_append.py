@@ -92,10 +92,6 @@ def test_an_unusual_run_raises_an_alert(tmp_path):
     assert outcomes[2].figures["drift"] < 0.001
 
 
-def table(columns, rows=100):
-    return pd.DataFrame(TRUTH.data[:rows, :4], columns=list(columns))
-
-
 def test_refusals_name_the_cause_and_change_nothing(tmp_path):
     source, output = save(tmp_path / "in.zarr", TRUTH.data[:300]), tmp_path / "out.zarr"
     factorize(source, output)
@@ -106,14 +102,12 @@ def test_refusals_name_the_cause_and_change_nothing(tmp_path):
             factorize(given, output, **options)
         assert snapshot(output) == files
 
-    refused("another input", save(tmp_path / "copy.zarr", TRUTH.data[:300]))
+    refused("another input", save(tmp_path / "other.zarr", TRUTH.data[300:600]))
     refused("rank=None, not 3", rank=3)
     refused("did you mean rank", rnak=3)
     with place_of(output).lock():
         refused("Another run is writing")
-    zarr.open_array(source, mode="r+")[177, 5] = 9
-    refused("rewritten")
-    refused("shortened", save(source, TRUTH.data[:200]))
+    refused("rewritten", save(source, TRUTH.data[300:700]))
     refused("features", save(source, TRUTH.data[:300, :100]))
     assert factorize(source, output, overwrite=True).figures["new_samples"] == 300
 
@@ -122,36 +116,3 @@ def test_refusals_name_the_cause_and_change_nothing(tmp_path):
     (output / "zarr.json").write_text(json.dumps(root))
     files = snapshot(output)
     refused("newer", overwrite=True)
-
-
-@pytest.mark.parametrize(("columns", "cause"), [("abdc", "reordered"), ("abcz", "renamed")])
-def test_changed_columns_are_refused(tmp_path, columns, cause):
-    factorize(table("abcd"), tmp_path / "out.zarr")
-    with pytest.raises(OrmfError, match=cause):
-        factorize(table(columns, 150), tmp_path / "out.zarr")
-
-
-def test_a_folder_grows_by_files(tmp_path):
-    folder, output = tmp_path / "days", tmp_path / "out.zarr"
-    folder.mkdir()
-
-    def write(day, rows):
-        np.save(folder / f"day_{day}.npy", TRUTH.data[rows])
-
-    write(2, slice(0, 500))
-    write(9, slice(500, 700))
-    factorize(folder, output)
-    write(10, slice(700, 1500))
-    (folder / "day_2.npy").touch()
-    assert factorize(folder, output).figures["new_samples"] == 800
-    assert relative_error(rebuilt(load(output)), TRUTH.clean) < 0.005
-    write(5, slice(0, 10))
-    with pytest.raises(OrmfError, match=r"day_5\.npy came late"):
-        factorize(folder, output)
-    (folder / "day_5.npy").unlink()
-    write(9, slice(0, 200))
-    with pytest.raises(OrmfError, match="rewritten"):
-        factorize(folder, output)
-    (folder / "day_9.npy").unlink()
-    with pytest.raises(OrmfError, match=r"day_9\.npy is gone"):
-        factorize(folder, output)

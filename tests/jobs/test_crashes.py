@@ -124,7 +124,7 @@ def test_a_video_resumes_to_the_bit(tmp_path, commit_often):
         with suppress(Killed), events.listening(KillAfter(3)):
             separate(frames, tmp_path / "out.zarr")
             break
-    assert load(tmp_path / "out.zarr").sizes["version"] > 1
+    assert load(tmp_path / "out.zarr").sizes["minibatch"] > 1
     assert_same_arrays(tmp_path / "out.zarr", tmp_path / "whole.zarr")
     verify(tmp_path / "out.zarr", frames)
 

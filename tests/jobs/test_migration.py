@@ -4,6 +4,7 @@ import tarfile
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 from jobs.released import inputs
@@ -88,3 +89,22 @@ def test_verify_misses_no_file_of_its_state(released):
     next(released("matrix").glob("state/*/features-*")).unlink()
     with pytest.raises(OrmfError, match="missing"):
         verify(released("matrix"))
+
+
+def test_a_folder_goes_on_after_a_move_retention_and_a_correction(released, tmp_path):
+    store, old, folder = (
+        released("days"),
+        load(released("days")),
+        inputs.write_days(tmp_path / "days", range(1, 6)),
+    )
+    table = pd.read_csv(folder / "day-2.csv")
+    table.loc[7, "s3"] += 40
+    table.to_csv(folder / "day-2.csv", index=False)
+    figures = factorize(folder, store).figures
+    assert (figures["new_samples"], figures["corrected_samples"]) == (100, 1)
+    result = open_result(store)
+    assert relative_error(result.low_rank, CLEAN) < 0.02
+    assert result.outliers[107, 3] == pytest.approx(40, abs=3)
+    assert set(result.Shift.values) == {"early"}
+    assert_keeps(store, old)
+    verify(store)

@@ -91,7 +91,9 @@ def test_a_glob_joins_in_natural_order_with_each_file_in_its_own_units(tmp_path)
     np.testing.assert_array_equal(source.found_coords["time"], TIMES)
     dataset().isel(lat=slice(None, None, -1)).to_netcdf(tmp_path / "part_12.nc")
     refused(tmp_path, "part_12.nc cannot be joined to part_2.nc: its lat labels")
-    refused(tmp_path, "part_12.nc cannot be joined", known_parts=source.parts)
+    with open_source(tmp_path, known_parts=source.parts) as later:  # a job that has begun goes on without it
+        assert later.parts == source.parts
+        assert "part_12.nc cannot be joined" in later.alerts[0]
 
 
 def test_a_model_calendar_is_joined_in_the_first_file_s_units(tmp_path):

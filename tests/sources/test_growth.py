@@ -10,6 +10,8 @@ import zarr
 from sources.source_checks import age, check
 
 from ormf.pipeline.sources import QUIET_SECONDS, open_source
+from ormf.pipeline.sources.growth import unwritten
+from ormf.pipeline.sources.ranges import Ranges
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 both_formats = pytest.mark.parametrize("version", [2, 3])
@@ -55,7 +57,6 @@ def test_zeros_are_data(tmp_path, version):
     array = create(tmp_path, data, version)
     source = check(tmp_path, data)
     assert (source.notes, source.unsettled) == ((), 11)
-    assert source.modified is not None
     array.attrs["_ARRAY_DIMENSIONS"] = ["time", "place"]
     array.attrs["units"] = "mm"
     check(tmp_path, data)
@@ -96,7 +97,8 @@ def test_stale_consolidated_metadata_hides_no_row_and_settles_no_hole(tmp_path, 
     group["x"].resize((40, 6))
     assert settled(tmp_path) == 16
     group["x"][16:24], group["x"][32:] = X[16:24], X[32:]
-    assert settled(tmp_path) == 24
+    with open_source(tmp_path) as source:
+        assert list(unwritten(source, Ranges([(16, 40)]), Ranges())) == [(24, 32)]
     group["x"][24:32] = X[24:32]
     assert check(tmp_path, X).found_coords["time"][-1] == np.datetime64("2020-02-09")
 

@@ -151,7 +151,9 @@ def test_a_folder_of_tables(tmp_path):
     FRAME[10:].to_csv(tmp_path / "2.csv", sep=";")
     np.testing.assert_array_equal(check(tmp_path, X).found_coords["time"], TIMES)
     FRAME.iloc[:, ::-1].to_csv(tmp_path / "3.csv")
-    refused(tmp_path, "feature labels differ")
+    check(tmp_path, np.vstack([X[:10], X, X[10:]]))
+    FRAME.add_prefix("other ").to_csv(tmp_path / "3.csv")
+    refused(tmp_path, "3.csv cannot be joined")
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def open_datasets(found: dict[str, Any], file: File, request: Request) -> Source
             if path != "." and "%" not in path and not (Path(dataset.file.filename).parent / path).exists():
                 raise _missing(file, dataset.name, path)
         if dataset.maxshape[axis] != dataset.shape[axis]:
-            settle_file(source, file)
+            settle_file(source)
 
     fields = {name: as_field(node) for name, node in found.items()}
     return open_variables(fields, request, file.label, settle=settle)

@@ -53,7 +53,7 @@ def open_file(file: File, request: Request, resources: ExitStack) -> Source:
 
     def settle(source: ArraySource) -> None:
         if source.layout.sample_dim in unlimited:
-            settle_file(source, file)
+            settle_file(source)
 
     return open_variables(fields, request, file.label, settle=settle)
 

@@ -1,0 +1,99 @@
+"""Bringing a record in line with what a run found in its input. It all takes effect with the next commit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import closing
+
+from ormf.pipeline.engine import continuity, figures
+from ormf.pipeline.engine.arranged import Arranged
+from ormf.pipeline.engine.preparation import Preparation
+from ormf.pipeline.sources.joined import JoinedSource
+from ormf.pipeline.sources.matching import feature_names
+from ormf.pipeline.store.ledger import NOWHERE
+from ormf.pipeline.store.record import Record
+from ormf.pipeline.store.states import StateFolder
+from ormf.pipeline.store.writer import Writer
+
+_NAMED = 5
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else "")
+
+
+def _remarks(prepared: Preparation) -> Iterator[str]:
+    """On how the input differs from what it was in the last run."""
+    if not prepared.earlier:
+        return
+    known, source = prepared.earlier.input, prepared.input
+    if known["identity"] != source.identity:
+        yield f"The input has moved from {known['identity'] or 'memory'} to {source.identity or 'memory'}"
+    if removed := [name for name in source.absent if name not in known.get("absent", ())]:
+        yield f"The input no longer has {_listed(removed)}, taken as gaps from now on"
+    added = (feature_names(prepared.source.layout) or [])[prepared.earlier.n_features :]
+    if added and prepared.n_new:
+        yield f"The input has gained {_listed(added)}; earlier samples have gaps there"
+
+
+def take_note(prepared: Preparation, record: Record) -> None:
+    """Begin a run, or add to one that was stopped, with where the input is and what there is to say of it."""
+    if not record.run:
+        figures.begin_run(record)
+        record.run["samples"] = record.n_samples
+    source, entries = prepared.input, prepared.ledger.entries
+    faults = [*source.alerts, *(entry.fault for entry in entries if entry.fault and not entry.is_gone)]
+    notes = [*_remarks(prepared), *(prepared.intake.notes() if prepared.intake else ())]
+    for key, more in ("faults", faults), ("notes", notes):
+        record.run[key] = list(dict.fromkeys([*record.run.get(key, ()), *more]))
+    record.input |= {"identity": source.identity, "store": prepared.place.label, "absent": [*source.absent]}
+    record.settings = prepared.settings
+
+
+def adopt(prepared: Preparation, writer: Writer) -> None:
+    """Aim the record at the end of what is taken in."""
+    record, position = writer.record, writer.record.position
+    take_note(prepared, record)
+    record.input["ledger"] = None
+    if position.learned > position.frozen:  # a stopped run whose rows have left the input is forgotten
+        position.state = position.frozen_state
+    position.learned = position.frozen = position.encoded
+    position.target = prepared.source.layout.n_samples
+    if position.encoded:
+        _add_features(prepared, writer, record)
+        _shift_clips(prepared, writer, record)
+
+
+def _add_features(prepared: Preparation, writer: Writer, record: Record) -> None:
+    source, position, width = prepared.source, record.position, record.n_features
+    if source.layout.n_features == width or not prepared.n_new:
+        return
+    if prepared.model:
+        position.state = position.frozen_state = record.details["model_state"] = None
+    else:
+        narrow = Arranged(prepared.input, [], position.encoded // record.line, width)
+        with closing(prepared.job_type(narrow, prepared.options)) as job:
+            job.plan, job.known_rank, folder = prepared.plan, record.rank, StateFolder.new(writer.place)
+            job.load(StateFolder(writer.place, str(position.state)))
+            job.add_features(source.layout.n_features - width)
+            job.save(folder)
+        position.state = position.frozen_state = folder.name
+    writer.declare(writer.schema.variables, record.rank)
+    writer.coordinates.add_features(width)
+    described = continuity.describe(source, (), "")
+    record.input |= {key: described[key] for key in ("features", "labels")}
+    position.has_changed = True
+
+
+def _shift_clips(prepared: Preparation, writer: Writer, record: Record) -> None:
+    """A frame's time counts through all clips before it, so a clip that comes late moves those after it."""
+    source, intake, encoded = prepared.input, prepared.intake, record.position.encoded
+    if not (isinstance(source, JoinedSource) and source.clip_starts and intake and intake.files["late"]):
+        return
+    times, shifts = record.array(writer.place, "time"), []
+    for entry in prepared.ledger.entries:
+        pieces = [piece for piece in entry.pieces if NOWHERE < piece.stored < encoded]
+        if pieces and pieces[0].step == 0:
+            amount = source.clip_starts[entry.part.name] - times.open()[pieces[0].stored]
+            shifts += [(piece.stored, piece.stored + piece.length, amount) for piece in pieces]
+    writer.coordinates.shift("time", shifts)

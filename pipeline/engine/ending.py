@@ -1,0 +1,51 @@
+"""What a run has to say when it ends."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ormf.pipeline.engine import figures
+from ormf.pipeline.engine.preparation import Preparation
+from ormf.pipeline.events import Outcome
+from ormf.pipeline.report.stored import Stored
+from ormf.pipeline.report.summary import doubts
+from ormf.pipeline.sources import Source
+from ormf.pipeline.store.places import Place
+from ormf.pipeline.store.record import Record
+
+
+def _label(source: Source, order: list[list[int]], sample: int) -> str:
+    """Of a stored sample."""
+    layout = source.layout
+    step, *others = map(int, np.unravel_index(sample, tuple(layout.samples.values())))
+    coordinate = source.sample_coords(step, step + 1).get(layout.sample_dim)
+    if coordinate is None or "units" in coordinate.attrs:
+        run = next((number for number, (start, stop) in enumerate(order) if start <= step < stop), 0)
+        value: object = sum(stop - start for start, stop in order[:run]) + step - order[run][0]
+    elif isinstance(value := coordinate.values[0], np.datetime64):
+        value = np.datetime_as_string(value, unit="auto")
+    return " ".join(f"{dim} {each}" for dim, each in zip(layout.samples, (value, *others), strict=True))
+
+
+def end_run(prepared: Preparation, place: Place, record: Record, own_alerts: list[str] | None) -> Outcome:
+    """`own_alerts` are the job's, in place of those of the general rules."""
+    run = record.run
+    found = figures.end_run(place, record, record.line)
+    encoded, new = found["new_samples"], record.n_samples - run.get("samples", run["first"])
+    found |= {"new_samples": new, "corrected_samples": encoded - new}
+    # A fault of the input is an alert when it is first seen, and then a note for as long as it lasts.
+    faults, told = run.get("faults", []), record.input.get("faults", [])
+    found["alerts"] = [
+        *(fault for fault in faults if fault not in told),
+        *(found["alerts"] if own_alerts is None else own_alerts),
+    ]
+    record.input["faults"] = faults if encoded else list(dict.fromkeys([*told, *faults]))
+    notes = [*run.get("notes", ()), *prepared.notes, *(fault for fault in faults if fault in told)]
+    notes += [f"{found['infinite']:,} infinite value(s) were taken as gaps"] * bool(found["infinite"])
+    notes += doubts(Stored(place, record)) if encoded else []
+    labels = [_label(prepared.source, record.order, row) for row, _ in found["unusual"]]
+    facts = figures.describe_run(record, found, labels)
+    found = found | {"rank": record.rank, "samples": record.n_samples}
+    return Outcome(
+        place.label, facts, found, tuple(dict.fromkeys(notes)), tuple(found["alerts"]), is_store=True
+    )

@@ -1,0 +1,130 @@
+"""Features that have names are matched by them, however a file orders them and whichever it lacks."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from ormf.pipeline.sources.base import ALL_FEATURES, Indices, Layout, Source, Wrapper
+
+
+def as_names(labels: np.ndarray) -> list[str] | None:
+    """Text and whole numbers are names if no two are alike. Fractions are places on an axis."""
+    if labels.dtype.kind == "f" and np.isfinite(labels).all() and not (labels % 1).any():
+        labels = labels.astype(np.int64)
+    names = [str(label) for label in labels.tolist()] if labels.dtype.kind in "iuOUT" else []
+    return names if names and len(set(names)) == len(names) else None
+
+
+def feature_names(layout: Layout) -> list[str] | None:
+    dim, *others = layout.features or [""]
+    return as_names(layout.coords[dim].values) if dim in layout.coords and not others else None
+
+
+def digest_of_names(layout: Layout) -> int:
+    """The same for the same features in any order."""
+    return zlib.crc32(json.dumps(sorted(feature_names(layout) or ())).encode())
+
+
+def blank_labels(like: xr.Variable, dim: str, length: int) -> xr.Variable:
+    blank: Any = {"f": np.nan, "M": "NaT", "m": "NaT", "O": "", "U": ""}.get(like.dtype.kind, 0)
+    shape = [length if name == dim else size for name, size in like.sizes.items()]
+    return xr.Variable(like.dims, np.full(shape, blank, like.dtype), like.attrs)
+
+
+def join_labels(pieces: Sequence[tuple[int, dict[str, xr.Variable]]], dim: str) -> dict[str, xr.Variable]:
+    """Coordinates end to end. Each piece has its length, and is blank in those that it lacks."""
+    like = {name: each for _, coords in reversed(pieces) for name, each in coords.items()}
+    return {
+        name: xr.Variable.concat(
+            [
+                coords[name] if name in coords else blank_labels(each, dim, length)
+                for length, coords in pieces
+            ],
+            dim,
+        )
+        for name, each in like.items()
+    }
+
+
+class Columns:
+    """All the features that have been seen, in the order in which they came."""
+
+    def __init__(self, known: Sequence[str] = ()) -> None:
+        self.places = {name: place for place, name in enumerate(known)}
+        self.are_ragged = False
+        """Whether any file lacks some."""
+        self._labels: list[tuple[int, dict[str, xr.Variable]]] = [(len(known), {})]
+
+    def difference(self, names: Sequence[str]) -> str | None:
+        """Why features of these names are not the same data's, if they are not."""
+        shared = sum(name in self.places for name in names)
+        if self.places and 2 * shared < min(len(names), len(self.places)):
+            odd = next(name for name in names if name not in self.places)
+            return f"only {shared} of its {len(names)} features are known, and {odd!r} is not"
+        return None
+
+    def add(self, layout: Layout) -> None:
+        (dim,), names = layout.features, feature_names(layout) or []
+        self.are_ragged |= bool(self.places) and set(names) != self.places.keys()
+        if new := [place for place, name in enumerate(names) if name not in self.places]:
+            self.places |= {names[place]: len(self.places) + count for count, place in enumerate(new)}
+            labels = {key: each.isel({dim: new}) for key, each in layout.coords.items() if dim in each.dims}
+            self._labels.append((len(new), labels))
+
+    def widened(self, layout: Layout) -> Layout:
+        """`layout` with all of the features. Those known beforehand have their names, and no other labels."""
+        if feature_names(layout) == list(self.places):
+            return layout
+        (dim,), names = layout.features, np.array(list(self.places), object)
+        coords = {key: each for key, each in layout.coords.items() if dim not in each.dims}
+        coords |= join_labels(self._labels, dim)
+        if layout.coords[dim].dtype.kind in "iuf" and all(name.lstrip("-").isdecimal() for name in names):
+            names = names.astype(np.int64).astype(layout.coords[dim].dtype)
+        coords[dim] = xr.Variable(dim, names, layout.coords[dim].attrs)
+        return replace(layout, features={dim: len(names)}, coords=coords, members={})
+
+    def matched(self, source: Source) -> Source:
+        layout = self.widened(source.layout)
+        return source if layout is source.layout else Matched(source, layout)
+
+
+class Matched(Wrapper):
+    """A source with the features of `layout`. Those that it lacks are gaps."""
+
+    def __init__(self, source: Source, layout: Layout) -> None:
+        super().__init__(source)
+        own = {name: place for place, name in enumerate(feature_names(source.layout) or ())}
+        self._taken = np.array([own.get(name, -1) for name in feature_names(layout) or ()])
+        has_gaps = layout.dtype.kind != "f" and (self._taken < 0).any()
+        self.layout = replace(layout, dtype=np.dtype(np.float32)) if has_gaps else layout
+        self.chunk_features, self.names = None, digest_of_names(source.layout)
+        self.absent = tuple(name for name in feature_names(layout) or () if name not in own)
+
+    def _arranged(self, rows: np.ndarray, features: slice) -> np.ndarray:
+        taken = self._taken[features]
+        out = rows.take(taken, axis=1).astype(self.layout.dtype, copy=False)
+        if (taken < 0).any():
+            out[:, taken < 0] = np.nan
+        return out
+
+    def read(self, start: int, stop: int, features: slice = ALL_FEATURES) -> np.ndarray:
+        return self._arranged(self.source.read(start, stop), features)
+
+    def read_rows(self, indices: Indices) -> np.ndarray:
+        return self._arranged(self.source.read_rows(indices), ALL_FEATURES)
+
+    def sample_coords(self, start: int, stop: int) -> dict[str, xr.Variable]:
+        return self.source.sample_coords(start, stop)
+
+    def stamps(self) -> np.ndarray | None:
+        return self.source.stamps()
+
+    def close(self) -> None:
+        self.source.close()

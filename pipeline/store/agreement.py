@@ -1,0 +1,29 @@
+"""Whether a result is true to some of its input."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ormf.pipeline.store.commit import Commit
+
+_MOST_GREY_LEVELS = 8.0  # what format 1 promised of a video
+
+
+def agrees(commit: Commit, steps: slice, values: np.ndarray) -> np.ndarray:
+    """For each entry of these samples, whether low-rank part plus outliers is as near as the method promises."""
+    values, details = values.astype(np.float64), commit.record.details
+    if "outliers" not in commit:
+        return np.ones(values.shape, bool)
+    low_rank, outliers = (
+        each.reshape(values.shape) for each in (commit.low_rank(steps), commit["outliers"][steps])
+    )
+    error, observed = np.abs(values - low_rank - outliers), np.isfinite(values)
+    if "noise_history" not in commit:  # a video promises only a frame's mean error
+        limit = details.get("mean_error_limit", _MOST_GREY_LEVELS * details.get("grey_level", 1.0))
+        mean = np.where(observed, error, 0).sum(axis=1) / np.maximum(observed.sum(axis=1), 1)
+        return np.broadcast_to((mean <= limit)[:, None], values.shape)
+    versions, used = np.unique(commit["dictionary_version"][steps], return_inverse=True)
+    noise = commit["noise_history"].oindex[versions].reshape(len(versions), -1)[used.ravel()]
+    allowed = np.where(outliers == 0, 1.01 * details["outlier_cutoff"] * noise.astype(np.float64), 0)
+    rounding = 1e-4 * (np.abs(values) + np.abs(low_rank))
+    return ~(error > allowed + rounding)

@@ -1,0 +1,51 @@
+"""A checksum of each sample as it was read, by which a later run tells the samples that were corrected."""
+
+from __future__ import annotations
+
+import google_crc32c
+import numpy as np
+
+NAME = "state/checksums"
+UNKNOWN = 0
+"""Of a sample that was stored in format 1, or never read whole by the process that commits."""
+
+_SHORT_ROW_BYTES = 512  # a call for each of such rows would take longer than the sum itself
+_WEIGHTS = np.random.RandomState(0).randint(
+    0, 2**64, _SHORT_ROW_BYTES, np.uint64
+)  # a stream that NumPy keeps
+_WINDOW = 2**21
+
+
+def of_rows(rows: np.ndarray) -> np.ndarray:
+    data = np.ascontiguousarray(rows).view(np.uint8)
+    if data.shape[1] > _SHORT_ROW_BYTES:
+        sums = np.fromiter(map(google_crc32c.value, data), np.uint32, len(data))
+    else:  # multiply-shift hashing
+        words = data if data.shape[1] % 4 else data.view("<u4")
+        sums = (np.einsum("ij,j->i", words, _WEIGHTS[: words.shape[1]], dtype=np.uint64) >> 32).astype(
+            np.uint32
+        )
+    return np.maximum(sums, UNKNOWN + 1)
+
+
+class Checksums:
+    """Those of the samples that will be stored next, taken when they are first read, so that none is read for it."""
+
+    n_bytes = 4 * _WINDOW
+
+    def __init__(self, first: int) -> None:
+        self.restart(first)
+
+    def restart(self, first: int) -> None:
+        self._first, self._ring = first, np.zeros(_WINDOW, np.uint32)
+
+    def note(self, start: int, rows: np.ndarray) -> None:
+        low, high = max(start, self._first), min(start + len(rows), self._first + _WINDOW)
+        if low < high and not self._ring[places := np.arange(low, high) % _WINDOW].all():
+            self._ring[places] = of_rows(rows[low - start : high - start])
+
+    def take(self, start: int, stop: int) -> np.ndarray:
+        places = np.arange(start, stop) % _WINDOW
+        sums = np.where(np.arange(start, stop) < self._first + _WINDOW, self._ring[places], UNKNOWN)
+        self._ring[places], self._first = UNKNOWN, stop
+        return sums
