@@ -71,7 +71,7 @@ def test_several_variables_come_apart_again(tmp_path, dims):
         assert found["time"].encoding["units"].startswith("days since")
 
 
-def test_a_table_stays_a_table(tmp_path):
+def test_a_table_stays_a_table_and_says_which_rows_have_lost_their_input(tmp_path):
     (truth,) = planted((12,))
     (values, flags), names = spoiled(truth), [f"sensor {each}" for each in range(12)]
     frame = pd.DataFrame(values, pd.date_range("2020", periods=200, freq="h", name="time"), names)
@@ -79,12 +79,13 @@ def test_a_table_stays_a_table(tmp_path):
     for day in 0, 1:
         frame[100 * day : 100 * day + 100].to_csv(tmp_path / "days" / f"{day}.csv")
     factorize(tmp_path / "days", tmp_path / "out.zarr")
+    (tmp_path / "days" / "0.csv").unlink()
     export(tmp_path / "out.zarr", tmp_path / "cleaned.csv")
     found = pd.read_csv(tmp_path / "cleaned.csv", index_col="time", parse_dates=True)
     assert (found.index == frame.index).all()
     np.testing.assert_allclose(found[names], truth, atol=0.1)
     found_flags = found[[f"{name}_flag" for name in names]].to_numpy()
-    assert (found_flags == flags).mean() > 0.99
+    assert (found_flags[:100] == 4).all() and (found_flags[100:] == flags[100:]).mean() > 0.99
     shutil.rmtree(tmp_path / "days")
     with pytest.raises(OrmfError, match="only it tells where the gaps are"):
         export(tmp_path / "out.zarr", tmp_path / "cleaned.nc")
