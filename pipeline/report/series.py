@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -123,10 +124,12 @@ def read_drift(stored: Stored) -> dict[int, float]:
     """Of evenly spaced versions, each from the one before it. Fewer are measured as the dictionary grows."""
     versions, *others = stored.sizes("dictionary_history").values()
     steps, found = min(_DRIFT_VALUES // (2 * int(np.prod(others))), _DRIFT_STEPS), {}
+    raw, rest = stored.as_stored(), (0,) * (len(stored.samples) - 1)
+    used = raw["dictionary_version"]  # which never falls, in the order in which the samples came
     for old in spread(versions - 1, steps):
-        stop = stored.first_line_of(old + 1)
+        stop = bisect_left(range(used.shape[0]), old + 1, key=lambda line: used[(line, *rest)])
         lines = slice(max(stop - max(_DRIFT_SAMPLES // stored.line, 1), 0), stop)
-        codes = stored["codes"][lines][stored["dictionary_version"][lines] == old]
+        codes = raw["codes"][lines][used[lines] == old]
         if len(codes):
             found[old + 1] = drift(stored.place, stored.record, old, old + 1, codes)
     return found

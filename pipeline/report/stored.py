@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -94,11 +93,6 @@ class Stored(Commit):
         if "noise_history" not in self:
             return values
         return np.where(np.isnan(self["noise_history"][(version, *features)]), np.nan, values)
-
-    def first_line_of(self, version: int) -> int:
-        """Versions never fall from one sample to the next."""
-        versions, rest = self["dictionary_version"], (0,) * (len(self.samples) - 1)
-        return bisect_left(range(self.n_lines), version, key=lambda line: versions[(line, *rest)])
 
     def coordinates(self, dim: str) -> list[str]:
         """The names of what labels the steps along `dim`, its own coordinate first."""
