@@ -90,7 +90,12 @@ def _unusual(view: View, scores: series.Scores) -> Section:
             split = view.split(sample, source)
             is_true &= split.is_true_input
             number = scores.unusual.index((sample, score)) + 1
-            heading = f"{number}. {stored.label(sample)} · score {score:.3g}"
+            label = (
+                footage.moment(stored, sample)
+                if "clock" in stored and "objects" in stored
+                else stored.label(sample)
+            )
+            heading = f"{number}. {label} · score {score:.3g}"
             chart = pictures.draw_split(view, split)
             chart.caption = _features_behind(view, split)
             plates[number] = _plate(chart, heading)
@@ -130,7 +135,7 @@ def _events(stored: Stored) -> Section:
         if values.dtype.kind == "M"
         else values
         for name, values in found.items()
-        if name not in _UNLISTED
+        if name not in _UNLISTED + ("first_time", "last_time") * ("first_clock" in found)
     }
     header = [
         f"{end} {stored.titled(rest)}".strip() for end, _, rest in (name.partition("_") for name in columns)

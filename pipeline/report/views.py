@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from ormf.errors import OrmfError
-from ormf.pipeline.report.stored import Stored, as_labels
+from ormf.pipeline.report.stored import Stored, as_labels, holds
 from ormf.pipeline.sources import Source
 from ormf.pipeline.store.commit import rebuild
 
@@ -130,7 +130,7 @@ class View:
             codes, history = stored["codes"][index][None], stored["dictionary_history"]
             low_rank = rebuild(codes, np.array([version]), history, self._selection)
         low_rank = self._arranged(stored.where_observed(low_rank[0], version, self._selection))
-        true = self._read_input(sample, source) if source else None
+        true = self._read_input(sample, source) if source and holds(source, sample, sample + 1) else None
         if "outliers" not in stored:  # only the masks were kept
             shown, mask = low_rank if true is None else true, stored["mask"][(sample, *self._selection[:2])]
             outliers = np.where(

@@ -15,6 +15,8 @@ from scipy import ndimage
 from ormf.errors import OrmfError
 from ormf.flows.job_file import read_job_file
 from ormf.pipeline import export, open_result, separate, write_report
+from ormf.pipeline.report.stored import Stored
+from ormf.pipeline.report.views import View
 from ormf.video.scene import generate_scene
 
 RATE, LENGTH, SHAPE = 10, 60, (72, 96)
@@ -136,6 +138,9 @@ def test_the_background_is_the_empty_yard_by_day(recorder, tmp_path):
 def test_the_report_shows_when_and_where(recorder, tmp_path):
     write_report(recorder[0] / "yard.zarr", tmp_path / "report.html", unusual=1)
     page = (tmp_path / "report.html").read_text("utf-8")
+    stored = Stored.at(recorder[0] / "yard.zarr")
+    with stored.input() as source:
+        assert [View(stored).split(frame, source).is_true_input for frame in (90, 470)] == [False, True]
     assert "Timeline" in page and "Where activity is" in page and "12:00" in drawn_words(page)
     assert all(f"<td>{time}</td><td>{name}</td>" in page for time, name in VISITS)
 
