@@ -32,7 +32,7 @@ def _remarks(prepared: Preparation) -> Iterator[str]:
     if removed := [name for name in source.absent if name not in known.get("absent", ())]:
         yield f"The input no longer has {_listed(removed)}, taken as gaps from now on"
     added = (feature_names(prepared.source.layout) or [])[prepared.earlier.n_features :]
-    if added and prepared.n_new:
+    if added:
         yield f"The input has gained {_listed(added)}; earlier samples have gaps there"
 
 
@@ -66,7 +66,7 @@ def adopt(prepared: Preparation, writer: Writer) -> None:
 
 def _add_features(prepared: Preparation, writer: Writer, record: Record) -> None:
     source, position, width = prepared.source, record.position, record.n_features
-    if source.layout.n_features == width or not prepared.n_new:
+    if source.layout.n_features == width:
         return
     if prepared.model:
         position.state = position.frozen_state = record.details["model_state"] = None

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import time
+import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from ormf.pipeline.engine.overlap import Range, batches
 from ormf.pipeline.sources.ranges import Ranges
 from ormf.pipeline.store import checksums
 from ormf.pipeline.store.ledger import Ledger
+from ormf.pipeline.store.places import Place
+from ormf.pipeline.store.record import require_record
 from ormf.pipeline.store.states import StateFolder
 from ormf.pipeline.store.writer import Writer
 
@@ -32,6 +35,20 @@ def encode_here(loop: Loop, ranges: Iterable[Range]) -> Iterator[Encoded]:
     return loop.job.encode_ranges(ranges, loop.position.target, loop.writer.slot)
 
 
+class Model(NamedTuple):
+    """Another store's last state, and what tells the version of its dictionary from any other."""
+
+    state: StateFolder
+    version: str
+
+    @classmethod
+    def at(cls, place: Place) -> Model:
+        record = require_record(place)
+        history, last = record.array(place, "dictionary_history"), record.position.versions - 1
+        chunk = place.get(history.chunk_key((last, *[0] * (len(history.shape) - 1)))) or b""
+        return cls(StateFolder(place, str(record.position.frozen_state)), f"{last} {zlib.crc32(chunk)}")
+
+
 class Loop:
     def __init__(
         self,
@@ -40,7 +57,7 @@ class Loop:
         encoder: Encoder,
         view: Arranged,
         ledger: Ledger,
-        model: StateFolder | None,
+        model: Model | None,
     ) -> None:
         """With a `model`, that state is taken as it is and nothing is learned."""
         self.job, self.writer, self.encoder, self.model = job, writer, encoder, model
@@ -78,13 +95,14 @@ class Loop:
     def _is_time_to_commit(self) -> bool:
         return time.monotonic() >= self._deadline or events.stop_requested.is_set()
 
-    def _adopt_model(self, model: StateFolder) -> Generator[Learned]:
-        self.job.load(model)
-        yield Learned(self.position.target, True)
+    def _adopt_model(self, model: Model) -> Generator[Learned]:
+        self.job.load(model.state)
+        is_new = self.record.details.get("model_version") != model.version
+        yield Learned(self.position.target, True, new_version=is_new)
 
     def _learn(self) -> None:
         position, job = self.position, self.job
-        if self.model and self.record.details.get("model_state") == self.model.name:
+        if self.model and self.record.details.get("model_state") == self.model.state.name:
             position.learned = position.frozen = position.target
             return
         ranges = self._unlearned.split(position.learned, position.target)
@@ -130,7 +148,9 @@ class Loop:
             position.versions += 1
         position.frozen, position.has_changed = position.learned, False
         position.frozen_state = position.state if self._is_saved else position.frozen_state
-        self.record.details |= self.job.details() | ({"model_state": self.model.name} if self.model else {})
+        self.record.details |= self.job.details()
+        if self.model:
+            self.record.details |= {"model_state": self.model.state.name, "model_version": self.model.version}
 
     def _encode(self, start: int, stop: int, again: bool = False) -> None:
         position, writer = self.position, self.writer

@@ -158,6 +158,8 @@ class Preparation:
         if survey:
             continuity.check_same_data(survey, intake.follows_on)
         self.ledger = intake.ledger
+        if self.earlier and intake.target == encoded:  # new features wait for their first rows
+            width = self.earlier.n_features
         return Arranged(source, (survey.spans() if survey else []) + intake.spans, intake.target, width)
 
     @property

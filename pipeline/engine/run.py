@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import os
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +16,7 @@ from ormf.pipeline.engine import adoption, continuity
 from ormf.pipeline.engine.ending import end_run
 from ormf.pipeline.engine.intake import pending_spans
 from ormf.pipeline.engine.job import Job
-from ormf.pipeline.engine.loop import Encoder, Loop, encode_here
+from ormf.pipeline.engine.loop import Encoder, Loop, Model, encode_here
 from ormf.pipeline.engine.overlap import batches
 from ormf.pipeline.engine.preparation import Preparation
 from ormf.pipeline.events import Outcome
@@ -23,11 +25,13 @@ from ormf.pipeline.sources.files import UnreadableError
 from ormf.pipeline.sources.joined import set_aside
 from ormf.pipeline.store import publishing
 from ormf.pipeline.store.migration import migrate
-from ormf.pipeline.store.places import Place, place_of
-from ormf.pipeline.store.record import FORMAT_VERSION, Position, Record, read_record, require_record
+from ormf.pipeline.store.places import STATES, Place, place_of
+from ormf.pipeline.store.record import FORMAT_VERSION, Position, Record, read_record
 from ormf.pipeline.store.schema import Schema
-from ormf.pipeline.store.states import StateFolder
 from ormf.pipeline.store.writer import Writer
+
+_UNTOLD = f"{STATES}/alerts.json"
+"""The alerts of a run that has made its last commit, until they are handed over. The next run repeats them."""
 
 
 def run_job(
@@ -57,6 +61,7 @@ class Run:
         self.loop: Loop | None = None
         self._preparation = partial(Preparation, job_type, input, options=options, model=model)
         self._faults: dict[str, str] = {}
+        self._has_alerted = False
         self._opened, self._must_prepare, self._has_advanced = ExitStack(), False, False
         with ExitStack() as stack:
             found = read_record(self.output)  # refuses a foreign path before a lock file is put beside it
@@ -110,6 +115,8 @@ class Run:
     def close(self) -> None:
         with self._resources:
             self._close_loop()
+            if self._has_alerted:
+                self.output.delete([_UNTOLD])
 
     def finish(self) -> Outcome:
         with closing(self):
@@ -174,9 +181,7 @@ class Run:
         if prepared.intake and is_behind:
             prepared.intake.take_probe()
             adoption.adopt(prepared, writer)
-        job.plan, model = prepared.plan, None
-        if prepared.model:
-            model = StateFolder(prepared.model, str(require_record(prepared.model).position.frozen_state))
+        job.plan, model = prepared.plan, prepared.model and Model.at(prepared.model)
         encoder: Encoder = encode_here
         if prepared.cluster:
             whole = prepared.job_type(prepared.reader, prepared.options)
@@ -210,11 +215,7 @@ class Run:
             if not loop.is_done or self._must_prepare or self._needs_reencoding(record):
                 return None
             own = loop.job.alerts(self.place, record)
-            outcome = end_run(prepared, self.place, record, own)
-            loop.commit()
-            if self.place is not self.output:
-                publishing.promote(self.output)
-            return outcome
+            return self._end(record, own, loop.commit)
         except BaseException:
             self._close_loop()
             raise
@@ -224,11 +225,22 @@ class Run:
         prepared, before = self.prepared, self.prepared.earlier
         assert before and prepared.intake
         adoption.take_note(prepared, record)
-        outcome = end_run(prepared, self.place, record, None)
-        is_same = (before.format_version, before.input) == (FORMAT_VERSION, record.input)
-        if not is_same or prepared.ledger.to_json() != prepared.settled.to_json():
-            prepared.ledger.save(self.place, record)
-            publishing.publish(self.place, record)
+
+        def commit() -> None:
+            is_same = (before.format_version, before.input) == (FORMAT_VERSION, record.input)
+            if not is_same or prepared.ledger.to_json() != prepared.settled.to_json():
+                prepared.ledger.save(self.place, record)
+                publishing.publish(self.place, record)
+
+        return self._end(record, None, commit)
+
+    def _end(self, record: Record, own_alerts: list[str] | None, commit: Callable[[], None]) -> Outcome:
+        outcome = end_run(self.prepared, self.place, record, own_alerts)
+        alerts = list(dict.fromkeys([*json.loads(self.output.get(_UNTOLD) or "[]"), *outcome.alerts]))
+        if alerts:
+            self.output.put(_UNTOLD, json.dumps(alerts).encode())
+        commit()
         if self.place is not self.output:
             publishing.promote(self.output)
-        return outcome
+        self._has_alerted = bool(alerts)
+        return replace(outcome, alerts=tuple(alerts), figures=outcome.figures | {"alerts": alerts})

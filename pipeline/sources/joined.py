@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import bisect
 import itertools
-import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 import numpy as np
 import xarray as xr
@@ -20,12 +18,10 @@ from ormf.errors import OrmfError
 from ormf.pipeline.sources.base import ALL_FEATURES, QUIET_SECONDS, Indices, Layout, Part, Source, runs
 from ormf.pipeline.sources.files import File, UnreadableError, natural_order
 from ormf.pipeline.sources.matching import Columns, digest_of_names, feature_names, join_labels
-from ormf.pipeline.sources.tables import is_time_name
-from ormf.pipeline.sources.threads import IN_FLIGHT_BYTES, THREADS, in_threads
-from ormf.pipeline.sources.times import as_dates, calendar_of, in_seconds, in_units_of, time_in_name
+from ormf.pipeline.sources.parts import difference_from, partitions, time_span
+from ormf.pipeline.sources.times import as_dates, calendar_of, in_units_of, time_in_name
 
 _PART_BYTES = 1024  # a file's name, path and details, as Python objects
-_END_STEPS = 16  # looked at for a time at each end of a file, in case some have none
 
 
 class UnlikeError(OrmfError):
@@ -47,6 +43,9 @@ class Known(NamedTuple):
 
 class JoinedSource(Source):
     """Keeps one file open at a time, which threads take turns to read."""
+
+    is_recorded = False
+    """Whether its files are frames, of which a camera is usually writing the last."""
 
     def __init__(
         self,
@@ -123,7 +122,7 @@ class JoinedSource(Source):
                 is_fresh &= isinstance(error, UnreadableError)
                 self.notes += (waiting,) if is_fresh else ()
                 # A recorder is always in the middle of its last clip or frame.
-                is_usual = is_fresh and (self._are_clips or isinstance(self, FrameFolder))
+                is_usual = is_fresh and (self._are_clips or self.is_recorded)
                 self.alerts += () if is_usual else (set_aside(error),)
                 continue
             if is_fresh and self._parts and (source.is_damaged or (self._are_clips and file.has_changed())):
@@ -132,7 +131,7 @@ class JoinedSource(Source):
             self.notes, self.alerts = self.notes + source.notes, self.alerts + source.alerts
             sizes = source.layout.n_samples, file.n_bytes, file.modified_ns
             self._parts[name] = Part(
-                name, *sizes, source.seconds, *_time_span(source), source.memo, file.tag, self._names
+                name, *sizes, source.seconds, *time_span(source), source.memo, file.tag, self._names
             )
         if not self._parts:
             raise errors[0]
@@ -181,7 +180,7 @@ class JoinedSource(Source):
             self._first, self._first_name, self._first_coords = source.layout, name, coords
             self.variable, self.chunk_features = source.variable, source.chunk_features
         source.conform(self._first)
-        difference = _difference(source.layout, self._first)
+        difference = difference_from(source.layout, self._first)
         for key in self._first_coords.keys() & coords.keys() if count else ():
             this, first = calendar_of(coords[key]), calendar_of(self._first_coords[key])
             if this != first:
@@ -269,7 +268,7 @@ class JoinedSource(Source):
             if name in coords
         }
         taken = {*coords, *self.layout.coords, *self.layout.samples, *self.layout.features}
-        labels |= {key: _partitions(part.name).get(key, "") for key in self._keys if key not in taken}
+        labels |= {key: partitions(part.name).get(key, "") for key in self._keys if key not in taken}
         return coords | {
             name: xr.Variable(dim, np.full(stop - start, value)) for name, value in labels.items()
         }
@@ -282,7 +281,7 @@ class JoinedSource(Source):
 
     @cached_property
     def _keys(self) -> list[str]:
-        return list(_partitions(self.parts[0].name))
+        return list(partitions(self.parts[0].name))
 
     def shrink(self) -> None:
         self._shrunk = True
@@ -297,73 +296,3 @@ class JoinedSource(Source):
         if self._current is not None:
             self._current[1].close()
         self._current = None
-
-
-class FrameFolder(JoinedSource):
-    """Still images, which are decoded several at a time."""
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._frame_bytes = self._source(self.parts[0].name).overhead_bytes
-        self._threads = max(1, min(THREADS, IN_FLIGHT_BYTES // self._frame_bytes))
-        self._turns = threading.Semaphore(self._threads)
-        self.overhead_bytes += (self._threads - 1) * self._frame_bytes
-
-    def read(self, start: int, stop: int, features: slice = ALL_FEATURES) -> np.ndarray:
-        out, features = self._allocate(start, stop, features)
-        return self._decode_into(out, range(start, stop), features)
-
-    def read_rows(self, indices: Indices) -> np.ndarray:
-        out = np.empty((len(indices), self.layout.n_features), self.layout.dtype)
-        return self._decode_into(out, indices, ALL_FEATURES)
-
-    def shrink(self) -> None:
-        self.overhead_bytes -= (self._threads - 1) * self._frame_bytes
-        self._threads, self._turns = 1, threading.Semaphore()
-
-    def _decode_into(self, out: np.ndarray, numbers: Indices, features: slice) -> np.ndarray:
-        def decode(row: int, number: int) -> None:
-            part = self.parts[number]
-            with self._turns, self._open_file(self._files[part.name], part) as frame:
-                self._admit(part.name, frame)
-                out[row] = frame.read(0, 1, features)[0]
-
-        in_threads([partial(decode, row, number) for row, number in enumerate(numbers)], self._threads)
-        return out
-
-
-def _difference(this: Layout, first: Layout) -> str | None:
-    def shape(layout: Layout) -> list[str]:
-        return [f"{dim} {size}" for dim, size in [*layout.samples.items(), *layout.features.items()][1:]]
-
-    has_names = feature_names(this) and feature_names(first) and this.features.keys() == first.features.keys()
-    if has_names:
-        this, first = (replace(each, features={}, coords={}) for each in (this, first))
-    if shape(this) != shape(first):
-        return f"its size is ({', '.join(shape(this))}), not ({', '.join(shape(first))})"
-    if this.dtype != first.dtype:
-        return f"its values are {this.dtype}, not {first.dtype}"
-    if this.attrs.get("units") != first.attrs.get("units"):
-        return f"its units are {this.attrs.get('units')}, not {first.attrs.get('units')}"
-    for name, coord in first.coords.items():
-        if coord.ndim and (name not in this.coords or not coord.equals(this.coords[name])):
-            return f"its {name} labels differ, or come in another order"
-    return None
-
-
-def _time_span(source: Source) -> tuple[float | None, float | None]:
-    """The times of a file's earliest and latest samples, which are taken to be at its ends."""
-    dim, steps = next(iter(source.layout.samples.items()))
-    seconds = []
-    for start, stop in {(0, min(_END_STEPS, steps)), (max(steps - _END_STEPS, 0), steps)}:
-        coords = source.sample_coords(start, stop)
-        times = coords.get("clock", coords.get(dim))
-        if times is not None and (calendar_of(times) or (is_time_name(dim) and times.dtype.kind in "iuf")):
-            seconds += [each for each in in_seconds(times).ravel().tolist() if math.isfinite(each)]
-    return min(seconds, default=None), max(seconds, default=None)
-
-
-def _partitions(name: str) -> dict[str, str]:
-    """What folders such as `site=north/` say of the files in them."""
-    pairs = [folder.partition("=") for folder in name.split("/")[:-1]]
-    return {key: unquote(value) for key, equals, value in pairs if equals and key.isidentifier()}

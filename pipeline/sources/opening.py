@@ -15,7 +15,8 @@ from ormf.errors import OrmfError
 from ormf.pipeline.sources.base import Part, Request, Source
 from ormf.pipeline.sources.files import File, children, locate, opening, reading, redact, relative_name
 from ormf.pipeline.sources.folders import adapter_for, is_video, sort_out, with_subfolders
-from ormf.pipeline.sources.joined import FrameFolder, JoinedSource, Known
+from ormf.pipeline.sources.frame_folders import FrameFolder
+from ormf.pipeline.sources.joined import JoinedSource, Known
 from ormf.pipeline.sources.matching import Columns, feature_names
 
 # These take a pass to count, so even a lone file is a `Part`, which spares later runs that pass.

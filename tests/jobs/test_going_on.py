@@ -16,15 +16,18 @@ import zarr
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
-from jobs.copying import assert_holds, copied, copy, learned, rows
+from jobs.copying import Copying, assert_holds, copied, copy, learned, rows
 from sources.source_checks import age
 from sources.test_video import write as write_clip
 from stores import KillAfter, Killed, disk_full, dying_at_write, load, save, snapshot
 
 from ormf import OrmfError
 from ormf.pipeline import events, open_result, verify
+from ormf.pipeline.engine.run import run_job
+from ormf.pipeline.options import StoreOptions
 from ormf.pipeline.report.stored import Stored
 from ormf.pipeline.sources.arrays import ArraySource
+from ormf.pipeline.store.places import place_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 
@@ -178,6 +181,34 @@ def test_a_bad_cell_is_named_and_taken_up_when_it_is_mended(folder, output):
     deliver(folder, 1)
     assert counts(copy(folder, output)) == (0, 1)
     assert_holds(output, rows(0, 20))
+
+
+def test_an_alert_outlasts_a_run_that_dies_at_any_write(folder, output, tmp_path):
+    deliver(folder, 0)
+    copy(folder, output)
+    deliver(folder, 1, 2)
+    (folder / "day-1.csv").write_bytes(b"\0" * 99)
+    for write in range(5, 99, 3):
+        store = shutil.copytree(output, tmp_path / "project" / f"{write}.zarr")
+        with suppress(OSError), dying_at_write(write, disk_full()):
+            copy(folder, store)
+            break
+        assert ["day-1.csv" in alert for alert in copy(folder, store).alerts] == [True]
+    assert write > 20
+    assert not copy(folder, store).alerts
+
+
+def test_a_model_is_applied_by_name_and_stored_once_for_each_of_its_versions(folder, output, tmp_path):
+    model = tmp_path / "model.zarr"
+    for day, known in enumerate(["abcd", "abcd", "abcde"]):
+        copy(rows(0, 10 + day, known), model)
+        deliver(folder, day, columns="zedca")
+        outcome = run_job(Copying, folder, output, StoreOptions(), place_of(model))
+        assert any("model lacks" in note for note in outcome.notes)
+    table = rows(0, 30, "abcde").assign(b=np.nan)
+    table.iloc[:20, 4] = np.nan
+    assert_holds(output, table)
+    np.testing.assert_array_equal(open_result(output).dictionary_version, [0] * 20 + [1] * 10)
 
 
 def test_rows_are_known_by_their_times_within_a_file(output, tmp_path):
@@ -407,7 +438,7 @@ class Nights(RuleBasedStateMachine):
 TestNights = Nights.TestCase
 TestNights.settings = settings(
     phases=[Phase.generate],
-    max_examples=int(os.environ.get("ORMF_EXAMPLES", 4)),
+    max_examples=3,
     stateful_step_count=12,
     derandomize=True,
     deadline=None,

@@ -42,6 +42,15 @@ def test_the_old_result_stays_until_the_new_one_is_whole(output, tmp_path, commi
     verify(output, DATA)
 
 
+def test_an_overwrite_that_was_stopped_is_resumed(output, tmp_path, commit_often):
+    options = {"rank": 3, "half_life": 256}
+    with pytest.raises(Killed), events.listening(KillAfter(2)):
+        factorize(DATA, output, overwrite=True, **options)
+    for store in (output, tmp_path / "fresh.zarr"):
+        factorize(DATA, store, **options)
+    assert_same_arrays(output, tmp_path / "fresh.zarr")
+
+
 def test_an_overwrite_that_dies_at_any_write_leaves_one_result_or_the_other(output, tmp_path):
     table = pd.DataFrame(DATA[:60, :8], columns=list("abcdefgh"))
     factorize(table, tmp_path / "fresh.zarr", rank=1)
