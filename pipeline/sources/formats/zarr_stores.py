@@ -89,7 +89,9 @@ def _open_zip(file: File, resources: ExitStack) -> Any:
         raise OrmfError(f"{file.label} holds no zarr store; unpack it and give the files inside")
     root = posixpath.dirname(min(found, key=lambda name: name.count("/")))
     if not file.is_local:
-        return _root(FsspecStore(AsyncFileSystemWrapper(archive, asynchronous=True), True, root))
+        members = AsyncFileSystemWrapper(archive, asynchronous=True)
+        missing = KeyError, FileNotFoundError  # the first is what fsspec raises up to 2026.6
+        return _root(FsspecStore(members, True, root, allowed_exceptions=missing))
     store = ZipStore(file.path, mode="r")
     node = _root(store, root)
     resources.callback(store.close)
