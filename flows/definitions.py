@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import fields
 from functools import cache
@@ -65,18 +65,16 @@ def _through_an_outage(step: Callable[..., T], *arguments: Any, **keywords: Any)
 
 
 def _work(entry: Entry, paths: list[Any], options: dict[str, Any]) -> Outcome:
-    if not issubclass(entry.options, StoreOptions):
-        return _through_an_outage(tasks.run_whole_job, entry.name, *paths, **options)
-    with closing(_through_an_outage(tasks.plan, entry.name, *paths, **options)) as run:
-        while (outcome := _through_an_outage(tasks.learn_and_encode, run)) is None:
-            pass
-    return outcome
-
-
-def _work_and_publish(entry: Entry, paths: list[Any], options: dict[str, Any]) -> Outcome:
-    with showing_progress(paths[-1]):
-        outcome = _work(entry, paths, options)
-    outcome = tasks.publish(entry.name, outcome)
+    with ExitStack() as stack:
+        with showing_progress(paths[-1]):
+            if issubclass(entry.options, StoreOptions):
+                run = _through_an_outage(tasks.plan, entry.name, *paths, **options)
+                stack.callback(run.close)  # last, since the store takes that as the receipt for its alerts
+                while (outcome := _through_an_outage(tasks.learn_and_encode, run)) is None:
+                    pass
+            else:
+                outcome = _through_an_outage(tasks.run_whole_job, entry.name, *paths, **options)
+        outcome = tasks.publish(entry.name, outcome)
     _finished.get([]).append(outcome)
     return outcome
 
@@ -98,7 +96,7 @@ def flow_for(job: str) -> Flow[..., Outcome]:
 
     def run(*arguments: Any, **keywords: Any) -> Outcome:
         options = dict(signature.bind(*arguments, **keywords).arguments)
-        return _work_and_publish(entry, [options.pop(name) for name in entry.paths], options)
+        return _work(entry, [options.pop(name) for name in entry.paths], options)
 
     # Prefect finds a deployed flow by its module and name, and its parameters by its signature and docstring.
     description = entry.help[0].upper() + entry.help[1:] + "."
