@@ -7,7 +7,9 @@ last rows equal the fill value, because such chunks need not be stored.
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,8 +23,8 @@ from ormf.pipeline.sources.ranges import Ranges
 
 # This runs before the memory plan, so it leaves alone a chunk that the plan might refuse.
 _LARGEST_CHUNK_BYTES = 64 << 20
-# It gives up on an empty end that is larger than this, so that a huge declared shape opens at once.
-_MOST_TAIL_BYTES, _MOST_TAIL_CHUNKS = 1 << 30, 4096
+# No more of an empty end than this is read through, so that a huge declared shape opens at once.
+_MOST_TAIL_BYTES, _MOST_TAIL_CHUNKS = 1 << 28, 4096
 _MOST_HELD_BYTES = 128 << 20
 _VALUES_AT_ONCE = 1 << 20
 _TIMES_AT_ONCE, _MOST_TAIL_TIMES = 1 << 16, 1 << 24
@@ -83,8 +85,11 @@ def _timed_steps(times: Any, steps: int, fill: Any) -> int:
     return steps
 
 
-def find_tail(source: ArraySource, fill: Any) -> Tail:
-    """Read back from the end as far as the last value. That is usually one chunk."""
+def find_tail(source: ArraySource, fill: Any, is_listed: bool = False) -> Tail:
+    """Read back from the end as far as the last value. That is usually one chunk.
+
+    Past a long blank end, the array is taken to be filled from its start, unless its chunks can be listed.
+    """
     steps, axis = n_steps(source), source.order[0]
     if math.prod(source.chunks) * source.stored.array.dtype.itemsize > _LARGEST_CHUNK_BYTES:
         return Tail(steps, 0)
@@ -97,16 +102,30 @@ def find_tail(source: ArraySource, fill: Any) -> Tail:
     while end > 0:
         first = max(0, end - length + -end % source.chunks[axis])
         if steps - first > most_bands * source.chunks[axis]:
-            return Tail(end, 0)
-        valued = 0
-        for tile in tiles(_slab(source, first, end), source.chunks, source.tile_values):
-            rows = np.flatnonzero(_any_in_step(~is_fill(np.asarray(source.stored.array[tile]), fill), axis))
-            if len(rows) and (valued := max(valued, tile[axis].start + int(rows[-1]) + 1)) == end:
-                break
-        if valued:
+            if is_listed or not most_bands:
+                return Tail(end, 0)
+            window = source.chunks[axis] * max(most_bands // 64, 1)
+            starts = range(0, end, window)
+            filled = bisect_left(starts, True, key=partial(_is_blank, source, fill, window))
+            first, end = (starts[filled - 1], min(starts[filled - 1] + window, end)) if filled else (0, 0)
+        if valued := _valued(source, fill, first, end):
             return Tail(_complete_steps(source, fill, valued), valued)
         end, length = first, 2 * length
     return Tail(0, 0)
+
+
+def _is_blank(source: ArraySource, fill: Any, length: int, first: int) -> bool:
+    return not _valued(source, fill, first, min(first + length, n_steps(source)))
+
+
+def _valued(source: ArraySource, fill: Any, first: int, end: int) -> int:
+    """The end of the last of these steps that has a value, or 0."""
+    axis, valued = source.order[0], 0
+    for tile in tiles(_slab(source, first, end), source.chunks, source.tile_values) if first < end else ():
+        rows = np.flatnonzero(_any_in_step(~is_fill(np.asarray(source.stored.array[tile]), fill), axis))
+        if len(rows) and (valued := max(valued, tile[axis].start + int(rows[-1]) + 1)) == end:
+            break
+    return valued
 
 
 def _complete_steps(source: ArraySource, fill: Any, steps: int) -> int:

@@ -154,3 +154,12 @@ def test_a_huge_declared_shape_is_opened_without_reading_it(tmp_path, monkeypatc
     counted = []
     monkeypatch.setattr(zarr.Array, "__getitem__", read)
     assert open_source(tmp_path).layout.n_samples == shape[0]
+
+
+@pytest.mark.parametrize("written", [0, 1, 12_345])
+def test_the_end_of_the_values_is_found_in_a_large_file_that_is_mostly_blank(tmp_path, monkeypatch, written):
+    monkeypatch.setattr("ormf.pipeline.sources.growth._MOST_TAIL_CHUNKS", 8)
+    with h5py.File(tmp_path / "x.h5", "w") as root:
+        root.create_dataset("x", (10**9, 6), "f4", chunks=(100, 6))[:written] = 1
+    with open_source(tmp_path / "x.h5") as source:
+        assert list(unwritten(source, Ranges([(0, 10**9)]), Ranges())) == [(written, 10**9)]

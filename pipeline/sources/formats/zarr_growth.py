@@ -34,7 +34,7 @@ class Folder:
 def settle(source: ArraySource, folder: Folder | None) -> None:
     """Only the array's content decides how much of it is offered, so that a copy reads the same."""
     array, axis, fill = source.stored.array, source.order[0], source.stored.fill
-    steps, tail = n_steps(source), find_tail(source, fill)
+    steps, tail = n_steps(source), find_tail(source, fill, is_listed=True)
     is_gap = fill != fill or fill in gap_values(source.stored.attrs, array.dtype)
     is_finished = folder and _consolidated_shape(folder, array) == array.shape
     # Whole chunks of nothing but gaps have nothing to learn from, so waiting for them loses nothing.
