@@ -1,7 +1,7 @@
 """Replay a year of a nightly job on a plant's folder of tables, with the usual mishaps and random kills.
 
-It fails unless the result has every row once, in order, and each bad file or cell was named in an alert.
-It counts the alerts on planted incidents and on quiet nights.
+It fails unless the result has every row once, in order and as last delivered, and each bad file or cell was
+named in an alert. It counts the alerts on planted incidents and on quiet nights.
 """
 
 import argparse
@@ -20,6 +20,7 @@ import ormf.pipeline.engine.loop
 from ormf.pipeline import factorize, open_result, verify
 
 ROWS, SENSORS, RANK, KEPT_DAYS, QUIET_START = 144, 40, 4, 14, 10
+WRONG_LEVELS = 30
 CHANCES = {
     "late": 0.03,
     "corrected": 0.03,
@@ -111,7 +112,7 @@ def main(nights: int, root: Path) -> None:
             table.iloc[7, 5] = "Bad Input"
         if event == "corrected":
             table = table.copy()
-            table.iloc[20:23, 5] += plant.noise[5]
+            table.iloc[20:23, 5] += WRONG_LEVELS * plant.noise[5]
         if event != "late":
             table.to_csv(path(night))
         if event == "corrupt":
@@ -153,9 +154,8 @@ def main(nights: int, root: Path) -> None:
     factorize(plant.table, root / "at-once.zarr")
     print(dict(tally))
     print(f"{len(truth):,} rows, each once; {result.sizes['version']} versions; rank {result.sizes['atom']}")
-    print(
-        f"the result is {np.nanmedian(levels):.2f} noise levels from the input (median), {np.nanmax(levels):.1f} at most"
-    )
+    print(f"no entry is more than {np.nanmax(levels):.1f} noise levels from its last delivery")
+    assert np.nanmax(levels) < WRONG_LEVELS / 2, "a value that was corrected is still there"
     print(f"the store is {bytes_in(store) / bytes_in(root / 'at-once.zarr'):.2f} times the size of one run's")
     print(
         f"a night takes {np.median(durations[-30:]) / np.median(durations[20:50]):.2f} times as long at the end"

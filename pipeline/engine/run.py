@@ -26,7 +26,7 @@ from ormf.pipeline.sources.joined import set_aside
 from ormf.pipeline.store import publishing
 from ormf.pipeline.store.migration import migrate
 from ormf.pipeline.store.places import STATES, Place, place_of
-from ormf.pipeline.store.record import FORMAT_VERSION, Position, Record, read_record
+from ormf.pipeline.store.record import Position, Record, read_record
 from ormf.pipeline.store.schema import Schema
 from ormf.pipeline.store.writer import Writer
 
@@ -227,7 +227,7 @@ class Run:
         adoption.take_note(prepared, record)
 
         def commit() -> None:
-            is_same = (before.format_version, before.input) == (FORMAT_VERSION, record.input)
+            is_same = (before.arrays, before.input) == (record.arrays, record.input)
             if not is_same or prepared.ledger.to_json() != prepared.settled.to_json():
                 prepared.ledger.save(self.place, record)
                 publishing.publish(self.place, record)

@@ -10,10 +10,10 @@ from ormf.pipeline.store.record import FORMAT_VERSION, Record
 
 def migrate(place: Place, record: Record) -> None:
     """The caller saves the ledger, which `Ledger.load` makes from the list of files of format 1."""
-    if record.format_version < FORMAT_VERSION:
+    record.format_version = FORMAT_VERSION
+    if checksums.NAME not in record.arrays:  # nor does the root list them, should the record be lost
         like = record.array(place, "dictionary_version")
         empty = StoredArray(
             place, checksums.NAME, like.with_length(0).metadata | {"data_type": "uint32", "attributes": {}}
         )
         record.arrays[checksums.NAME] = empty.enlarged(like.shape, checksums.UNKNOWN).metadata
-        record.format_version = FORMAT_VERSION

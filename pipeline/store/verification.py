@@ -16,9 +16,10 @@ from ormf.pipeline import events
 from ormf.pipeline.engine.continuity import input_of
 from ormf.pipeline.engine.reopening import reopen_input
 from ormf.pipeline.events import Outcome
+from ormf.pipeline.store import checksums
 from ormf.pipeline.store.agreement import agrees
 from ormf.pipeline.store.commit import Commit, stored_steps
-from ormf.pipeline.store.places import Place, place_of
+from ormf.pipeline.store.places import RECORD, Place, place_of
 from ormf.pipeline.store.record import Record, require_record
 from ormf.pipeline.store.states import StateFolder
 
@@ -79,6 +80,8 @@ def verify(path: str | os.PathLike[str], input: Any = None) -> Outcome:
     place = place_of(path)
     record = require_record(place)
     total, faults = _check_chunks(place, record)
+    if record.format_version > 1 and checksums.NAME not in record.arrays:  # this is the root's copy
+        faults.append(f"{RECORD} is missing or corrupted")
     if faults:
         more = f" and {len(faults) - _FAULTS_NAMED} more" if len(faults) > _FAULTS_NAMED else ""
         named = ", ".join(faults[:_FAULTS_NAMED]) + more

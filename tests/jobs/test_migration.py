@@ -53,7 +53,9 @@ def test_a_matrix_is_a_model_and_goes_on(released, name, options):
     allowed = 1.5 * relative_error(rebuilt(old), CLEAN[: old.sizes["sample"]])
     apply(store, DATA[200:], released("applied"))
     assert relative_error(open_result(released("applied")).low_rank, CLEAN[200:]) < allowed
-    assert factorize(DATA, store, **options).figures["samples"] == 300
+    for stop in (290, 300):
+        figures = factorize(DATA[:stop], store, **options).figures
+        assert (figures["samples"], figures["corrected_samples"]) == (stop, 0)
     assert relative_error(open_result(store).low_rank[120:], CLEAN[120:]) < allowed
     assert_keeps(store, old)
     verify(store, DATA)

@@ -108,12 +108,22 @@ def test_a_lost_chunk_is_not_papered_over(output):
 
 
 def test_verify_misses_no_file_of_the_state(output):
-    for file in output.glob("state/*/*.npz"):
+    for file in (
+        *output.glob("state/*/*.npz"),
+        *output.glob("state/checksums/*"),
+        output / "state/record.json",
+    ):
         content = file.read_bytes()
         file.unlink()
         with pytest.raises(OrmfError, match=f"{file.name}.* is missing"):
             verify(output)
         file.write_bytes(content)
+
+
+def test_a_lost_record_is_restored_from_the_root(output):
+    (output / "state/record.json").unlink()
+    assert factorize(DATA, output, rank=2).figures["new_samples"] == 100
+    verify(output, DATA)
 
 
 def test_a_store_goes_on_after_others_have_consolidated_it_or_added_to_it(output):
