@@ -138,6 +138,7 @@ class Encoder:
                 regions.keep_objects(seen.kinds, here.start + i, limits, cells)
                 if scene.path:
                     smooth = views.as_seen(cells * np.uint8(255), transforms[i])
+                    smooth[views.under_overlay(grid.picture(images[i]), scene.overlay)] = 0
                     cells = (smooth > 127).view(np.uint8)
                 cells &= watched
                 regions.list_objects(cells, objects[i])

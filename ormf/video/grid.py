@@ -186,6 +186,12 @@ class Grid:
         )
         return out
 
+    def picture(self, frame: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        """The same for one frame, on the calling thread."""
+        out = np.empty((3, *self.shape), np.int16) if out is None else out
+        shrink_frames(read_only(self.images(frame[None])), self.cell, self.gain, self.bias, out[None])
+        return out
+
     def atoms(self, dictionary: np.ndarray) -> np.ndarray:
         """The atoms whose sum, less `bias`, is the working picture of the background."""
         images = read_only(self.images(dictionary))

@@ -5,6 +5,8 @@ A picture is (3, y, x) in working values, and `white` is what `noise.whitening` 
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 from scipy import ndimage
 
@@ -179,20 +181,23 @@ def measure(picture: np.ndarray, background: np.ndarray, region: np.ndarray) -> 
     )
 
 
+def _middles(region: np.ndarray) -> Iterator[tuple[int, int, int]]:
+    """The y, middle x and length of each run. The middle speaks for the run."""
+    for rows, columns in ndimage.find_objects(ndimage.label(region, [[0, 0, 0], [1, 1, 1], [0, 0, 0]])[0]):
+        yield rows.start, (columns.start + columns.stop) // 2, columns.stop - columns.start
+
+
 def _sways(
     picture: np.ndarray, background: np.ndarray, white: np.ndarray, limits: Limits, region: np.ndarray
 ) -> bool:
-    """Whether most of a region has colours that are usual nearby. The middle of a run speaks for the run."""
-    match, unmatched = limits.small_match if region.sum() < 2 * limits.small else limits.match, 0
-    offsets = np.rint(regions.AROUND * limits.sway).astype(int)
-    for rows, columns in ndimage.find_objects(ndimage.label(region, [[0, 0, 0], [1, 1, 1], [0, 0, 0]])[0]):
-        y, x = rows.start, (columns.start + columns.stop) // 2
+    """Whether a region is small, and most of it lies in restless scenery and has colours that are usual nearby."""
+    offsets, unmatched = np.rint(regions.AROUND * limits.sway).astype(int), 0
+    for y, x, length in _middles(region):
         v, u = np.clip(offsets + np.array([y, x]), 0, np.array(region.shape) - 1).T
-        distances = np.linalg.norm(
-            whiten(picture[:, y, x, None] - 1.0 * background[:, v, u], white[:, v, u]), axis=0
-        )
-        unmatched += (columns.stop - columns.start) * (distances.min() >= match)
-    return unmatched <= limits.most_unmatched * region.sum()
+        nearby = whiten(picture[:, y, x, None] - 1.0 * background[:, v, u], white[:, v, u])
+        if np.linalg.norm(nearby, axis=0).min() >= limits.match or 1 / white[6, y, x] <= limits.restless:
+            unmatched += length
+    return region.sum() < 4 * limits.small and unmatched <= limits.most_unmatched * region.sum()
 
 
 def classify(
@@ -200,15 +205,20 @@ def classify(
 ) -> np.ndarray:
     """The kind of region that each cell of the mask lies in."""
     labels, n_regions = ndimage.label(mask, _CORNERS)
-    found = [labels == label for label in range(1, n_regions + 1)]
-    found = [region for region in found if region.sum() >= limits.speck]
-    swaying = [_sways(picture, background, white, limits, region) for region in found]
-    kinds = mask * np.uint8(regions.SPECK)
-    for region, sways in zip(found, swaying, strict=True):
+    kinds, distances = (
+        np.zeros(mask.shape, np.uint8),
+        np.linalg.norm(whiten(picture - 1.0 * background, white), axis=0),
+    )
+    for region in (labels == label for label in range(1, n_regions + 1)):
         (outline, texture), area = measure(picture, background, region), region.sum()
+        contrast = sum(length * distances[y, x] for y, x, length in _middles(region)) / area
+        sways = _sways(picture, background, white, limits, region)
+        is_dot = limits.smallest_dot <= area < limits.small + limits.leap and contrast >= limits.dot_contrast
         tests = {
+            regions.DOT: is_dot and not sways and outline >= limits.object_outline,
+            regions.SPECK: area < limits.speck,
             regions.GHOST: outline < limits.ghost_outline,
-            regions.SWAY: sways or (sum(swaying) >= limits.gust and area < 2 * limits.small),
+            regions.SWAY: sways,
             regions.LIGHT: texture > limits.same_texture and area >= limits.small,
             regions.DOUBTFUL: outline < limits.object_outline,
         }
@@ -217,15 +227,19 @@ def classify(
 
 
 def keep_objects(kinds: np.ndarray, now: int, limits: Limits) -> np.ndarray:
-    """The mask of one frame: regions that are large and outlined, or in both frames beside it."""
-    before, here, after = (
-        kinds[min(max(now + step, 0), len(kinds) - 1)] >= regions.DOUBTFUL for step in (-1, 0, 1)
-    )
-    labels, n_regions = ndimage.label(here, _CORNERS)
-    mask = np.zeros_like(here)
-    for region in (labels == label for label in range(1, n_regions + 1)):
-        clear = region.sum() >= limits.small and (kinds[now][region] == regions.OBJECT).all()
-        if clear or (before[region].any() and after[region].any()):
+    """The mask of one frame: regions that are large and clear, in both frames beside it, or dots near one there."""
+    beside = kinds[[max(now - 1, 0), min(now + 1, len(kinds) - 1)]]
+    labels, _ = ndimage.label(kinds[now] >= regions.DOUBTFUL, _CORNERS)
+    mask = np.zeros(labels.shape, bool)
+    for label, box in enumerate(ndimage.find_objects(labels), 1):
+        region, near = (
+            labels == label,
+            (slice(max(side.start - limits.leap, 0), side.stop + limits.leap) for side in box),
+        )
+        kind = kinds[now][region][0]
+        is_clear = region.sum() >= limits.small and kind >= regions.DOT
+        has_leapt = kind == regions.DOT and (beside[:, *near] >= regions.DOT).any()
+        if is_clear or has_leapt or (beside[:, region] >= regions.DOUBTFUL).any(axis=1).all():
             mask |= region
     return mask
 

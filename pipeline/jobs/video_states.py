@@ -22,14 +22,8 @@ def migrate(shape: tuple[int, int, int], old: State) -> State:
     if grid.has_detail:
         cells = grid.lines(atoms[0]).repeat(grid.cell, axis=0)[: grid.height]
         detail.texture[:] = dictionary[0].reshape(cells.shape) * (spread[0] * grid.gain) - cells
-    scene = Scene(
-        background,
-        detail,
-        old["age"],
-        thumbnails.of(background.plate[None])[0],
-        None,
-        bool(old["ends_scene"]),
-    )
+    thumbnail, no_overlay = thumbnails.of(background.plate[None])[0], np.empty(0, np.int16)
+    scene = Scene(background, detail, old["age"], thumbnail, None, no_overlay, bool(old["ends_scene"]))
     version = Version(grid, np.zeros_like(atoms), dictionary.reshape(len(atoms), grid.height, -1))
     rest = {"translation": np.diag(spread), "mean_error_limit": 8 * old["largest_level"]}
     return scene.arrays() | version.arrays() | rest

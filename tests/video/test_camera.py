@@ -57,6 +57,12 @@ def test_large_frames_of_floats_with_a_gap():
     assert np.abs(255 * result.backgrounds - backgrounds[..., 0]).mean() < 5
 
 
+def test_a_caption_goes_with_the_camera():
+    frames, truth, _ = shoot("pan", 60)
+    frames[:, 5:12, 8:40], frames[:, 7:10, 10:38:3], frames[:, -6:] = 0, 255, 0
+    assert separate(frames).f_measure(truth) > 0.94
+
+
 def test_a_large_textured_object_is_not_taken_for_the_camera():
     frames, truth = film(60, lambda _: STILL, lambda time: disc(36, time, 26))
     for time, (frame, mask) in enumerate(zip(frames, truth, strict=True)):

@@ -144,7 +144,7 @@ def test_kinds_of_region():
     found = set()
     for seed, shape in enumerate(SHAPES + 4 * SHAPES[-1:]):
         picture, background, white = changed_scene(shape, seed)
-        limits = regions.Limits(speck=3, small=10, hole=0, sway=3.3, gust=3 + seed % 2 * 9)
+        limits = regions.Limits(speck=3, small=10, hole=0, sway=3.3, leap=4, dot_contrast=4.0)
         mask = np.abs(picture - background).max(axis=0) > 350
         kinds = mask.astype(np.uint8)
         regions.classify(picture, background, white, limits, kinds)
@@ -155,9 +155,9 @@ def test_kinds_of_region():
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_objects_that_are_kept(shape):
-    rng, limits = np.random.default_rng(0), regions.Limits(speck=0, small=12, hole=0, sway=1.0)
+    rng, limits = np.random.default_rng(0), regions.Limits(speck=0, small=12, hole=0, sway=1.0, leap=2)
     labels = [ndimage.label(blobs(rng, shape, 0.25, 1.0), np.ones((3, 3)))[0] for _ in range(4)]
-    kinds = np.stack([(each > 0) * rng.integers(3, 7, each.max() + 1)[each] for each in labels]).astype(
+    kinds = np.stack([(each > 0) * rng.integers(3, 8, each.max() + 1)[each] for each in labels]).astype(
         np.uint8
     )
     mask = np.zeros(shape, np.uint8)

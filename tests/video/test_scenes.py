@@ -62,6 +62,17 @@ def test_a_scene_that_is_hidden_most_of_the_time():
     assert separate(frames).f_measure(truth) > 0.88
 
 
+def test_leaves_and_their_shadows_do_not_become_the_scene():
+    rng = np.random.default_rng(0)
+    leaves = ndimage.gaussian_filter(rng.normal(size=(120, HEIGHT, WIDTH)), (1.5, 9, 9))
+    leaves = leaves / leaves.std() + 0.2 - 4 * (np.arange(120) % 40 > 33)[:, None, None]
+    shaded = STILL * (1 - 0.4 * np.clip(1 + leaves, 0, 1))[..., None]
+    frames, truth = film(120, shaded.__getitem__, lambda time: leaves[time] > 0, colour=(50, 70, 35))
+    result = separate(frames)
+    assert result.f_measure(truth) > 0.9
+    assert np.abs(result.backgrounds[36] - STILL).mean() < 4
+
+
 def test_a_lamp_that_is_switched_off():
     dim = (0.3 + 0.7 * np.exp(-((X / 60) ** 2)))[..., None] * (1, 0.95, 0.8)
     frames, truth = film(260, lambda time: STILL * (dim if time > 170 else 1), colour=BLUE)
@@ -134,6 +145,25 @@ def test_frames_that_are_mostly_hidden_are_named():
     result = separate(frames)
     np.testing.assert_array_equal(result.stored["trusted"], truth.mean(axis=(1, 2)) <= 0.5)
     assert "frames 45 to 75 cannot be trusted" in result.alerts[-1]
+
+
+@pytest.mark.parametrize("size", [(2, 3), (6, 6)])
+def test_a_small_fast_dot(size):
+    plain = np.full((240, 320, 3), 150.0) + 10 * np.sin(np.arange(320) / 9)[:, None]
+    truth = np.zeros((30, 240, 320), bool)
+    for time, mask in enumerate(truth):
+        mask[100 + time :, 10 + 10 * time :][: size[0], : size[1]] = True
+    frames, _ = film(30, lambda _: plain, truth.__getitem__, colour=(40, 40, 40))
+    assert separate(frames).f_measure(truth) > 0.95
+
+
+def test_sixty_particles_are_sixty_objects():
+    rng, truth = np.random.default_rng(0), np.zeros((30, 150, 250), bool)
+    for row, column in np.ndindex(6, 10):
+        for mask, (y, x) in zip(truth, rng.integers(0, 18, (30, 2)), strict=True):
+            mask[25 * row + y :, 25 * column + x :][:3, :3] = True
+    frames, _ = film(30, lambda _: np.full((150, 250, 3), 40), truth.__getitem__, colour=(200, 200, 200))
+    assert (np.count_nonzero(separate(frames).stored["objects"].values[..., 4], axis=1) == 60).all()
 
 
 def test_a_small_object_is_kept_in_a_large_frame():

@@ -21,7 +21,7 @@ _UNLIKE = 0.3
 _GREYER = 3.0
 _ABRUPT = 4.0  # times the change between the frames around
 _AROUND = 5  # frames on each side
-_NOT_LIGHT = 0.1  # the share of a picture that is new in a way that light does not explain
+_NOT_LIGHT = 0.2  # the share of a picture that is new in a way that light does not explain
 _UNDER_WAY = 0.3  # of a dissolve's largest step
 _MIXTURE_ERROR = 0.2  # of the difference between its ends
 
@@ -57,9 +57,9 @@ def _cut_between(
     if jumps[_AROUND - 1] <= max(CHANGE / 2, _ABRUPT * np.sort(jumps)[-4]):  # a switch may take three frames
         return None
     earlier, across, later = (
-        lighting.unexplained(grid, *around[[i, j]]) for i, j in ((0, 1), (1, -2), (-2, -1))
+        lighting.unexplained(grid, *around[[i, j]]) for i, j in ((0, 3), (3, 6), (6, 9))
     )
-    return cut if _are_unlike(near[[1, -2]])[0, 1] or across > min(earlier, later) + _NOT_LIGHT else None
+    return cut if _are_unlike(near[[3, 6]])[0, 1] or across > min(earlier, later) + _NOT_LIGHT else None
 
 
 def _progress(thumbs: np.ndarray, old: np.ndarray, new: np.ndarray) -> np.ndarray:

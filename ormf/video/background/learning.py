@@ -4,20 +4,28 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+import cv2
 import numpy as np
 
-from ormf.video.background import lighting, plate, thumbnails, update
+from ormf.kernels.threads import run_ranges
+from ormf.video.background import lighting, noise, plate, thumbnails, update
 from ormf.video.background.detail import Detail
 from ormf.video.background.model import Background
 from ormf.video.background.sampling import Footage, Path, ReadRows, Sample
 from ormf.video.grid import GAP, Grid, widen
 from ormf.video.masks.comparison import Comparison, compare
-from ormf.video.masks.regions import GHOST, LIGHT, OBJECT
+from ormf.video.masks.regions import DOT, GHOST, LIGHT
 from ormf.video.settings import VideoSettings
 
 State = dict[str, np.ndarray]
 
 _MARGIN = 0.011  # around an object, for its blur and its contact shadow
+_SHADOW, _FAINT = 0.2, 1.3  # further around it, patches that differ by so many noise levels are left out too
+_LARGE = 0.2  # of the picture
+_CROWDED, _CLEAREST = (
+    0.3,
+    0.1,
+)  # a frame that is hidden by more is not learned, unless it is among the clearest
 _FIRST_ROUNDS = 4
 _FIRST_MEMORY = 2.0
 _FIRST_VOTES = 2  # frames that must show a ghost; later it takes half of a segment
@@ -38,10 +46,17 @@ class Scene:
     thumbnail: np.ndarray
     """Of the last frame."""
     path: Path | None
+    overlay: np.ndarray
+    """See `Sample`."""
     has_ended: bool
 
     def arrays(self) -> State:
-        own = {"age": self.age, "thumbnail": self.thumbnail, "ends_scene": np.array(self.has_ended)}
+        own = {
+            "age": self.age,
+            "thumbnail": self.thumbnail,
+            "ends_scene": np.array(self.has_ended),
+            "overlay": self.overlay,
+        }
         path = {name: getattr(self.path, name) for name in ("transforms", "found", "checksums") if self.path}
         return self.background.arrays() | vars(self.detail) | own | path
 
@@ -49,7 +64,15 @@ class Scene:
     def from_arrays(cls, shape: tuple[int, int, int], state: State) -> Scene:
         path = Path(0, state["transforms"], state["found"], state["checksums"]) if "found" in state else None
         background, detail = Background.from_arrays(shape, state), Detail(state["texture"], state["grain"])
-        return cls(background, detail, state["age"], state["thumbnail"], path, bool(state["ends_scene"]))
+        return cls(
+            background,
+            detail,
+            state["age"],
+            state["thumbnail"],
+            path,
+            state["overlay"],
+            bool(state["ends_scene"]),
+        )
 
 
 @dataclass(frozen=True)
@@ -97,12 +120,16 @@ class SegmentLearner:
         background = plate.first_background(grid, sample.pictures, sample.moments_later)
         for _ in range(_FIRST_ROUNDS):
             background, seen = self._look(background, sample, _FIRST_VOTES)
-            background, codes, hidden = self._step(background, sample, seen, _FIRST_MEMORY)
+            background, codes, hidden = self._step(background, sample, seen, _FIRST_MEMORY, 0)
         detail = Detail.none(grid).learn(sample, codes, hidden)
         if (sample.stop > stop or sample.indices[0] < start) and not dissolves:
-            path, ends_scene = sample.path, sample.ends_scene
+            path, ends_scene, overlay = sample.path, sample.ends_scene, sample.overlay
             del sample, opening
-            sample = replace(footage.sample(grid, start, stop, settings.samples, path), ends_scene=ends_scene)
+            sample = replace(
+                footage.sample(grid, start, stop, settings.samples, path),
+                ends_scene=ends_scene,
+                overlay=overlay,
+            )
         background, seen = self._look(background, sample, len(sample.pictures) // 2 + 1)
         segment = self._finish(background, detail, sample, seen, _MEMORY, np.where(unseen, _UNSEEN, 0))
         return self._dissolve(segment, start, stop, before) if dissolves else segment
@@ -170,15 +197,15 @@ class SegmentLearner:
         if not haunted.any():
             return background, seen
         radius = grid.length(_MARGIN) + 1
-        shown = widen(ghosts & haunted, radius) & ~widen(seen.kinds == OBJECT, radius)
+        shown = widen(ghosts & haunted, radius) & ~widen(seen.kinds >= DOT, radius)
         background = plate.repaint(background, sample.pictures, seen.codes, shown)
         return background, compare(background, sample.pictures)
 
     def _step(
-        self, background: Background, sample: Sample, seen: Comparison, memory: float
+        self, background: Background, sample: Sample, seen: Comparison, memory: float, least: float = _LARGE
     ) -> tuple[Background, np.ndarray, np.ndarray]:
         """The new background, the sample's codes under it, and the cells that were left out."""
-        hidden = widen(seen.kinds >= GHOST, background.grid.length(_MARGIN))
+        hidden = _hidden(background, sample.pictures, seen, least)
         inputs = sample.pictures, seen.codes, hidden, _relit(seen), memory, self.settings.rank
         return *update.step(background, *inputs), hidden
 
@@ -201,6 +228,7 @@ class SegmentLearner:
             and sample.path.between(
                 max(sample.path.start, sample.stop - self.settings.longest_segment), sample.stop
             ),
+            sample.overlay,
             sample.ends_scene,
         )
         covered = np.count_nonzero(seen.kinds >= GHOST) / seen.kinds.size
@@ -208,6 +236,35 @@ class SegmentLearner:
         return Segment(
             sample.stop, scene, codes, float(np.mean(seen.scores**2)), float(covered), float(change)
         )
+
+
+def _hidden(background: Background, pictures: np.ndarray, seen: Comparison, least: float) -> np.ndarray:
+    """The cells not to learn from: objects and, where they cover over `least`, what has changed around them.
+
+    That is their shadow, or a part of them that the mask missed. Learned, it would raise the noise and become
+    an atom, so that more of the object is missed next time. But the light around someone who stays must be
+    followed, so once a scene has its first background this is only for large objects.
+    """
+    grid, hidden, relit = background.grid, seen.kinds >= GHOST, _relit(seen)
+    faint, size = _FAINT / background.white[7], grid.length(_SHADOW)
+
+    def work(first: int, last: int) -> None:
+        scratch, patches = np.empty((2, *grid.shape), np.float32)
+        for i in range(first, last):
+            objects = seen.kinds[i] > DOT
+            if np.count_nonzero(objects) > least * grid.n_cells and not relit[i]:
+                filled = pictures[i : i + 1].copy()
+                usual = background.render(seen.codes[i : i + 1], filled)
+                noise.patch_means(filled[0], usual[0], scratch, patches)
+                changed = (np.abs(patches) > faint) & widen(objects, size) | objects
+                count, labels = cv2.connectedComponents(changed.view(np.uint8))
+                hidden[i] |= (np.bincount(labels[objects], minlength=count) > 0)[labels]
+            hidden[i] = widen(hidden[i], grid.length(_MARGIN))
+
+    run_ranges(work, len(pictures), pictures.size)
+    shares = np.array([np.count_nonzero(cells) for cells in hidden]) / grid.n_cells
+    hidden[(shares > max(_CROWDED, np.quantile(shares, _CLEAREST))) & ~relit] = True
+    return hidden
 
 
 def _relit(seen: Comparison) -> np.ndarray:

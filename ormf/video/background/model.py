@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from ormf.video.background import fitting, noise
-from ormf.video.grid import Grid
+from ormf.video.grid import STEPS, Grid
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,10 @@ class Background:
     def plate(self) -> np.ndarray:
         """The working picture of the usual background."""
         return np.tensordot(self.usual.astype(np.float32), self.atoms, 1) - np.float32(self.grid.bias)
+
+    @cached_property
+    def is_grey(self) -> bool:
+        return bool(np.ptp(self.grid.probed(self.plate), axis=0).mean() < STEPS / 2)
 
     @property
     def per_noise(self) -> np.ndarray:

@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 
+from ormf.kernels.threads import share_out
 from ormf.video.background import camera, cuts, lighting, thumbnails, views
 from ormf.video.background.model import Background
 from ormf.video.grid import Grid
@@ -84,6 +85,8 @@ class Sample:
     whole: np.ndarray
     """Which of the pictures are in `frames` too."""
     frames: np.ndarray
+    overlay: np.ndarray
+    """A picture of what goes with a moving camera, such as a caption, and gaps elsewhere."""
     path: Path | None = None
     ends_scene: bool = False
 
@@ -128,11 +131,13 @@ class Footage:
             pictures[piece] = grid.pictures(rows)
             for row, place in zip(rows, piece.tolist(), strict=True):
                 frames[whole == place] = row
-                if path:
-                    views.stabilise(pictures[place], path.transforms[wanted[place] - path.start])
         assert frames is not None
         now, moments_later = np.split(pictures, [len(indices)])
-        return Sample(grid, indices, stop, now, moments_later, whole, frames, path)
+        overlay = views.find_overlay(now) if path else now[0, :, :0]
+        if path:
+            transforms = path.transforms[wanted - path.start]
+            share_out(lambda i, _: views.stabilise(pictures[i], transforms[i]), len(wanted), 1, pictures.size)
+        return Sample(grid, indices, stop, now, moments_later, whole, frames, overlay.copy(), path)
 
     def _count_still(self, sample: Sample, first: np.ndarray) -> int:
         """How many of the pictures were taken before the camera moved from where it took `first`."""

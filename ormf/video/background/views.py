@@ -8,7 +8,11 @@ from __future__ import annotations
 import cv2
 import numpy as np
 
-from ormf.video.grid import GAP, LARGEST, Grid, widen
+from ormf.video.grid import GAP, LARGEST, STEPS, Grid, widen
+
+_COMPARED, _STEADY = 16, 0.9  # pictures, and the share of them that must agree
+_MOST_OVERLAID = 0.5  # of the sharp edges
+_SAME, _SHARP = 10 * STEPS, 50 * STEPS
 
 
 def is_fixed(transforms: np.ndarray) -> bool:
@@ -47,3 +51,29 @@ def stabilise(picture: np.ndarray, transform: np.ndarray) -> None:
     for plane, values in zip(picture, cv2.split(moved), strict=True):
         plane[:] = np.clip(np.rint(values, out=values), -LARGEST, LARGEST, out=values)
     picture[:, shown == 0] = GAP
+
+
+def _matches(picture: np.ndarray, other: np.ndarray) -> np.ndarray:
+    return np.abs(np.subtract(picture, other, dtype=np.int32)).max(axis=0) <= _SAME
+
+
+def find_overlay(pictures: np.ndarray) -> np.ndarray:
+    """What stays put in a moving camera's pictures, and has a sharp edge or reaches their border."""
+    some = pictures[:: 1 + len(pictures) // _COMPARED]
+    usual = np.sort(some, axis=0)[len(some) // 2]
+    is_steady = np.mean([_matches(picture, usual) for picture in some], axis=0) >= _STEADY
+    is_sharp = (
+        cv2.morphologyEx(usual[1].astype(np.float32), cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)) > _SHARP
+    )
+    if np.count_nonzero(is_steady & is_sharp) >= _MOST_OVERLAID * np.count_nonzero(
+        is_sharp
+    ):  # it hardly moved
+        return np.full_like(usual, GAP)
+    labels = cv2.connectedComponents(is_steady.view(np.uint8))[1]
+    at_border = np.isin(labels, np.concatenate([labels[0], labels[-1], labels[:, 0], labels[:, -1]]))
+    return np.where(is_steady & (is_sharp | at_border), usual, np.int16(GAP))
+
+
+def under_overlay(picture: np.ndarray, overlay: np.ndarray) -> np.ndarray:
+    """The cells in which a picture shows the overlay, and those next to them."""
+    return widen(_matches(picture, overlay), 1)

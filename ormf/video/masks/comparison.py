@@ -13,7 +13,6 @@ from ormf.kernels.threads import share_out, thread_count
 from ormf.recycling import Recycler
 from ormf.video.background import views
 from ormf.video.background.model import Background
-from ormf.video.grid import read_only, shrink_frames
 from ormf.video.masks import labelling, regions
 
 GROUP = 9
@@ -62,7 +61,10 @@ def compare(
     empty = (recycler or Recycler()).empty
     kinds = empty((n_frames, *grid.shape), np.uint8, "kinds")
     white, _ = background.white, background.regression  # worked out once, not on each thread
-    rules = labelling.RULES, regions.Limits.for_cells(grid.n_cells)
+    rules = (
+        labelling.GREY_RULES if background.is_grey else labelling.RULES,
+        regions.Limits.for_cells(grid.n_cells),
+    )
     group = min(GROUP, -(-n_frames // thread_count()))
 
     def work(first: int, last: int) -> None:
@@ -74,8 +76,7 @@ def compare(
             if frames[i].ndim > 1:
                 picture[:] = frames[i]
             else:
-                image = read_only(grid.images(frames[i][None]))
-                shrink_frames(image, grid.cell, grid.gain, grid.bias, picture[None])
+                grid.picture(frames[i], picture)
             if transforms is not None:
                 views.stabilise(picture, transforms[i])
         codes[here] = background.code(pictures)

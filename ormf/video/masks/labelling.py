@@ -60,6 +60,8 @@ class Rules(NamedTuple):
 
 
 RULES = Rules()
+GREY_RULES = Rules(shade=np.float32(0.15))
+"""Without hue, a plain dark object looks like a shadow."""
 _Triple = tuple[np.float32, np.float32, np.float32]
 
 

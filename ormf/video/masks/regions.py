@@ -9,8 +9,8 @@ import numpy as np
 from ormf.kernels.compiling import kernel, leaf
 from ormf.video.grid import STEPS
 
-SPECK, SWAY, LIGHT, GHOST, DOUBTFUL, OBJECT = 1, 2, 3, 4, 5, 6
-"""Too small; scenery out of place, in other light, or uncovered; an object with a weak or clear outline."""
+SPECK, SWAY, LIGHT, GHOST, DOUBTFUL, DOT, OBJECT = 1, 2, 3, 4, 5, 6, 7
+"""Too small; scenery out of place, in other light, or uncovered; an object that is faint, tiny or clear."""
 
 N_OBJECTS = 256
 OBJECT_FIELDS = ("top", "left", "bottom", "right", "area")
@@ -30,16 +30,19 @@ class Limits(NamedTuple):
     hole: int
     sway: float
     """How far leaves and a shaking camera move the scenery."""
+    leap: int
+    """How far a dot may move from one frame to the next."""
+    smallest_dot: int = 3
+    dot_contrast: float = 12.0
+    """In noise levels."""
     ghost_outline: float = -0.2
     object_outline: float = 0.15
     same_texture: float = 0.8
     match: float = 2.0
     """Noise levels within which a cell matches another nearby."""
-    small_match: float = 3.0
-    """The same in a region below twice `small`, which has less to show for itself."""
     most_unmatched: float = 0.45
-    gust: int = 6
-    """In a frame with this many swaying regions, all small ones are taken to sway."""
+    restless: float = 5.0 * STEPS
+    """The least noise level of scenery that sways."""
 
     @classmethod
     def for_cells(cls, n_cells: int) -> Limits:
@@ -48,6 +51,7 @@ class Limits(NamedTuple):
             small=n_cells // 800,
             hole=n_cells // 250,
             sway=0.025 * n_cells**0.5,
+            leap=max(round(0.08 * n_cells**0.5), 24),
         )
 
 
@@ -196,20 +200,27 @@ def measure(
 
 
 @leaf
+def _distance(
+    picture: np.ndarray, background: np.ndarray, white: np.ndarray, y: int, x: int, v: int, u: int
+) -> float:
+    """Of the picture's colour at (y, x) from the background's at (v, u), in noise levels."""
+    z0 = (picture[0, y, x] - background[0, v, u]) * white[0, v, u]
+    z1 = (picture[1, y, x] - background[1, v, u] - white[1, v, u] * z0) * white[2, v, u]
+    z2 = picture[2, y, x] - background[2, v, u] - white[3, v, u] * z0 - white[4, v, u] * z1
+    return np.sqrt(z0 * z0 + z1 * z1 + (z2 * white[5, v, u]) ** 2)
+
+
+@leaf
 def _is_nearby(
     picture: np.ndarray, background: np.ndarray, white: np.ndarray, sway: float, match: float, y: int, x: int
 ) -> bool:
     """Whether the colour of a cell is usual for one of the cells around it."""
     _, height, width = picture.shape
     for k in range(len(AROUND)):
-        v = np.uint64(min(max(y + round(AROUND[k, 0] * sway), 0), height - 1))
-        u = np.uint64(min(max(x + round(AROUND[k, 1] * sway), 0), width - 1))
-        z0 = (picture[0, y, x] - background[0, v, u]) * white[0, v, u]
-        if abs(z0) < match:
-            z1 = (picture[1, y, x] - background[1, v, u] - white[1, v, u] * z0) * white[2, v, u]
-            z2 = picture[2, y, x] - background[2, v, u] - white[3, v, u] * z0 - white[4, v, u] * z1
-            if z0 * z0 + z1 * z1 + (z2 * white[5, v, u]) ** 2 < match**2:
-                return True
+        v = min(max(y + round(AROUND[k, 0] * sway), 0), height - 1)
+        u = min(max(x + round(AROUND[k, 1] * sway), 0), width - 1)
+        if _distance(picture, background, white, y, x, v, u) < match:
+            return True
     return False
 
 
@@ -222,31 +233,46 @@ def classify(
     boxes = boxes_of(runs)
     scores = measure(picture, background, labels, runs, len(boxes))
     # The middle of each run speaks for the run. An object is soon told, and then no more is asked.
-    spare = np.empty(len(boxes))
+    spare, contrast = np.empty(len(boxes)), np.zeros(len(boxes))
     for region in range(len(boxes)):
-        spare[region] = boxes[region, 4] * limits.most_unmatched if boxes[region, 4] >= limits.speck else -1
+        spare[region] = (
+            boxes[region, 4] * limits.most_unmatched if boxes[region, 4] < 4 * limits.small else -1
+        )
     for i in range(len(runs)):
-        y, start, stop, region = runs[i, 0], runs[i, 1], runs[i, 2], runs[i, 3]
-        match = limits.small_match if boxes[region, 4] < 2 * limits.small else limits.match
-        if spare[region] >= 0 and not _is_nearby(
-            picture, background, white, limits.sway, match, y, (start + stop) // 2
+        y, x, length, region = runs[i, 0], (runs[i, 1] + runs[i, 2]) // 2, runs[i, 2] - runs[i, 1], runs[i, 3]
+        if boxes[region, 4] < limits.small + limits.leap:
+            contrast[region] += length * _distance(picture, background, white, y, x, y, x)
+        if spare[region] >= 0 and not (
+            white[6, y, x] * limits.restless < 1
+            and _is_nearby(picture, background, white, limits.sway, limits.match, y, x)
         ):
-            spare[region] -= stop - start
-    n_swaying = np.sum(spare >= 0)
+            spare[region] -= length
     for i in range(len(runs)):
         region = runs[i, 3]
         area, outline, texture = boxes[region, 4], scores[region, 0], scores[region, 1]
-        if area < limits.speck:
+        is_dot = area >= limits.smallest_dot and contrast[region] >= limits.dot_contrast * area
+        if is_dot and spare[region] < 0 and outline >= limits.object_outline:
+            kind = DOT
+        elif area < limits.speck:
             kind = SPECK
         elif outline < limits.ghost_outline:
             kind = GHOST
-        elif spare[region] >= 0 or (n_swaying >= limits.gust and area < 2 * limits.small):
+        elif spare[region] >= 0:
             kind = SWAY
         elif texture > limits.same_texture and area >= limits.small:
             kind = LIGHT
         else:
             kind = DOUBTFUL if outline < limits.object_outline else OBJECT
         _paint(labels, runs[i], kind)
+
+
+@leaf
+def _has_object_near(kinds: np.ndarray, box: np.ndarray, leap: int) -> bool:
+    for y in range(max(box[0] - leap, 0), min(box[2] + leap, len(kinds))):
+        for kind in kinds[y, max(box[1] - leap, 0) : box[3] + leap]:
+            if kind >= DOT:
+                return True
+    return False
 
 
 @kernel
@@ -257,20 +283,19 @@ def keep_objects(kinds: np.ndarray, now: int, limits: Limits, mask: np.ndarray) 
         cells[j] = kind[j] >= DOUBTFUL
     runs = find_runs(mask, np.bool_(True))
     boxes = boxes_of(runs)
-    support = np.zeros((len(boxes), 3), np.bool_)
+    beside = kinds[max(now - 1, 0)], kinds[min(now + 1, len(kinds) - 1)]
+    overlaps, is_kept = np.zeros((len(boxes), 2), np.bool_), np.zeros(len(boxes), np.bool_)
     for r in range(len(runs)):
         y, start, stop, region = runs[r, 0], runs[r, 1], runs[r, 2], runs[r, 3]
-        support[region, 1] = kinds[now, y, start] == OBJECT
-        for side in (0, 2):
-            then = min(max(now + side - 1, 0), len(kinds) - 1)
+        own, box = kinds[now, y, start], boxes[region]
+        is_kept[region] |= own >= DOT and box[4] >= limits.small
+        for side in range(0 if is_kept[region] else 2):
             for x in range(start, stop):
-                if support[region, side]:
-                    break
-                support[region, side] = kinds[then, y, x] >= DOUBTFUL
+                overlaps[region, side] |= beside[side][y, x] >= DOUBTFUL
+            is_kept[region] |= own == DOT and y == box[0] and _has_object_near(beside[side], box, limits.leap)
     for r in range(len(runs)):
         region = runs[r, 3]
-        before, outlined, after = support[region, 0], support[region, 1], support[region, 2]
-        if not ((before and after) or (outlined and boxes[region, 4] >= limits.small)):
+        if not (is_kept[region] or (overlaps[region, 0] and overlaps[region, 1])):
             _paint(mask, runs[r], 0)
 
 
