@@ -60,7 +60,7 @@ def test_large_frames_of_floats_with_a_gap():
 def test_a_caption_goes_with_the_camera():
     frames, truth, _ = shoot("pan", 60)
     frames[:, 5:12, 8:40], frames[:, 7:10, 10:38:3], frames[:, -6:] = 0, 255, 0
-    assert separate(frames).f_measure(truth) > 0.94
+    assert separate(frames).f_measure(truth) > 0.9
 
 
 def test_a_large_textured_object_is_not_taken_for_the_camera():

@@ -65,9 +65,13 @@ def test_a_scene_that_is_hidden_most_of_the_time():
 def test_leaves_and_their_shadows_do_not_become_the_scene():
     rng = np.random.default_rng(0)
     leaves = ndimage.gaussian_filter(rng.normal(size=(120, HEIGHT, WIDTH)), (1.5, 9, 9))
-    leaves = leaves / leaves.std() + 0.2 - 4 * (np.arange(120) % 40 > 33)[:, None, None]
+    leaves = leaves / leaves.std() + 0.2 - 4 * np.sin(np.arange(120) * np.pi / 72)[:, None, None] ** 24
     shaded = STILL * (1 - 0.4 * np.clip(1 + leaves, 0, 1))[..., None]
-    frames, truth = film(120, shaded.__getitem__, lambda time: leaves[time] > 0, colour=(50, 70, 35))
+    veins = 1 + 0.3 * np.sin(9 * leaves)[..., None]
+    frames, _ = film(
+        120, np.where(leaves[..., None] > 0, veins * (50, 70, 35), shaded).__getitem__, lambda _: X < 0
+    )
+    truth = leaves > 0
     result = separate(frames)
     assert result.f_measure(truth) > 0.9
     assert np.abs(result.backgrounds[36] - STILL).mean() < 4

@@ -9,10 +9,9 @@ from functools import partial
 
 import numpy as np
 
-from ormf.kernels.threads import share_out
 from ormf.video.background import camera, cuts, lighting, thumbnails, views
 from ormf.video.background.model import Background
-from ormf.video.grid import Grid
+from ormf.video.grid import GAP, Grid
 
 ReadRows = Callable[[np.ndarray], np.ndarray]
 
@@ -133,11 +132,16 @@ class Footage:
                 frames[whole == place] = row
         assert frames is not None
         now, moments_later = np.split(pictures, [len(indices)])
-        overlay = views.find_overlay(now) if path else now[0, :, :0]
+        overlay = np.full(now.shape[1:] if path else 0, GAP, np.int16)
         if path:
             transforms = path.transforms[wanted - path.start]
-            share_out(lambda i, _: views.stabilise(pictures[i], transforms[i]), len(wanted), 1, pictures.size)
-        return Sample(grid, indices, stop, now, moments_later, whole, frames, overlay.copy(), path)
+            from_middle = np.linalg.inv(transforms[len(now) // 2]) @ transforms[: len(now)]
+            if (
+                np.median(camera.distance(from_middle, grid.shape)) >= camera.MOVED
+            ):  # or all would seem to stay put
+                overlay = views.find_overlay(now)
+            views.stabilise_all(pictures, transforms, overlay)
+        return Sample(grid, indices, stop, now, moments_later, whole, frames, overlay, path)
 
     def _count_still(self, sample: Sample, first: np.ndarray) -> int:
         """How many of the pictures were taken before the camera moved from where it took `first`."""

@@ -8,10 +8,11 @@ from __future__ import annotations
 import cv2
 import numpy as np
 
+from ormf.kernels.threads import share_out
 from ormf.video.grid import GAP, LARGEST, STEPS, Grid, widen
 
 _COMPARED, _STEADY = 16, 0.9  # pictures, and the share of them that must agree
-_MOST_OVERLAID = 0.5  # of the sharp edges
+_MOSTLY = 0.75
 _SAME, _SHARP = 10 * STEPS, 50 * STEPS
 
 
@@ -65,15 +66,26 @@ def find_overlay(pictures: np.ndarray) -> np.ndarray:
     is_sharp = (
         cv2.morphologyEx(usual[1].astype(np.float32), cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)) > _SHARP
     )
-    if np.count_nonzero(is_steady & is_sharp) >= _MOST_OVERLAID * np.count_nonzero(
-        is_sharp
-    ):  # it hardly moved
-        return np.full_like(usual, GAP)
     labels = cv2.connectedComponents(is_steady.view(np.uint8))[1]
-    at_border = np.isin(labels, np.concatenate([labels[0], labels[-1], labels[:, 0], labels[:, -1]]))
-    return np.where(is_steady & (is_sharp | at_border), usual, np.int16(GAP))
+    held = np.concatenate([labels[is_sharp], labels[0], labels[-1], labels[:, 0], labels[:, -1]])
+    return np.where(is_steady & np.isin(labels, held), usual, np.int16(GAP))
 
 
 def under_overlay(picture: np.ndarray, overlay: np.ndarray) -> np.ndarray:
     """The cells in which a picture shows the overlay, and those next to them."""
     return widen(_matches(picture, overlay), 1)
+
+
+def stabilise_all(pictures: np.ndarray, transforms: np.ndarray, overlay: np.ndarray) -> None:
+    """What an overlay hides becomes a gap too, unless little else is seen there: a clear sky also stays put."""
+    covered, has_overlay = np.zeros(pictures[:, 0].shape, bool), (overlay != GAP).any()
+
+    def work(i: int, _: int) -> None:
+        if has_overlay:
+            cells = under_overlay(pictures[i], overlay).view(np.uint8)
+            covered[i] = cv2.warpPerspective(cells, transforms[i], cells.shape[::-1], None, cv2.INTER_NEAREST)
+        stabilise(pictures[i], transforms[i])
+
+    share_out(work, len(pictures), 1, pictures.size)
+    covered &= covered.sum(axis=0) <= _MOSTLY * (pictures[:, 0] != GAP).sum(axis=0)
+    np.copyto(pictures, GAP, where=covered[:, None])
