@@ -26,7 +26,7 @@ from PIL import Image
 from sklearn.feature_extraction.image import extract_patches_2d
 from sklearn.metrics import roc_auc_score
 
-from ormf.learner import Learner
+from ormf.learner import start_learner
 from ormf.motifs.coding import Motifs
 from ormf.motifs.graph import Graph
 from ormf.motifs.reconstruction import LOWEST, Reconstruction
@@ -71,11 +71,10 @@ def from_image(path: Path) -> Motifs:
         np.array(Image.open(path).convert("L")), (SIZE, SIZE), max_patches=4096, random_state=0
     )
     rows = (patches.reshape(len(patches), -1) / 255).astype(np.float32)
-    learner = Learner(LearnerSettings(RANK, nonneg=True, exact=(2.0, np.inf)), SIZE * SIZE)
-    learner.start(rows[:256])
+    learner = start_learner(LearnerSettings(RANK, nonneg=True, exact=(2.0, np.inf)), rows[:256])
     for batch in np.array_split(rows, 16):
-        learner.step(batch)
-    return Motifs(learner.dictionary.reshape(RANK, SIZE, SIZE))
+        learner = learner.step(batch)
+    return Motifs(learner.encoder.dictionary.reshape(RANK, SIZE, SIZE))
 
 
 def accuracy(graph: Graph, motifs: Motifs) -> list[float]:

@@ -1,11 +1,11 @@
-"""Where a shard's arrays live, and which kernels run on them."""
+"""Where a minibatch's arrays live, and which kernels run on them."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -17,6 +17,9 @@ from ormf.kernels.reference import Array
 @dataclass(frozen=True)
 class Device:
     """The CPU with the compiled kernels."""
+
+    block_entries: ClassVar[int] = 2**18
+    """How much of a minibatch is worked on at a time."""
 
     @property
     def xp(self) -> Any:
@@ -35,10 +38,6 @@ class Device:
 
     def get(self, array: Array) -> np.ndarray:
         return np.asarray(array)
-
-    def stage(self, batch: np.ndarray) -> Array:
-        """`put`, for a reading thread that runs ahead of the computation."""
-        return self.put(batch)
 
 
 @dataclass(frozen=True)
@@ -62,16 +61,10 @@ class ArrayLibrary(Device):
 @dataclass(frozen=True)
 class Cuda(ArrayLibrary):
     module: str = "array_api_compat.cupy"
+    block_entries: ClassVar[int] = 2**26
 
     def get(self, array: Array) -> np.ndarray:
         return np.asarray(array.get())
-
-    def stage(self, batch: np.ndarray) -> Array:
-        # CuPy copies through a pinned buffer. A stream of its own lets that overlap the step before.
-        with import_module("cupy").cuda.Stream(non_blocking=True) as stream:
-            staged = self.put(batch)
-            stream.synchronize()
-        return staged
 
 
 def find_device(name: str) -> Device:

@@ -11,9 +11,9 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ormf.device import find_device
 from ormf.kernels.threads import serial_blas
-from ormf.learner import Learner
+from ormf.learner import Learner, start_learner
+from ormf.learner.sizes import minibatch_size, pilot_rows, pilot_size
 from ormf.settings import LearnerSettings
-from ormf.start import minibatch_size, pilot_rows, pilot_size
 
 
 class ORMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
@@ -67,30 +67,13 @@ class ORMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Learn a dictionary from the samples in the rows of X."""
-        X = self._validate(X, reset=True)
-        self._held: np.ndarray | None = None
-        self._learn(X, restart=True, passes=self.max_iter)
+        self._learn(self._validate(X, reset=True), None, self.max_iter)
         return self
 
     def partial_fit(self, X: Any, y: Any = None) -> Self:
-        """Go on learning with more samples.
-
-        A good start needs a few hundred samples. Until they have come, they are held, and the dictionary
-        starts again each time that their number has doubled.
-        """
-        first = not hasattr(self, "components_")
-        X = self._validate(X, reset=first)
-        if first:
-            self._held, self._restart_at = (None if self.exact else X[:0]), 0
-        restart = first
-        if self._held is not None:
-            self._held = np.concatenate([self._held, X])
-            enough = len(self._held) >= pilot_size(self._settings(0), X.shape[1])
-            if enough or len(self._held) >= self._restart_at:
-                X, restart, self._restart_at = self._held, True, 2 * len(self._held)
-            if enough:
-                self._held = None
-        self._learn(X, restart, passes=1)
+        """Go on learning with more samples. The rank grows if they bring something new."""
+        learner = getattr(self, "_learner", None)
+        self._learn(self._validate(X, reset=learner is None), learner, passes=1)
         return self
 
     def transform(self, X: Any) -> np.ndarray:
@@ -98,67 +81,64 @@ class ORMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         X = self._validate(X, reset=False)
         with serial_blas():
-            return np.vstack([self._learner.code(X[rows]).codes for rows in self._batches(X)]).astype(
-                np.float32
-            )
+            return self._learner.encoder.codes(X)
 
     def decompose(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
         """The codes and the outliers of X. An outlier is the whole residual; other entries are zero."""
         check_is_fitted(self)
         X = self._validate(X, reset=False)
-        codes, outliers = np.empty((len(X), self.n_components_), np.float32), np.empty(X.shape, np.float32)
         with serial_blas():
-            for rows in self._batches(X):
-                codes[rows] = self._learner.encode(X[rows]).codes
-                outliers[rows] = self._learner.outliers
-        return codes, outliers
+            encoding = self._learner.encoder(X)
+        return encoding.codes, encoding.outliers
 
     def inverse_transform(self, X: Any) -> np.ndarray:
         """The low-rank part that these codes stand for."""
         check_is_fitted(self)
-        return np.asarray(check_array(X) @ self.components_)
-
-    def _settings(self, seed: int) -> LearnerSettings:
-        return LearnerSettings(
-            self.n_components, self.nonneg, self.sparsity, self.exact, self.half_life, seed
-        )
+        return np.where(np.isnan(self.noise_), np.nan, check_array(X) @ self.components_)
 
     def _validate(self, X: Any, reset: bool) -> np.ndarray:
         if np.ma.isMaskedArray(X):
-            X = np.ma.filled(X.astype(np.float32), np.nan)
-        dtypes = [np.float32, np.uint8, np.uint16]
+            X = np.ma.filled(X.astype(np.result_type(X, np.float32)), np.nan)
+        dtypes = [np.float64, np.float32, np.uint8, np.uint16]
         return np.asarray(
             validate_data(self, X, reset=reset, dtype=dtypes, order="C", ensure_all_finite=False)
         )
 
-    def _batches(self, X: np.ndarray) -> list[slice]:
-        size = self.batch_size or minibatch_size(self._learner.settings, X.shape[1])
-        return list(gen_batches(len(X), size))
+    def _settings(self) -> LearnerSettings:
+        seed = self.random_state
+        if not isinstance(seed, int):
+            seed = int(check_random_state(seed).randint(2**31))
+        return LearnerSettings(
+            self.n_components, self.nonneg, self.sparsity, self.exact, self.half_life, seed
+        )
 
-    def _learn(self, X: np.ndarray, restart: bool, passes: int) -> None:
+    def _learn(self, X: np.ndarray, learner: Learner | None, passes: int) -> None:
+        settings = learner.settings if learner else self._settings()
+        if learner is None:
+            settings.check_size(*X.shape)
+        batches = list(gen_batches(len(X), self.batch_size or minibatch_size(settings, X.shape[1])))
+        is_new, curves = np.ones(len(X), bool), []
         with serial_blas():
-            if restart:
-                seed = self.random_state
-                if not isinstance(seed, int):
-                    seed = int(check_random_state(seed).randint(2**31))
-                settings = self._settings(seed)
-                self._learner = Learner(settings, X.shape[1], device=find_device(self.device))
-                self._learner.start(X[pilot_rows(len(X), pilot_size(settings, X.shape[1]), seed)])
-            learner, curves = self._learner, []
-            for rows in self._batches(X) * passes:
-                step = learner.step(X[rows])
-                curves.append((step.loss, step.outlier_share, step.change))
-            learner.freeze()
-        learner.unload()
+            if learner is None or learner.wants_restart(len(X)):
+                rows = pilot_rows(len(X), pilot_size(settings, X.shape[1]), settings.seed)
+                learner = (
+                    learner.restarted(X[rows])
+                    if learner
+                    else start_learner(settings, X[rows], find_device(self.device))
+                )
+                is_new[rows] = not learner.counts_pilot
+            for number, batch in enumerate(batches * passes):
+                learner = learner.step(X[batch], is_new[batch] | (number >= len(batches)))
+                curves.append(learner.curves)
+        self._learner = learner.padded()
+        encoder = self._learner.encoder
         self.components_, self.noise_, self.rank_evidence_ = (
-            learner.dictionary,
-            learner.noise,
-            learner.strengths,
+            encoder.dictionary,
+            encoder.noise,
+            learner.evidence,
         )
-        self.n_components_ = self._n_features_out = learner.rank
-        self.history_ = dict(
-            zip(("loss", "outlier_share", "change"), np.reshape(curves, (-1, 3)).T, strict=True)
-        )
+        self.n_components_ = self._n_features_out = encoder.rank
+        self.history_ = dict(zip(("loss", "outlier_share", "change"), np.transpose(curves), strict=True))
         self.n_iter_ = passes
 
     def __sklearn_tags__(self) -> Tags:

@@ -9,6 +9,7 @@ from numbers import Integral
 from ormf.errors import OrmfError
 
 _OVERCOMPLETE_SPARSITY = 1.5
+_FEW_ATOMS = 128  # so few are quick to learn, however small a first run is
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,14 @@ class LearnerSettings:
         if self.sparsity is not None or self.half_life is not None:
             raise OrmfError(
                 "The exact algorithm has no sparsity or half-life setting; give one or the other."
+            )
+
+    def check_size(self, n_samples: int, n_features: int) -> None:
+        """Atoms may outnumber the features, but each then needs samples of its own."""
+        if self.rank and self.rank > max(n_features, n_samples, _FEW_ATOMS):
+            raise OrmfError(
+                f"A rank of {self.rank:,} is more than the {n_samples:,} samples and {n_features:,} features "
+                "can support; give a lower one, or leave it out."
             )
 
     def sparsity_for(self, n_features: int) -> float:

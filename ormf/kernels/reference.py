@@ -1,137 +1,140 @@
 """The kernels in plain array code: the definition that `fused` is held to, and what a GPU runs.
 
-All of them take a minibatch (samples × features, where a non-finite entry is a gap), its codes, the atoms
-(rank × features) and each feature's noise level. A residual z, in noise levels, pulls on the fit with
-
-    ψ(z) = sign(z) · min(|z|, clip, max(0, reject − |z|))
-
-where `clip` and `reject` are given for each sample. With `reject` infinite this is the Huber function,
-z − soft(z, clip), which is what is left of the loss once S has been solved for.
+A symmetric matrix is *packed*: a row that holds its upper triangle, in the order of `numpy.triu_indices`.
 """
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
+import numpy as np
 from array_api_compat import array_namespace
 
 Array = Any  # of any library that follows the array API
 
-# One wild entry counts as this many noise levels at most, which keeps a sum of squares finite.
-LARGEST_SCORE = 1e12
-_TINY = 1e-30
+LARGEST = 1e15
+"""No entry counts as more noise levels than this, so that a sum of their squares fits float32."""
+LEAST_FREEDOM = 1e-3
+"""1 − leverage, below which float32 no longer tells it from 0."""
+HIGH_LEVERAGE = 0.4
 
 
-def _standardise(batch: Array, codes: Array, atoms: Array, noise: Array) -> tuple[Array, Array]:
-    """Residuals in noise levels, zero at the gaps, and where the batch is observed."""
+def standardise(batch: Array, centre: Array, noise: Array) -> Array:
+    """float32 distances from the centre in noise levels, and NaN for gaps. It subtracts in float64."""
     xp = array_namespace(batch)
-    values = xp.astype(batch, xp.float32, copy=False)
-    observed = xp.isfinite(values)
-    residual = xp.where(observed, values - codes @ atoms, 0.0)
-    return residual / noise, xp.astype(observed, xp.float32)
+    values = xp.astype(batch, xp.float64)
+    z = xp.clip((values - centre) / noise, -LARGEST, LARGEST)
+    return xp.astype(xp.where(xp.isfinite(values), z, xp.nan), xp.float32)
 
 
-def _pull_size(size: Array, clip: Array, reject: Array) -> Array:
-    xp = array_namespace(size)
-    return xp.minimum(xp.minimum(size, clip[:, None]), xp.clip(reject[:, None] - size, 0.0, None))
-
-
-def _weights(size: Array, observed: Array, clip: Array, reject: Array) -> Array:
-    """ψ(z) / z, the weight of each entry in the least squares problem that has the same gradient."""
-    xp = array_namespace(size)
-    size = xp.clip(size, _TINY, None)
-    return observed * _pull_size(size, clip, reject) / size
-
-
-def sweep(
-    batch: Array,
-    rows: Array,
-    codes: Array,
-    atoms: Array,
-    noise: Array,
-    metric: Array,
-    clip: Array,
-    reject: Array,
+def weigh(
+    z: Array, fit: Array, weights: Array, variance: Array, clip: Array, tail: float
 ) -> tuple[Array, Array, Array]:
-    """For each of `rows`: the pull on its codes, Σ min(z², clip²), and how many entries took part.
+    """The influence and the weight of each entry, and five sums for each sample. It may write over `fit` and
+    `weights`.
 
-    `metric` is each feature's weight in the fit; a feature of weight zero takes no part.
+    An entry is judged by the residual that it would have if it were left out of `fit`, in which it had
+    `weights`, and which has `variance`. Its weight is 1 up to its sample's `clip`; from there
+    its influence is constant, and then falls to 0 at `tail` clips.
+
+    The sums are: observed entries; weights; min(residual / clip, 1)²; the largest influence, in
+    clips; and entries of high leverage that have lost weight.
     """
-    xp = array_namespace(batch)
-    z, observed = _standardise(xp.take(batch, rows, axis=0), codes, atoms, noise)
-    size, live = xp.abs(z), xp.astype(metric > 0, xp.float32)
-    pull = xp.copysign(_pull_size(size, clip, reject), z) * (noise * metric)
-    return pull @ atoms.T, xp.minimum(size, clip[:, None]) ** 2 @ live, observed @ live
-
-
-def curvature(
-    batch: Array,
-    rows: Array,
-    codes: Array,
-    atoms: Array,
-    noise: Array,
-    metric: Array,
-    clip: Array,
-    reject: Array,
-) -> Array:
-    """For each of `rows`: the Gram matrix of the atoms, with each entry weighted as that sample weighs it."""
-    xp = array_namespace(batch)
-    z, observed = _standardise(xp.take(batch, rows, axis=0), codes, atoms, noise)
-    weights = _weights(xp.abs(z), observed, clip, reject) * metric
-    return xp.stack([weights @ (atoms * atoms[k, :]).T for k in range(atoms.shape[0])], axis=1)
-
-
-def summarise(
-    batch: Array,
-    codes: Array,
-    atoms: Array,
-    noise: Array,
-    clip: Array,
-    reject: Array,
-    gains: Array,
-    trust: Array,
-) -> tuple[Array, Array]:
-    """For each feature: `gains`ᵀ times the pull of its residuals, and five sums over the samples.
-
-    The sums are: observed entries; entries past twice the sample's `clip`; the loss; and, with each sample
-    counted by its `trust`, the weights and the weighted z².
-    """
-    xp = array_namespace(batch)
-    z, observed = _standardise(batch, codes, atoms, noise)
-    size = xp.abs(z)
-    pull = _pull_size(size, clip, reject)
-    capped = xp.minimum(size, reject[:, None])
-    inner = xp.minimum(size, clip[:, None])
+    xp = array_namespace(z)
+    observed = ~xp.isnan(z)
+    residual = xp.where(observed, z - fit, 0.0)
+    freedom = xp.clip(1 - weights * variance, LEAST_FREEDOM, None)
+    size = xp.clip(xp.abs(residual) / xp.sqrt(freedom * (freedom + variance)) / clip[:, None], 1e-30, None)
+    inner = xp.clip(size, None, 1.0)
+    bounded = xp.minimum(inner, xp.clip(tail - size, 0.0, None))
+    weights = xp.where(observed, bounded / size, 0.0)
     sums = [
-        xp.sum(observed, axis=0),
-        xp.sum(xp.astype(size > 2 * clip[:, None], xp.float32), axis=0),
-        xp.sum(inner * (2 * capped - inner), axis=0),
-        trust @ _weights(size, observed, clip, reject),
-        trust @ (pull * capped),
+        xp.sum(xp.astype(observed, xp.float32), axis=1),
+        xp.sum(weights, axis=1),
+        xp.sum(inner * inner, axis=1),
+        xp.max(bounded, axis=1),
+        xp.sum(xp.astype((1 - weights) * variance > HIGH_LEVERAGE, xp.float32), axis=1),
     ]
-    return (gains.T @ xp.copysign(pull, z)) * noise, xp.stack(sums)
+    return weights * residual, weights, xp.stack(sums, axis=1)
 
 
-def split(
-    batch: Array, codes: Array, atoms: Array, noise: Array, cutoff: float, unit: float
+def column_sums(z: Array, influence: Array, weights: Array, variance: Array, trust: Array) -> Array:
+    """For each feature, with each sample counted by its `trust`: observed entries, weights, squared
+    influences, and the degrees of freedom that the codes leave to those."""
+    xp = array_namespace(z)
+    freedom = weights * weights * xp.clip(1 - weights * variance, LEAST_FREEDOM, None)
+    terms = (xp.astype(~xp.isnan(z), xp.float32), weights, influence * influence, freedom)
+    return xp.stack([trust @ term for term in terms])
+
+
+@cache
+def _places(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Where each entry of a matrix is in its packed row, and the other way round."""
+    upper, places = np.triu_indices(size), np.zeros((size, size), int)
+    places[upper] = np.arange(len(upper[0]))
+    return np.maximum(places, places.T).ravel(), np.ravel_multi_index(upper, (size, size))
+
+
+def unpack(packed: Array) -> Array:
+    xp, size = array_namespace(packed), int(np.sqrt(2 * packed.shape[1]))
+    return xp.reshape(xp.take(packed, xp.asarray(_places(size)[0]), axis=1), (packed.shape[0], size, size))
+
+
+def pack(matrices: Array) -> Array:
+    xp, (count, size, _) = array_namespace(matrices), matrices.shape
+    return xp.take(xp.reshape(matrices, (count, size * size)), xp.asarray(_places(size)[1]), axis=1)
+
+
+def narrow(
+    clip: Array, sums: Array, energy: Array, is_small: Array, limits: tuple[float, float, float, float]
 ) -> tuple[Array, Array]:
-    """The outliers (residuals past `cutoff` noise levels), and six sums for each sample.
+    """Each sample's next clip, and whether it has settled, from the sums of `weigh` and the energy of its step.
 
-    The sums are: observed entries; outliers; infinite entries; z²; and over the entries that are not
-    outliers, the squared residual and the squared value, both in `unit`s.
+    `limits` are the least and the largest clip, the breakdown share, and how many features a step moves.
     """
-    xp = array_namespace(batch)
-    z, observed = _standardise(batch, codes, atoms, noise)
-    values = xp.astype(batch, xp.float32, copy=False)
-    residual = xp.where(observed > 0, values - codes @ atoms, 0.0)
-    is_outlier = xp.abs(z) > cutoff
-    regular = (observed > 0) & ~is_outlier
+    xp, (core, widest, breakdown, support) = array_namespace(clip), limits
+    observed, saturated, largest = sums[:, 0], sums[:, 2], sums[:, 3]
+    # A fixed-point step towards the M-estimate of the row scale, which holds a wild sample's clip up.
+    crowding = (saturated / (xp.clip(observed, 1.0, None) * breakdown)) ** 1.5
+    # While residuals are being clipped, the clip narrows little faster than the codes settle.
+    moving = xp.where(largest > 0.99, xp.minimum(0.8 * clip, 2 * xp.sqrt(energy / support)), 0.0)
+    wanted = xp.clip(xp.maximum(clip * xp.maximum(largest / 2, crowding), moving), core, widest)
+    return wanted, is_small & ((wanted == clip) | (xp.abs(crowding - 1) < 0.15))
+
+
+def solve(packed: Array, vectors: Array) -> tuple[Array, Array]:
+    """For each positive definite matrix: its solution for a vector, and its inverse, packed."""
+    xp = array_namespace(packed)
+    inverse = xp.linalg.inv(unpack(packed))
+    return (inverse @ vectors[:, :, None])[:, :, 0], pack(inverse)
+
+
+def split(batch: Array, z: Array, fit: Array, noise: Array, cutoff: float) -> tuple[Array, Array]:
+    """The outliers (residuals past `cutoff` noise levels) in the input's units, and eight sums for each sample.
+
+    The sums are: observed entries; outliers; infinite entries; z²; over the entries that are not outliers, the
+    squared residual and the squared distance from the centre; and the absolute outliers and values. The last
+    four are in units of the largest noise level.
+    """
+    xp = array_namespace(z)
+    observed, scale = ~xp.isnan(z), xp.astype(noise / xp.max(noise), xp.float32)
+    values = xp.astype(batch, xp.float64)
+    residual = xp.where(observed, z - fit, 0.0)
+    is_outlier = xp.abs(residual) > cutoff
+    regular = observed & ~is_outlier
+    # An entry that `standardise` cut short is all outlier.
+    whole = xp.where(xp.abs(z) >= LARGEST, values, xp.astype(residual, xp.float64) * noise)
+    outliers = xp.where(is_outlier, whole, 0.0)
     terms = [
         observed,
-        xp.astype(is_outlier, xp.float32),
-        xp.astype(xp.isinf(values), xp.float32),
-        xp.clip(xp.abs(z), None, LARGEST_SCORE) ** 2,
-        (xp.where(regular, residual, 0.0) / unit) ** 2,
-        (xp.where(regular, values, 0.0) / unit) ** 2,
+        is_outlier,
+        xp.isinf(values),
+        residual**2,
+        xp.where(regular, residual * scale, 0.0) ** 2,
+        xp.where(regular, z * scale, 0.0) ** 2,
+        xp.abs(outliers) / xp.max(noise),
+        xp.where(observed, xp.abs(values), 0.0) / xp.max(noise),
     ]
-    return xp.where(is_outlier, residual, 0.0), xp.stack([xp.sum(term, axis=1) for term in terms], axis=1)
+    sums = xp.stack([xp.sum(xp.astype(term, xp.float64), axis=1) for term in terms], axis=1)
+    return xp.astype(outliers, xp.float32), sums

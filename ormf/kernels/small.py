@@ -61,12 +61,12 @@ def _eliminate_each(grams: np.ndarray, vectors: np.ndarray, first: int, last: in
         eliminate(grams[i].copy(), vectors[i])
 
 
-def damped(gram: np.ndarray, scale: np.ndarray | None = None) -> np.ndarray:
-    """Make Gram matrices invertible by a small share of `scale`, which is their own diagonal by default."""
-    diagonal = np.diagonal(gram, axis1=-2, axis2=-1) if scale is None else scale
+def damped(gram: np.ndarray, share: float = _DAMPING) -> np.ndarray:
+    """Make Gram matrices invertible by a small share of their diagonal."""
+    diagonal = np.diagonal(gram, axis1=-2, axis2=-1)
     diagonal = diagonal + _NEGLIGIBLE * diagonal.max(axis=-1, keepdims=True)
     out = gram.astype(np.float64)
-    np.einsum("...kk->...k", out)[...] += np.where(diagonal > 0, _DAMPING * diagonal, 1.0)
+    np.einsum("...kk->...k", out)[...] += np.where(diagonal > 0, share * diagonal, 1.0)
     return out
 
 
@@ -90,3 +90,9 @@ def solve_codes(
         solved.size * gram.shape[-1] * 4,
     )
     return solved
+
+
+def nearest_nonneg(gram: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """For each row, the nearest point with no negative entry, in the metric of `gram` or of its own one."""
+    gram, start = damped(gram, share=1e-12), np.maximum(points, 0)
+    return solve_codes(gram, (gram @ (points - start)[:, :, None])[:, :, 0], start, nonneg=True)

@@ -7,14 +7,18 @@ enter it, which a Prefect or dask worker will do.
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache
+from typing import TypeVar
 
 from joblib import cpu_count
 from threadpoolctl import ThreadpoolController
+
+Piece = TypeVar("Piece")
+Result = TypeVar("Result")
 
 # Below this many array entries, waking a thread costs more than it saves.
 _WORTH_A_THREAD = 400_000
@@ -84,3 +88,15 @@ def share_out(work: Callable[[int, int], object], n_items: int, piece: int, n_en
             work(start, min(start + piece, n_items))
 
     run_ranges(take, -(-n_items // piece), n_entries)
+
+
+def map_pieces(work: Callable[[Piece], Result], pieces: Sequence[Piece]) -> list[Result]:
+    """The result of each piece, in order."""
+    results: dict[int, Result] = {}
+
+    def run(number: int, _: int) -> None:
+        with limit_threads(1):  # a piece that waited for the pool from inside it could wait for ever
+            results[number] = work(pieces[number])
+
+    share_out(run, len(pieces), 1, len(pieces) * _WORTH_A_THREAD)
+    return [results[number] for number in range(len(pieces))]

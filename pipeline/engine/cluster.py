@@ -17,11 +17,8 @@ from ormf.errors import OrmfError
 from ormf.pipeline.engine import workers
 from ormf.pipeline.engine.arranged import Arrangement
 from ormf.pipeline.engine.job import Encoded, Job
-from ormf.pipeline.engine.loop import Encoder, Loop, encode_here
+from ormf.pipeline.engine.loop import Encoder, Loop
 from ormf.pipeline.engine.overlap import Range
-from ormf.pipeline.engine.restaging import Restaged
-from ormf.pipeline.jobs.matrix import MatrixJob
-from ormf.pipeline.jobs.sharded import ShardedJob, WorkerLost
 from ormf.pipeline.options import StoreOptions
 from ormf.pipeline.sources import Source, require
 from ormf.pipeline.sources.files import redact
@@ -29,9 +26,6 @@ from ormf.pipeline.store.places import Folder, Place
 from ormf.pipeline.store.schema import Schema
 
 T = TypeVar("T")
-
-WIDE_FEATURES = 100_000
-"""From here on, a sweep takes longer than the round trip that shares it out."""
 
 _CONNECT_SECONDS = 10
 _WAIT_FOR_WORKERS_SECONDS = 60
@@ -109,23 +103,10 @@ class Cluster:
                 )
 
     def adapt(self, job: Job[Any]) -> Job[Any]:
-        """Split a wide matrix over the workers by features. Anything else is learned in this process."""
-        source = job.source
-        is_wide = source.layout.n_features >= WIDE_FEATURES or isinstance(source, Restaged)
-        if type(job) is not MatrixJob or not is_wide:
-            return job
-        sharded = ShardedJob(source, job.options, self.client, self.spec, list(self.workers()))
-        sharded.known_rank = job.known_rank
-        return sharded
+        return job
 
     def share_out(self, job: Job[Any], schema: Schema, fits_a_worker: bool) -> Encoder:
-        """Workers encode whole samples where they can, since that takes no round trips."""
-        if not isinstance(job, ShardedJob):
-            return self._encode_on_workers
-        job.spread(schema.chunk_features)
-        return (
-            self._encode_on_workers if fits_a_worker and not isinstance(job.source, Restaged) else encode_here
-        )
+        return self._encode_on_workers
 
     def _encode_on_workers(self, loop: Loop, ranges: Iterable[Range]) -> Iterator[Encoded]:
         """Workers write the wide variables, and send back the few values a sample that the others have."""
@@ -137,7 +118,7 @@ class Cluster:
             if each.along == "sample" and writer.schema.is_wide(name)
         ]
         slots = {name: writer.slot(name, 0) for name in wide}
-        job_type = MatrixJob if isinstance(job, ShardedJob) else type(job)
+        job_type = type(job)
         order = workers.Order(self.spec, job_type, job.plan, state, slots, loop.position.target)
         window = 2 * sum(self.workers().values())
         waiting: deque[Any] = deque()
@@ -155,7 +136,7 @@ class Cluster:
 
     def persistently(self, work: Callable[[], T]) -> Callable[[], T]:
         """`work`, begun again from the last commit when a worker is lost."""
-        lost = (WorkerLost, CancelledError, require("distributed", "cluster").KilledWorker)
+        lost = (CancelledError, require("distributed", "cluster").KilledWorker)
 
         def attempts() -> T:
             for _ in range(_ATTEMPTS):

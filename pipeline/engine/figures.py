@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _UNUSUAL_SAMPLES = 5
 _RUNS_KEPT = 30
+_NO_BETTER = 0.97  # of the mean's error, which is about as closely as the entries set aside measure it
 _DRIFT_SAMPLES = 1024
 # A figure is out of the ordinary when it is past both its floor and this multiple of earlier runs' median.
 _ALERT_FACTOR = 3.0
@@ -47,8 +48,8 @@ def outlier_share(totals: dict[str, float]) -> float:
 
 
 def explained(totals: dict[str, float]) -> float | None:
-    """The share of the sum of squares that the low-rank part accounts for, leaving the outliers out."""
-    return 1 - totals["unexplained"] / totals["energy"] if totals.get("energy") else None
+    """The share of the variance about the mean that the low-rank part accounts for, leaving the outliers out."""
+    return max(1 - totals["residual"] / totals["variation"], 0.0) if totals.get("variation") else None
 
 
 def drift(place: Place, record: Record, old: int, new: int, codes: np.ndarray) -> float:
@@ -63,6 +64,7 @@ def drift(place: Place, record: Record, old: int, new: int, codes: np.ndarray) -
         both = np.vstack(
             [values[(version, *where)].reshape(rank, -1) for version in (old, new)], dtype=np.float64
         )
+        both[:, np.isnan(both).any(axis=0)] = 0  # features that came later
         gram += both @ both.T
     own, cross = gram[:rank, :rank], gram[:rank, rank:]
     lost = own - cross @ np.linalg.pinv(gram[rank:, rank:], rcond=1e-10, hermitian=True) @ cross.T
@@ -116,11 +118,26 @@ def describe_store(record: Record) -> dict[str, str]:
         facts["Unfinished"] = (
             f"{position.learned:,} of {position.target:,} learned; run the job again to go on"
         )
+    details, totals = record.details, record.totals
     if record.arrays:
         facts["Dictionary"] = f"{record.rank} atoms, in {position.versions:,} version(s)"
+        if details.get("supported_rank", record.rank) < record.rank:
+            facts["Dictionary"] += f"; the data supports {details['supported_rank']}, and the others are zero"
+        if details.get("is_short_of_memory"):
+            facts["Dictionary"] += "; more --memory would allow more atoms"
     if share is not None:
-        facts["Explained"] = f"{share:.2%} of the sum of squares, outliers aside"
-    return facts | {"Outliers": f"{outlier_share(record.totals):.2%} of entries"}
+        facts["Explained"] = f"{share:.2%} of the variance about the mean, outliers aside"
+    if details.get("held_out"):
+        error, of_mean, ratio = details["held_out"]
+        facts["Set aside"] = (
+            f"entries that it had not seen are off by {error:.3g}; by their means, {of_mean:.3g}"
+        )
+        if ratio > _NO_BETTER:
+            facts["Warning"] = "the model predicts no better than each feature's mean"
+    facts["Outliers"] = f"{outlier_share(totals):.2%} of entries"
+    if totals.get("mass"):
+        facts["Outliers"] += f", holding {totals['outlier_mass'] / totals['mass']:.2%} of the absolute values"
+    return facts
 
 
 def describe_run(record: Record, found: dict[str, Any], labels: list[str]) -> dict[str, str]:

@@ -2,46 +2,33 @@
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from dataclasses import asdict
-from functools import partial
+from dataclasses import asdict, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ormf.device import find_device
-from ormf.learner import Learner
-from ormf.pilot import MAX_RANK
+from ormf.errors import OrmfError
+from ormf.learner import Learner, start_learner, state
+from ormf.learner.encoding import Encoder
+from ormf.learner.model import Model
+from ormf.learner.sizes import learner_bytes, minibatch_size, pilot_rows, pilot_size
 from ormf.pipeline.engine.job import Encoded, Job, Learned
-from ormf.pipeline.engine.overlap import Range, WriteBehind, batches, read_ahead
-from ormf.pipeline.engine.plan import Cost, Plan
+from ormf.pipeline.engine.overlap import WriteBehind, batches, read_ahead
+from ormf.pipeline.engine.plan import Cost, Plan, library_bytes, memory_budget
 from ormf.pipeline.options import FactorizeOptions
 from ormf.pipeline.sources import Source
 from ormf.pipeline.store.arrays import Slot
-from ormf.pipeline.store.schema import FEATURES, Variable
+from ormf.pipeline.store.schema import FEATURES, USUAL_VARIABLES, Variable
 from ormf.pipeline.store.states import StateFolder
-from ormf.regression import GRAM_ENTRIES
 from ormf.settings import LearnerSettings
-from ormf.shard import Shard
-from ormf.start import PILOT_FEATURES, minibatch_size, pilot_rows, pilot_size
 
 _CHUNK_ENTRIES = 2**20
-_LEAST_AUTOMATIC_RANK = 16
-
-
-def _save_shard(shard: Shard, folder: StateFolder) -> None:
-    folder.write_features(shard.features, shard.state())
-
-
-def _load_shard(shard: Shard, folder: StateFolder) -> None:
-    shard.restore(folder.read_features(shard.features))
-
-
-def _write_shard(shard: Shard, slots: dict[str, Slot]) -> None:
-    slots["dictionary_history"].write(shard.fetch("atoms")[None], shard.features)
-    noise = np.where(shard.fetch("count") > 0, shard.fetch("noise"), np.nan)
-    slots["noise_history"].write(noise[None], shard.features)
+_PLANNED_RANK = 32  # a higher one takes the memory that the plan leaves
 
 
 class MatrixJob(Job[FactorizeOptions]):
@@ -51,103 +38,164 @@ class MatrixJob(Job[FactorizeOptions]):
     def __init__(self, source: Source, options: FactorizeOptions) -> None:
         super().__init__(source, options)
         exact: Any = options.exact and tuple(map(float, options.exact))  # a store keeps them as text
-        settings = LearnerSettings(
+        self.chosen = LearnerSettings(
             options.rank, options.nonneg, options.sparsity, exact, options.half_life, options.seed
         )
+        self.chosen.check_size(source.layout.n_samples, source.layout.n_features)
         self.device = find_device(options.device)
-        self.learner = Learner(settings, source.layout.n_features, device=self.device)
+        self.learner: Learner | None = None
+        self.encoder: Encoder | None = None
+        """Of the last stored version."""
+        self.pilot = np.zeros(0, int)
+        """The samples of this segment that the start has learned."""
 
     def settings(self) -> dict[str, Any]:
         """As text for the penalties, since JSON has no infinity."""
-        settings = asdict(self.learner.settings)
+        settings = asdict(self.chosen)
         return settings | {"exact": settings["exact"] and [repr(penalty) for penalty in settings["exact"]]}
 
     def plans(self) -> Iterator[Plan]:
-        settings, layout = self.learner.settings, self.source.layout
+        layout, given = self.source.layout, self.chosen.rank
         batch, pilot = (
-            minibatch_size(settings, layout.n_features),
-            pilot_size(settings, layout.n_features),
+            minibatch_size(self.chosen, layout.n_features),
+            pilot_size(self.chosen, layout.n_features),
         )
         chunk_features = max(_CHUNK_ENTRIES // batch, 1024)
-        rank = settings.rank or min(MAX_RANK, max(layout.n_features // 2, 1))
         for shrink in (1, 2, 4, 8, 16):
             samples = max(batch // shrink // layout.line, 1) * layout.line
-            most = settings.rank or max(rank // shrink, min(rank, _LEAST_AUTOMATIC_RANK))
+            rank = given or min(layout.n_features, max(_PLANNED_RANK // shrink, _PLANNED_RANK // 4))
             for prefetch in (2, 1):
-                yield Plan(samples, samples, chunk_features, prefetch, max(pilot // shrink, 3 * most), most)
+                yield Plan(samples, samples, chunk_features, prefetch, max(pilot // shrink, 3 * rank), rank)
 
-    @property
-    def features_held(self) -> int:
-        """The most features that one process works on."""
-        return self.source.layout.n_features
+    @cached_property
+    def most(self) -> int:
+        """The highest rank that the memory budget has room for."""
+        room = memory_budget(self.options.memory) - library_bytes() - self.source.overhead_bytes
+        ranks = range(self.plan.max_rank, self.source.layout.n_features + 1)
+        fitting = bisect(ranks, room, key=lambda rank: self.cost(replace(self.plan, max_rank=rank)).memory)
+        return self.chosen.rank or self.plan.max_rank + max(fitting - 1, 0)
 
     def cost(self, plan: Plan) -> Cost:
-        layout, rank, n_features = self.source.layout, self.known_rank or plan.max_rank, self.features_held
-        sample = n_features * layout.dtype.itemsize
-        # The atoms, their slope, their change and their next value; and a score of vectors over the features.
-        dictionary = 4 * n_features * (4 * rank + 20)
-        pilot = min(plan.batch if self.known_rank else plan.pilot, layout.n_samples)
-        # The pilot fit copies its own features about twenty times, and solves for many rows at once.
-        fitted = min(n_features, PILOT_FEATURES)
-        starting = pilot * (sample + 80 * fitted) + 32 * GRAM_ENTRIES + 40_000_000
-        batch = min(plan.batch, layout.n_samples)
+        layout, rank = self.source.layout, max(self.known_rank or 0, plan.max_rank)
+        batch, n_features = min(plan.batch, layout.n_samples), layout.n_features
+        sample, pilot = n_features * layout.dtype.itemsize, min(plan.pilot, layout.n_samples)
         chunks = 4 * 4 * min(batch * n_features, 4 * _CHUNK_ENTRIES)
-        streaming = batch * (sample * (plan.prefetch + 3) + 2 * 4 * n_features + 32 * rank**2) + chunks
+        streaming = batch * (sample * (plan.prefetch + 3) + 2 * 4 * n_features + 32 * rank) + chunks
         return Cost(
-            memory=dictionary + max(starting, streaming) + 20_000_000,
-            disk_per_sample=0.25 * layout.n_features + 4 * min(rank, 10),  # at 5% outliers
-            seconds_per_sample=layout.n_features * 40e-9 + 20e-6,
+            memory=learner_bytes(max(pilot, batch), n_features, rank) + max(3 * pilot * sample, streaming),
+            disk_per_sample=0.05 * n_features + 4 * min(rank, 10),  # at 1% outliers
+            seconds_per_sample=n_features * 25e-9 + 5e-6,
         )
+
+    @property
+    def _frozen(self) -> Encoder:
+        assert self.encoder is not None
+        return self.encoder
 
     @property
     def rank(self) -> int:
-        return self.learner.rank
+        assert self.learner is not None
+        return self.learner.encoder.rank
 
     def variables(self) -> dict[str, Variable]:
         description = "noise level of each feature; NaN where it was never observed"
-        return {"noise_history": Variable("version", (FEATURES,), "float32", description, in_units=True)}
+        found = {"noise_history": Variable("version", (FEATURES,), "float32", description, in_units=True)}
+        if self.encoder and self.encoder.dtype == np.float64:
+            found |= {
+                name: replace(USUAL_VARIABLES[name], dtype="float64")
+                for name in ("codes", "dictionary_history")
+            }
+        return found
 
     def details(self) -> dict[str, Any]:
-        evidence = [float(f"{strength:.4g}") for strength in self.learner.strengths]
-        return {"rank_evidence": evidence, "outlier_cutoff": self.learner.cutoff}
+        assert self.learner is not None
+        return {
+            "rank_evidence": [float(f"{strength:.4g}") for strength in self.learner.evidence],
+            "outlier_cutoff": self._frozen.model.method.noise_model.cutoff,
+            "held_out": None if np.isnan(self.learner.held_out).any() else self.learner.held_out.tolist(),
+            "supported_rank": self._frozen.model.rank,
+            "is_short_of_memory": not self.chosen.rank
+            and self.most <= self.rank < self.source.layout.n_features,
+        }
 
-    def read(self, start: int, stop: int, limit: int) -> Any:
-        return self.device.stage(self.source.read(start, stop))
-
-    def read_pilot(self, rows: np.ndarray) -> Any:
-        return self.source.read_rows(rows)
-
-    def minibatches(self, ranges: Iterator[Range]) -> Generator[tuple[Range, Any]]:
-        return read_ahead(partial(self.read, limit=self.source.layout.n_samples), ranges, self.plan.prefetch)
+    def _begin(self, start: int, stop: int) -> Learner:
+        learner = self.learner and replace(self.learner, most=self.most)
+        if learner and (len(self.pilot) or not learner.wants_restart(stop - start)):
+            return learner
+        rows = start + pilot_rows(stop - start, self.plan.pilot, self.options.seed)
+        pilot = self.source.read_rows(rows)
+        learner = (
+            learner.restarted(pilot) if learner else start_learner(self.chosen, pilot, self.device, self.most)
+        )
+        self.pilot = rows if learner.counts_pilot else rows[:0]
+        return learner
 
     def learn(self, start: int, stop: int) -> Generator[Learned]:
-        learner = self.learner
-        if not learner.rank:
-            learner.start(
-                self.read_pilot(pilot_rows(stop, self.plan.pilot, self.options.seed)), self.plan.max_rank
-            )
-            learner.unload()
-        with closing(self.minibatches(batches(start, stop, self.plan.batch))) as reads:
-            for (_, end), batch in reads:
-                step = learner.step(batch)
-                if end == stop:
-                    learner.freeze()
-                yield Learned(end, end == stop, step.loss, step.outlier_share, step.change)
+        learner = self._begin(start, stop)
+
+        def read(first: int, last: int) -> tuple[Any, np.ndarray]:
+            is_new = ~np.isin(np.arange(first, last), self.pilot)
+            return self.source.read(first, last) if is_new.any() else None, is_new
+
+        with closing(read_ahead(read, batches(start, stop, self.plan.batch), self.plan.prefetch)) as reads:
+            for (_, end), (batch, is_new) in reads:
+                if end == stop and is_new.any():
+                    learner = learner.tested(batch[is_new])
+                self.learner = learner = learner.step(batch, is_new)
+                yield Learned(
+                    end, end == stop, *learner.curves.tolist(), new_version=end == stop and self._freeze()
+                )
+
+    def _freeze(self) -> bool:
+        """Whether the model has changed enough to be stored again."""
+        assert self.learner is not None
+        self.learner, self.pilot = self.learner.padded(), self.pilot[:0]
+        is_changed = not (self.encoder and self.encoder.serves_for(self.learner.encoder))
+        if is_changed:
+            self.encoder = self.learner.encoder
+        return is_changed
 
     def write_version(self, slots: dict[str, Slot], behind: WriteBehind) -> None:
-        self.learner.shards.map(_write_shard, slots)
+        if self._frozen.dtype(0).itemsize > slots["dictionary_history"].array.dtype.itemsize:
+            raise OrmfError(
+                "The data has an offset too large for this store's float32; give --overwrite to start over."
+            )
+        slots["dictionary_history"].write(self._frozen.dictionary[None])
+        slots["noise_history"].write(self._frozen.noise[None])
 
     def encode(self, start: int, stop: int, batch: Any) -> Encoded:
-        encoding = self.learner.encode(batch)
-        values = {"codes": encoding.codes, "outlier_score": encoding.score}
-        if batch is not None:
-            values["outliers"] = self.learner.outliers
+        encoding = self._frozen(batch)
+        values = {"codes": encoding.codes, "outlier_score": encoding.score, "outliers": encoding.outliers}
         return Encoded(start, stop, values, encoding.totals)
 
+    def add_features(self, count: int) -> None:
+        assert self.learner is not None
+        self.learner, self.encoder = self.learner.with_features(count), None
+
     def save(self, folder: StateFolder) -> None:
-        folder.write("state", self.learner.state())
-        self.learner.shards.map(_save_shard, folder)
+        assert self.learner is not None
+        folder.write("state", state.to_arrays(self.learner))
+        is_older = self.encoder is not None and self.encoder.model is not self.learner.model
+        frozen = (
+            state.to_arrays(self._frozen)
+            if is_older
+            else {"rank": np.array(self.encoder.rank if self.encoder else 0)}
+        )
+        folder.write("segment", frozen | {"pilot": self.pilot})
 
     def load(self, folder: StateFolder) -> None:
-        self.learner.restore(folder.read("state"))
-        self.learner.shards.map(_load_shard, folder)
+        if folder.format == 1:
+            old = folder.read("state") | folder.read_features(slice(0, self.source.layout.n_features))
+            self.learner = state.from_format_1(self.chosen, self.device, old, self.most)
+            self.encoder = self.learner.encoder
+            return
+        self.learner = learner = state.from_arrays(self.chosen, self.device, folder.read("state"))
+        segment = folder.read("segment")
+        older, rank, self.pilot = (
+            state.values_under("model.", segment),
+            int(segment["rank"]),
+            segment["pilot"],
+        )
+        self.encoder = (
+            Encoder(Model(learner.model.method, **older) if older else learner.model, rank) if rank else None
+        )

@@ -92,7 +92,8 @@ class SampledJob(MatrixJob):
         with serial_blas():
             for step in job.learn(0, total):
                 events.checkpoint("learning", step.stop, total, "samples")
-        return job.learner.dictionary.reshape(-1, *source.layout.features.values())
+        assert job.encoder is not None
+        return job.encoder.dictionary.reshape(-1, *source.layout.features.values())
 
     @classmethod
     def stored_dictionary(cls, store: Location, command: str) -> np.ndarray:

@@ -5,7 +5,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from ormf import ORMF, OrmfError
 from ormf.device import ArrayLibrary, find_device
-from ormf.learner import Learner
+from ormf.learner import start_learner
 from ormf.settings import LearnerSettings
 
 RNG = np.random.default_rng(0)
@@ -42,8 +42,8 @@ def test_degenerate_input_is_rebuilt(name, options):
 
 def test_uint8_never_wraps():
     frames = np.full((120, 24, 24), 200, np.uint8)
-    for t, frame in enumerate(frames):
-        frame[2:8, t % 18 : t % 18 + 4], frame[14:20, -t % 18 : -t % 18 + 4] = 10, 250
+    places = np.random.default_rng(0).random(frames.shape)
+    frames[places < 0.02], frames[places > 0.98] = 10, 250
     data = frames.reshape(120, -1)
     outliers = ORMF().fit(data).decompose(data)[1]
     np.testing.assert_allclose(outliers, data - 200.0, atol=0.5)
@@ -65,12 +65,11 @@ def test_refusals_name_the_cause(data, options, cause):
 
 
 def learn_and_encode(data, settings, device):
-    learner = Learner(settings, data.shape[1], device=device)
-    learner.start(data[:300])
+    learner = start_learner(settings, data[:300], device)
     for batch in np.array_split(data, 3):
-        learner.step(batch)
-    learner.freeze()
-    return learner.encode(data).codes @ learner.dictionary, learner.outliers
+        learner = learner.step(batch)
+    encoding = learner.encoder(data)
+    return encoding.codes @ learner.encoder.dictionary, encoding.outliers
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+"""The compiled kernels against their definitions in plain array code."""
+
 import os
 import subprocess
 import sys
@@ -6,88 +8,90 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from planted import plant
 from scipy.optimize import nnls
 
-from ormf.kernels import fused, reference
+from ormf import ORMF
+from ormf.kernels import fused, order, reference
 from ormf.kernels.small import solve_codes
 from ormf.kernels.threads import limit_threads
 
-seeded = settings(max_examples=25, derandomize=True, deadline=None)
+seeded = settings(max_examples=15, derandomize=True, deadline=None)
+shapes = st.tuples(st.integers(1, 70), st.integers(1, 300), st.integers(0, 1000))
 
 
-def problem(n, d, rank, dtype, seed):
+def problem(n, d, seed):
+    """z, fit, weights and variance, with gaps and outliers."""
     rng = np.random.default_rng(seed)
-    atoms, codes = rng.random((rank, d), np.float32), rng.random((n, rank), np.float32) * 100 / rank
-    batch = (codes @ atoms + rng.laplace(0, 4, (n, d))).clip(0, 255).astype(dtype)
-    if dtype == np.float32:
-        batch[rng.random((n, d)) < 0.1] = np.nan
-        batch[rng.random((n, d)) < 0.02] = -np.inf
-    noise = 1 + rng.random(d, np.float32)
-    metric = rng.random(d, np.float32) * (rng.random(d) < 0.9)
-    clip = 1 + 2 * rng.random(n, np.float32)
-    reject = np.where(rng.random(n) < 0.5, 2.5 * clip, np.inf).astype(np.float32)
-    return batch, codes, atoms, noise, metric, clip, reject
+    fit = rng.normal(0, 30, (n, d))
+    z = fit + rng.standard_t(2, (n, d))
+    z[rng.random((n, d)) < 0.1] = np.nan
+    weights, variance = rng.random((n, d)) ** 0.1, rng.random((n if seed % 2 else 1, d)) * 0.9
+    return [each.astype(np.float32) for each in (z, fit, weights, variance)]
 
 
-problems = st.builds(
-    problem,
-    n=st.sampled_from([1, 3, 17, 70]),
-    d=st.sampled_from([1, 5, 256, 300, 16_500]),
-    rank=st.integers(1, 9),
-    dtype=st.sampled_from([np.uint8, np.uint16, np.float32]),
-    seed=st.integers(0, 1000),
-)
-
-
-def assert_close(found, expected):
-    np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-3 * max(np.abs(expected).max(), 1))
-
-
-@seeded
-@given(problems)
-def test_sweep_and_curvature_match_the_reference(case):
-    batch, codes, atoms, noise, metric, clip, reject = case
-    rows = np.arange(len(batch))[::-2].copy()
-    arguments = (batch, rows, codes[rows], atoms, noise, metric, clip[rows], reject[rows])
-    for found, expected in zip(fused.sweep(*arguments), reference.sweep(*arguments), strict=True):
-        assert_close(found, expected)
-    assert_close(fused.curvature(*arguments), reference.curvature(*arguments))
-
-
-@seeded
-@given(problems)
-def test_summarise_matches_the_reference(case):
-    batch, codes, atoms, noise, _, clip, reject = case
-    arguments = (batch, codes, atoms, noise, clip, reject, codes[:, ::-1] / 7, 1 / clip)
-    (change, sums), (expected_change, expected_sums) = (
-        fused.summarise(*arguments),
-        reference.summarise(*arguments),
+def assert_same(name, *arguments, tolerance=1e-3):
+    expected = getattr(reference, name)(*arguments)
+    found = getattr(fused, name)(
+        *(np.copy(each) if isinstance(each, np.ndarray) else each for each in arguments)
     )
-    assert_close(change, expected_change)
-    assert np.abs(sums[1] - expected_sums[1]).sum() <= 3  # a count, which rounding may tip
-    for k in (0, 2, 3, 4):
-        assert_close(sums[k], expected_sums[k])
+    for ours, theirs in zip(
+        *((each if isinstance(each, tuple) else [each]) for each in (found, expected)), strict=True
+    ):
+        assert ours.dtype == theirs.dtype
+        np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance)
+    return expected
 
 
 @seeded
-@given(problems)
-def test_split_matches_the_reference(case):
-    arguments = (*case[:4], 4.0, 64.0)
-    (outliers, sums), (expected_outliers, expected_sums) = (
-        fused.split(*arguments),
-        reference.split(*arguments),
-    )
-    assert np.count_nonzero(np.abs(outliers - expected_outliers) > 1e-3) <= 3
-    for k in range(6):
-        assert_close(sums[:, k], expected_sums[:, k])
+@given(shapes)
+def test_a_sweep_matches_the_reference(shape):
+    z, fit, weights, variance = problem(*shape)
+    clip = np.linspace(2.5, 40, len(z), dtype=np.float32)
+    influence, weights, sums = assert_same("weigh", z, fit, weights, variance, clip, 2.5)
+    assert_same("column_sums", z, influence, weights, variance, 1 / clip)
+    assert_same("narrow", clip, sums, clip**3, clip < 20, (2.5, 30.0, 0.1, 50.0))
+
+
+@seeded
+@given(shapes, st.sampled_from([np.uint8, np.float32, np.float64]))
+def test_standardising_and_splitting_match_the_reference(shape, dtype):
+    z, fit, _, _ = problem(*shape)
+    noise, centre = np.linspace(0.5, 1, z.shape[1]), np.full(z.shape[1], 128.0)
+    batch = z * noise + centre
+    if dtype == np.uint8:
+        batch = np.nan_to_num(batch).clip(0, 255)
+    else:
+        batch[0, 0], batch[-1, -1] = np.inf, 1e30
+    z = assert_same("standardise", batch.astype(dtype), centre, noise)
+    assert_same("split", batch.astype(dtype), z, fit, noise, 4.0)
+
+
+@seeded
+@given(st.integers(1, 150), st.integers(1, 25))
+def test_many_small_systems_are_solved_and_inverted(count, size):
+    rng = np.random.default_rng(count)
+    roots = rng.normal(size=(count, size, 2 * size + 2)).astype(np.float32)
+    vectors = rng.normal(size=(count, size)).astype(np.float32)
+    solutions, _ = assert_same("solve", reference.pack(roots @ roots.mT), vectors)
+    np.testing.assert_allclose((roots @ roots.mT @ solutions[..., None])[..., 0], vectors, atol=1e-3)
+
+
+def test_order_statistics_leave_out_gaps_and_outliers():
+    rng = np.random.default_rng(0)
+    samples = rng.normal(5, 2, (4000, 3))
+    samples[:1200, 0], samples[::3, 1], samples[:, 2] = 60, np.nan, np.round(samples[:, 2] * 4) / 4
+    ordered = order.sorted_columns(samples)
+    np.testing.assert_allclose(order.medians(ordered), np.nanmedian(samples, axis=0))
+    np.testing.assert_allclose(order.dense_moments(ordered), [[5] * 3, [2] * 3], atol=0.15)
+    assert order.rounding_steps(ordered).tolist() == [0, 0, 0.25]
 
 
 def test_the_number_of_threads_changes_no_bit():
-    batch, codes, atoms, noise, metric, clip, reject = problem(130, 40_000, 5, np.uint8, 0)
-    arguments = (batch, np.arange(130), codes, atoms, noise, metric, clip, reject)
+    data = plant(n=5000, d=300).data
     with limit_threads(1):
-        alone = fused.sweep(*arguments)[0]
-    np.testing.assert_array_equal(fused.sweep(*arguments)[0], alone)
+        alone = ORMF().fit_transform(data)
+    np.testing.assert_array_equal(ORMF().fit_transform(data), alone)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -102,9 +106,9 @@ def test_a_second_run_compiles_nothing_and_rounds_as_the_first(tmp_path):
     script = """
 import numpy as np
 from ormf.kernels import fused
-values = np.random.default_rng(0).random((40, 300), np.float32)
-pull = fused.sweep(values, np.arange(40), values[:, :5], values[:5], *(1 + values[:2]), *(1 + values.T[:2]))[0]
-print(len(fused._row_sums.stats.cache_misses), pull.tobytes().hex())
+z, fit, weights, variance = np.random.default_rng(0).random((4, 40, 300), np.float32)
+sums = fused.weigh(9 * z, fit, weights, variance, 2 + z[:, 0], 2.5)[2]
+print(len(fused.weigh.stats.cache_misses), sums.tobytes().hex())
 """
     environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
     first, second = (

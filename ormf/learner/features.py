@@ -1,0 +1,102 @@
+"""Features fitted to codes that are given: those of wide data, new ones, and ones that are on a bad fit."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ormf.kernels.threads import map_pieces
+from ormf.learner.coding import Coding
+from ormf.learner.fitting import ROUGH, Fit, Samples, refit
+from ormf.learner.growth import feature_costs
+from ormf.learner.model import Model, joined, with_part
+from ormf.learner.summaries import Summaries
+
+_GROSS = 10  # noise levels
+_BLOCK_ENTRIES = 2**19
+
+
+class Features(NamedTuple):
+    model: Model
+    summaries: Summaries
+
+    def select(self, which: slice | np.ndarray) -> Features:
+        return Features(self.model.select(which), self.summaries.select(which))
+
+    def with_part(self, which: np.ndarray, part: Features) -> Features:
+        return Features(
+            with_part(self.model, which, part.model), with_part(self.summaries, which, part.summaries)
+        )
+
+    @classmethod
+    def side_by_side(cls, parts: Sequence[Features]) -> Features:
+        models, summaries = zip(*parts, strict=True)
+        uncertainty, doubt = np.sum([(each.uncertainty, each.doubt) for each in models], axis=0)
+        return cls(replace(joined(models), uncertainty=uncertainty, doubt=doubt), joined(summaries))
+
+
+def _regressed(coding: Coding, samples: Samples) -> Model:
+    """Least squares about the medians, since outliers on one side would move the means."""
+    known, trust, root = coding.model, coding.trust / coding.trust.sum(), coding.model.root
+    apart = np.nan_to_num(np.clip(samples.values, *samples.extremes) - samples.centre, copy=False)
+    design = coding.codes @ np.linalg.inv(root)
+    slopes = np.linalg.pinv((design.T * trust) @ design, hermitian=True) @ (design.T * trust)
+    atoms = slopes @ apart - np.outer(slopes.sum(axis=1), trust @ apart)
+    noise = np.maximum(np.maximum(np.linalg.norm(atoms, axis=0), samples.scale), samples.floor)
+    atoms = np.linalg.solve(root, atoms + np.outer(slopes.sum(axis=1), samples.centre))
+    model = Model.certain(known.method, atoms, noise, samples.floor, samples.known)
+    return model.with_codes(known.mean, known.covariance)
+
+
+def suspects(fit: Fit) -> np.ndarray:
+    """The features that have not settled, or whose gross outliers the codes foretell: their atoms are wrong."""
+    coding = fit.coding
+    residual, (count, rank) = coding.z - coding.fit(), coding.u.shape
+    signs = (residual > _GROSS).astype(np.float32) - (residual < -_GROSS)
+    signs -= signs.mean(axis=0)
+    foretold = np.linalg.qr(coding.u - coding.u.mean(axis=0))[0].T.astype(np.float32) @ signs
+    chance = (rank + 6 * np.sqrt(2 * rank)) * (np.einsum("ij,ij->j", signs, signs) + 3) / count
+    return np.asarray(fit.is_unsettled | (np.einsum("kj,kj->j", foretold, foretold) > chance))
+
+
+def _blocks(n_features: int, n_samples: int) -> list[slice]:
+    count = -(-n_features // max(_BLOCK_ENTRIES // n_samples, 256))
+    return [slice(n_features * k // count, n_features * (k + 1) // count) for k in range(count)]
+
+
+def mended(coding: Coding, values: np.ndarray, features: Features, which: np.ndarray) -> Features:
+    """These features try again, from a wider core and from a narrower one, and keep the best fit."""
+
+    def mend(block: slice) -> Features:
+        best, samples = features.select(chosen[block]), Samples.of(values[:, chosen[block]])
+        first, lowest = (
+            _regressed(coding, samples),
+            feature_costs(coding.carried_to(best.model, samples.values)),
+        )
+        lowest[~best.model.known] = np.inf
+        for noise in (np.maximum(first.noise, np.ptp(samples.extremes / 4, axis=0)), first.noise / 3):
+            trial = refit(replace(first, noise=noise), samples, ROUGH / 12, 12, True, coding.carried_to)
+            costs = feature_costs(trial.coding)
+            is_better = costs < lowest - 0.03 * len(values)
+            best = best.with_part(is_better, Features(trial.coding.model, trial.summaries).select(is_better))
+            lowest = np.minimum(lowest, costs)
+        return best
+
+    chosen = np.flatnonzero(which)
+    parts = map_pieces(mend, _blocks(len(chosen), len(values)))
+    return features.with_part(chosen, Features.side_by_side(parts)) if parts else features
+
+
+def fit_features(coding: Coding, values: np.ndarray) -> Features:
+    """Other features of the same samples, however many."""
+
+    def fit_block(block: slice) -> tuple[Features, np.ndarray]:
+        samples = Samples.of(values[:, block])
+        fit = refit(_regressed(coding, samples), samples, ROUGH / 3, coder=coding.carried_to)
+        return Features(fit.coding.model, fit.summaries), suspects(fit)
+
+    parts, flags = zip(*map_pieces(fit_block, _blocks(values.shape[1], len(values))), strict=True)
+    return mended(coding, values, Features.side_by_side(parts), np.concatenate(flags))

@@ -1,0 +1,160 @@
+"""The rank: a direction that recurs across samples is added, and one that the data does not support goes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ormf.kernels import order
+from ormf.learner.coding import Coding
+from ormf.learner.model import Model, matrix_root
+
+CLEAR = 1.5
+"""A direction that is this many times as strong as noise can be is clearly there."""
+_OUTLIER_COST = 4.0
+"""In nats, besides the logarithm of its size."""
+
+
+@dataclass(frozen=True)
+class Residual:
+    """What a coding leaves, in noise levels, with NaN for gaps."""
+
+    coding: Coding
+    values: np.ndarray
+    """Each as large as it would be if the codes had no part of it."""
+    few: np.ndarray
+    """For each feature, a size that only a few of its values pass."""
+    spare: np.ndarray
+    """For each feature, the share of its noise that the codes do not take up."""
+
+    @classmethod
+    def of(cls, coding: Coding) -> Residual:
+        core, freedom = (
+            coding.model.method.noise_model.core,
+            np.maximum(1 - coding.variance * coding.weights, 0.01),
+        )
+        values = (coding.z - coding.fit()) / np.sqrt(freedom * (freedom + coding.variance))
+        values *= np.sqrt(coding.trust, dtype=np.float32)[:, None]
+        sizes = order.sorted_columns(np.fmax(np.abs(values), core))
+        few = np.minimum(sizes[:, -min(3 + len(values) // 100, len(values))], 1e3 * core)
+        return cls(coding, values, few, freedom.mean(axis=0))
+
+    def recurring(self, is_wide: bool, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Codes for the strongest directions, and their strengths, of which noise alone reaches 1.
+
+        Residuals are clipped at the core, which shows what is faint; or if `is_wide` only short of each
+        feature's few largest, which shows a pattern that is all outliers.
+        """
+        coding, observed = self.coding, ~np.isnan(self.values)
+        limit = self.few if is_wide else np.float32(coding.model.method.noise_model.core)
+        clipped = np.clip(self.values, -limit, limit)
+        by_feature, by_sample = (observed.sum(axis=axis, dtype=np.float32) for axis in (0, 1))
+        # Outliers on one side move a feature's mean, but only a change in most samples moves its median.
+        middle = order.medians(order.sorted_columns(clipped[:: 1 + len(clipped) // 256])).astype(np.float32)
+        clipped[~observed] = 0
+        clipped -= (
+            clipped.sum(axis=0) / np.maximum(by_feature, 1) - middle * (np.abs(middle) > 1)
+        ) * observed
+        clipped /= np.maximum(
+            np.sqrt(np.einsum("ij,ij->j", clipped, clipped) / np.maximum(by_feature, 1)), 0.5
+        )
+        energy = np.einsum("ij,ij->i", clipped, clipped)
+        scale = np.maximum(np.sqrt(energy / np.maximum(by_sample, 1)) / 2, 1)
+        left, squares = _leading(clipped / scale[:, None], count, rng)
+        squares -= (
+            np.maximum(energy / scale**2 - by_sample, 0) @ left**2
+        )  # a loud sample alone is no recurrence
+        known = coding.model.known
+        spare = self.spare[known].mean()
+        edge = np.sqrt(np.quantile(by_feature[known], 0.9) / spare) + np.sqrt(np.quantile(by_sample, 0.9))
+        ranking = np.argsort(-squares, kind="stable")
+        return (left * scale[:, None])[:, ranking], np.sqrt(np.maximum(squares[ranking], 0)) / edge
+
+    def clipped(self, limit: np.ndarray | float) -> np.ndarray:
+        return np.where(np.isnan(self.values), 0, np.clip(self.values, -limit, limit))
+
+    def grown(self, codes: np.ndarray) -> Model:
+        """The model with an atom for each column of `codes`, and noise levels wide enough to fit them."""
+        model, observed = self.coding.model, np.maximum(np.count_nonzero(~np.isnan(self.values), axis=0), 1)
+        codes = (np.linalg.qr(codes)[0] * np.sqrt(len(codes))).astype(np.float32)
+        atoms = codes.T @ self.clipped(self.few) / observed * np.sqrt(self.spare)
+        noise = model.noise * np.maximum(np.linalg.norm(atoms, axis=0), 1)
+        return replace(model.extended(atoms * model.noise, np.ones(len(atoms))), noise=noise)
+
+    def gain(self, codes: np.ndarray) -> float:
+        """About how many nats atoms for these codes would save on the entries."""
+        values, axes = self.clipped(self.few), np.linalg.qr(codes)[0].astype(np.float32)
+        before, after = (np.log1p(each**2 / 4) for each in (values, values - axes @ (axes.T @ values)))
+        return float(np.maximum(before - after, 0).sum(dtype=np.float64, where=before > 1))
+
+
+def _leading(matrix: np.ndarray, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """The first left singular vectors and squared values, by subspace iteration."""
+    right = rng.standard_normal((matrix.shape[1], min(count + 4, *matrix.shape)), np.float32)
+    for _ in range(3):
+        right = np.linalg.qr(matrix.T @ (matrix @ right))[0]
+    left = matrix @ right
+    squares, axes = np.linalg.eigh((left.T @ left).astype(np.float64))
+    squares, axes = np.maximum(squares[::-1][:count], 1e-12), axes[:, ::-1][:, :count]
+    return left @ axes / np.sqrt(squares), squares
+
+
+def feature_costs(coding: Coding) -> np.ndarray:
+    """Minus the log likelihood of each feature, in nats, with outliers spread over the orders of magnitude."""
+    size = np.abs(coding.z - coding.fit())
+    observed, entries = ~np.isnan(size), np.minimum(size * size / 2, _OUTLIER_COST + np.log1p(size))
+    return entries.sum(axis=0, dtype=np.float64, where=observed) + observed.sum(axis=0) * np.log(
+        coding.model.noise
+    )
+
+
+def cost(coding: Coding, represented: int = 0) -> float:
+    """Minus the log evidence. If these samples were picked from `represented`, all of those pay for their codes."""
+    observed, gains, n_known = ~np.isnan(coding.z), coding.frame.gram.diagonal(), coding.model.known.sum()
+    atoms, codes = (np.log1p(np.outer(observed.sum(axis=axis) / n_known, gains)).sum() for axis in (0, 1))
+    codes = codes * max(represented / len(observed), 1) + np.minimum(coding.u**2, 25).sum()
+    return float(feature_costs(coding).sum() + (codes + atoms) / 2)
+
+
+def support(coding: Coding) -> np.ndarray:
+    """For each direction of the frame, what it explains beyond its chief feature and its two chief samples,
+    relative to what noise could."""
+    trust, weights = coding.trust.astype(np.float32), coding.weights
+    presence = trust @ weights / max(trust.sum(), 1e-30)
+    by_feature = coding.frame.basis.astype(np.float64) ** 2 * presence
+    by_sample = np.sort(coding.u**2 * trust[:, None], axis=0)[:-2].sum(axis=0)
+    chance = presence.sum() * np.sqrt(len(trust) / coding.model.known.sum())
+    return (by_feature.sum(axis=1) - by_feature.max(axis=1)) * by_sample / max(chance, 1e-30)
+
+
+def pruned(coding: Coding) -> Model:
+    """The model as its mean, and the directions of its frame that the samples support."""
+    lift = np.vstack([coding.frame.origin, coding.frame.lift[support(coding) > 1]])
+    is_mean = np.arange(len(lift)) == 0
+    return coding.model.combined(lift).with_codes(is_mean * 1.0, np.diag(~is_mean * 1.0))
+
+
+def reduced(model: Model, most: int) -> Model:
+    """A `pruned` model with its mean folded into the other atoms: if it lies in their span, or if it must."""
+    triangle = np.linalg.qr((model.atoms / model.noise)[::-1].T, mode="r")[:, ::-1].T
+    left, values, _ = np.linalg.svd(triangle)
+    n_known, weakest = model.known.sum(), left[:, -1]
+    chance = np.sqrt(abs(weakest @ model.uncertainty @ weakest)) * (2 + 3 / np.sqrt(n_known))
+    is_needed = n_known >= model.rank and values[-1] > chance
+    rank = max(min(model.rank - (not is_needed), most), 1)
+    if rank == model.rank:
+        return model
+    lift = left[:, :rank].T * np.where(left[0, :rank] < 0, -1, 1)[:, None]
+    return model.combined(lift).with_codes(lift[:, 0], lift[:, 1:] @ lift[:, 1:].T)
+
+
+def outside(model: Model, other: Model, count: float) -> tuple[np.ndarray, np.ndarray]:
+    """The directions of `count` samples under `other` that `model` cannot express, as orthonormal rows in its
+    noise levels, and their strengths, of which noise alone reaches 1."""
+    both = model.known & other.known
+    spanned = np.linalg.qr((model.atoms * both / model.noise).T)[0]
+    parts = np.vstack([other.mean, matrix_root(other.covariance)]) @ (other.atoms * both / model.noise)
+    _, values, directions = np.linalg.svd(parts - parts @ spanned @ spanned.T, full_matrices=False)
+    noise = max(float(np.sqrt(np.mean((other.noise / model.noise)[both] ** 2))), 1) if both.any() else 1
+    return directions, values * np.sqrt(count) / (np.sqrt(count) + np.sqrt(both.sum())) / noise

@@ -1,0 +1,61 @@
+"""How many samples the learner takes at a time."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ormf.device import Device
+from ormf.kernels.threads import thread_count
+from ormf.settings import LearnerSettings
+
+_MINIBATCH_ENTRIES = 2**21
+
+
+def minibatch_size(settings: LearnerSettings, n_features: int) -> int:
+    """Enough to hide the cost of an update."""
+    most = 256 if settings.in_ball(n_features) else 8192  # sparse coding needs many steps
+    size = int(np.clip(_MINIBATCH_ENTRIES // n_features, 32, most))
+    # A dictionary that follows a drift has to move several times in one half-life.
+    return min(size, max(32, int(settings.half_life / 4))) if settings.half_life else size
+
+
+def pilot_size(settings: LearnerSettings, n_features: int) -> int:
+    """How many samples the start may draw on."""
+    usual = int(
+        np.clip(_MINIBATCH_ENTRIES // n_features, 1024, 1024 if settings.in_ball(n_features) else 4096)
+    )
+    return max(
+        min(usual, 16 * _MINIBATCH_ENTRIES // n_features), 64, 12 * min(settings.rank or 0, 4 * n_features)
+    )
+
+
+def held_size(n_features: int) -> int:
+    """How many samples that fit badly are held, to look for what they have in common."""
+    return int(np.clip(_MINIBATCH_ENTRIES // n_features, 32, 512))
+
+
+def learner_bytes(n_samples: int, n_features: int, rank: int) -> int:
+    """The most that a learner holds at once, besides the samples that it is given."""
+    model = 8 * n_features * (14 * rank + 60) + 8 * 30 * rank**2
+    # A fit of samples at hand makes about twenty copies of them, and each thread codes a block with ten.
+    part = min(n_samples, max(512, 32 * rank)) * min(n_features, max(1024, 32 * rank))
+    block = thread_count() * 40 * min(n_samples * n_features, max(2**19, 16 * n_features))
+    held = 3 * 4 * min(n_samples, held_size(n_features)) * n_features
+    return model + max(60 * part, block) + held + 40_000_000
+
+
+def pilot_rows(n_samples: int, count: int, seed: int) -> np.ndarray:
+    """Samples from all over the input, so that its order does not matter, in runs that are cheap to read."""
+    if n_samples <= count:
+        return np.arange(n_samples)
+    n_runs = count // max(count // 128, 1)
+    edges = np.linspace(0, n_samples, n_runs + 1).astype(int)
+    length = min(count // n_runs, int(np.diff(edges).min()))
+    starts = np.random.default_rng(seed).integers(edges[:-1], edges[1:] - length + 1)
+    return (starts[:, None] + np.arange(length)).ravel()
+
+
+def row_blocks(n_samples: int, n_features: int, device: Device) -> list[slice]:
+    """Even ranges of a minibatch that each stay in the cache. They do not depend on the number of threads."""
+    count = -(-n_samples // int(np.clip(device.block_entries // n_features, 16, device.block_entries // 64)))
+    return [slice(n_samples * k // count, n_samples * (k + 1) // count) for k in range(count)]

@@ -1,0 +1,151 @@
+"""The first model, from samples from all over the input. It begins as their median, and grows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ormf.device import Device
+from ormf.learner import growth
+from ormf.learner.coding import HASTE, Coding, code
+from ormf.learner.constraints import Constraint
+from ormf.learner.features import Features, fit_features, mended, suspects
+from ormf.learner.fitting import ROUGH, Fit, Samples, refit
+from ormf.learner.model import Method, Model
+from ormf.learner.summaries import Summaries
+
+WHOLE = 2**19
+"""So many entries are fitted whole. Of more, a part finds the codes."""
+_LEAST_PART = 512
+_PER_ATOM = 8  # samples and features that finding an atom takes
+
+
+@dataclass(frozen=True)
+class Start:
+    model: Model
+    summaries: Summaries
+    rows: np.ndarray
+    """The samples that are in the summaries."""
+    loss: float
+    evidence: np.ndarray
+    """The strength of each atom and of the next few directions, of which noise alone reaches 1."""
+
+
+def _grow(
+    method: Method, samples: Samples, most: int, tolerance: float, rng: np.random.Generator
+) -> tuple[Coding, np.ndarray]:
+    """A coding under the mean and up to `most` other atoms, and the strengths of what it leaves.
+
+    Each round adds what recurs in the residual and refits, and is undone unless the evidence gains by it.
+    """
+    coding, best = code(samples.first_model(method), samples.values), np.inf
+    residual, strengths, is_wide = growth.Residual.of(coding), np.zeros(0), False
+    while True:
+        rank, gain = coding.model.rank, 0.0
+        room = max(min(most + 1, int(samples.known.sum())) - rank, 0)
+        codes, found = residual.recurring(is_wide, min(max(32, 2 * rank), room + 4), rng)
+        strengths = strengths if is_wide else found
+        count = min(int((found > (growth.CLEAR if is_wide else 1)).sum()), room)
+        if count or best == np.inf:
+            trial = refit(residual.grown(codes[:, :count]), samples, tolerance).coding
+            if (model := growth.pruned(trial)).rank < trial.model.rank:
+                trial = code(model, samples.values, HASTE)
+            if (price := growth.cost(trial)) < best:
+                gain = (best - price) / max(trial.weights.sum(), 1) if trial.model.rank > rank else 0
+                coding, best, residual = trial, price, growth.Residual.of(trial)
+        is_worthwhile = gain > 0.3 * tolerance
+        if is_wide and not is_worthwhile:
+            return coding, strengths
+        is_wide = not is_worthwhile
+
+
+def _finish(method: Method, model: Model, samples: Samples, most: int, tolerance: float) -> Fit:
+    """Mend the features that need it, drop the atoms that do not, and take on the constraint."""
+    fit = refit(model, samples, tolerance)
+    coding = fit.coding
+    if (which := suspects(fit) | (samples.known & ~model.known)).any():
+        model = mended(coding, samples.values, Features(coding.model, fit.summaries), which).model
+        coding = refit(model, samples, ROUGH).coding if (model.noise != coding.model.noise).any() else coding
+    fit = refit(growth.reduced(growth.pruned(coding), most), samples, tolerance, patience=6)
+    return (
+        fit
+        if method == model.method
+        else refit(method.constraint.adopt(fit.coding), samples, tolerance, patience=6)
+    )
+
+
+def distinct_rows(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Rows with something in them. Noise recurs in a repeated sample, so each counts once, if that leaves enough."""
+    some = values[:, :: 1 + values.shape[1] // 1024]
+    marks = np.vecdot(np.where(np.isfinite(some), some, 0.5), rng.random(some.shape[1]))
+    rows = np.flatnonzero(np.isfinite(values).any(axis=1))
+    once = np.sort(rows[np.unique(marks[rows], return_index=True)[1]])
+    return once if len(once) >= 64 else rows
+
+
+def some_features(liveliness: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Some of the liveliest, in case the signal is in few, and the rest at random."""
+    keys = np.where(liveliness > 0, rng.random(len(liveliness)), 2)
+    keys[np.argsort(-liveliness, kind="stable")[: count // 4]] = -1
+    return np.sort(np.argsort(keys, kind="stable")[:count])
+
+
+def liveliness(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """How much each feature varies. The root keeps a few outliers from deciding it."""
+    some = values[_spread_over(rows, 24)].astype(np.result_type(values, np.float32)) / 2
+    steps = np.sqrt(np.abs(some - np.fmax.reduce(np.where(np.isfinite(some), some, np.nan))))
+    return np.sum(steps, axis=0, where=np.isfinite(steps)) + np.isfinite(some).any(axis=0) * np.float32(1e-30)
+
+
+def _spread_over(rows: np.ndarray, count: int) -> np.ndarray:
+    return rows[np.linspace(0, len(rows) - 1, min(count, len(rows))).round().astype(int)]
+
+
+def start(
+    method: Method,
+    values: np.ndarray,
+    distinct: np.ndarray,
+    most: int,
+    rng: np.random.Generator,
+    is_all: bool = True,
+) -> Start:
+    """From the `distinct` rows of `values`, on the CPU. `is_all` says that no more learning will follow."""
+    on_cpu, n_features = replace(method, device=Device()), values.shape[1]
+    is_small = len(distinct) * n_features <= WHOLE and len(distinct) < 4096
+    height, tolerance = (
+        len(distinct) if is_small else _LEAST_PART,
+        ROUGH / 6 if is_small and is_all else ROUGH,
+    )
+    width = n_features if is_small else max(2 * _LEAST_PART, WHOLE // 2 // len(distinct))
+    # The more atoms there turn out to be, the more samples and features it takes.
+    while True:
+        rows = _spread_over(distinct, height)
+        columns = (
+            some_features(liveliness(values, rows), width, rng)
+            if width < n_features
+            else np.arange(n_features)
+        )
+        samples, sizes = (
+            Samples.of(values[np.ix_(rows, columns)]),
+            ((height, len(distinct)), (width, n_features)),
+        )
+        limit = min([most, *(size // _PER_ATOM for size, full in sizes if size < full)])
+        coding, strengths = _grow(replace(on_cpu, constraint=Constraint()), samples, limit, tolerance, rng)
+        if coding.model.rank <= limit or limit == most:
+            break
+        height, width = 4 * height, max(width, 4 * height)
+    # A class needs many samples to outvote its outliers, and so does a narrow table to tell its noise levels.
+    height = min(max(5 * _PER_ATOM * coding.model.rank, WHOLE // 8 // n_features), len(distinct))
+    if height > 1.2 * len(rows):
+        rows = _spread_over(distinct, height)
+        samples = Samples.of(values[np.ix_(rows, columns)])
+    coding, summaries, _ = _finish(on_cpu, coding.model, samples, most, tolerance / 4)
+    model, loss = coding.model, float(coding.loss.sum() / max(np.isfinite(samples.values).sum(), 1))
+    found = np.linalg.svd(model.root @ (model.atoms / model.noise), compute_uv=False) * np.sqrt(
+        summaries.count
+    )
+    evidence = np.r_[np.hypot(found / (np.sqrt(len(rows)) + np.sqrt(model.known.sum())), 1), strengths[:4]]
+    if width < n_features:
+        model, summaries = fit_features(coding, values if len(rows) == len(values) else values[rows])
+    return Start(replace(model, method=method), summaries, rows, loss, evidence)
