@@ -9,7 +9,7 @@ import numpy as np
 from ormf.kernels.reference import unpack
 from ormf.kernels.small import damped, nearest_nonneg, solve_codes
 from ormf.learner.coding import Coding
-from ormf.learner.model import Frame, Model
+from ormf.learner.model import Frame, Model, triangle
 from ormf.learner.solvers import PAIR_ENTRIES, Lasso, Own, Shared, Solver
 from ormf.learner.summaries import OwnGrams, Summaries
 from ormf.learner.update import Atoms, Ridge
@@ -87,7 +87,7 @@ class NonNegative(Constraint):
         model = coding.model
         usable = coding.trust > 0.5 * np.median(coding.trust)
         codes, scaled = coding.codes[usable], model.atoms / (model.noise * coding.frame.spread)
-        points = codes @ np.linalg.qr(scaled.T, mode="r").T
+        points = codes @ triangle(scaled.T).T
         mass = np.abs(codes @ scaled.sum(axis=1))
         # Of a faint sample, the direction is mostly noise.
         left = codes[_extremes(points / (mass + 0.1 * mass.mean() + 1e-300)[:, None], model.rank)]

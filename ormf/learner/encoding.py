@@ -90,7 +90,7 @@ class Encoder:
 
     def codes(self, batch: Array) -> np.ndarray:
         coder = self._coder
-        blocks = row_blocks(*batch.shape, coder.device)
+        blocks = row_blocks(batch.shape, coder.device)
         return self._stored(np.vstack(map_pieces(lambda rows: coder(batch[rows, ...]).codes, blocks)))
 
     def __call__(self, batch: Array) -> Encoding:
@@ -106,7 +106,7 @@ class Encoder:
             outliers[rows] = device.get(found)
             return coding.codes, np.vecdot(coding.u, coding.u), device.get(sums)
 
-        pieces = map_pieces(encode, row_blocks(*batch.shape, device))
+        pieces = map_pieces(encode, row_blocks(batch.shape, device))
         codes, distances, sums = map(np.concatenate, zip(*pieces, strict=True))
         unit = float(model.noise.max())
         if sums[:, 6].max() * unit > np.finfo(np.float32).max and np.isinf(outliers).any():

@@ -8,7 +8,7 @@ import numpy as np
 
 from ormf.kernels import order
 from ormf.learner.coding import Coding
-from ormf.learner.model import Model, matrix_root
+from ormf.learner.model import Model, matrix_root, triangle
 
 CLEAR = 1.5
 """A direction that is this many times as strong as noise can be is clearly there."""
@@ -137,8 +137,8 @@ def pruned(coding: Coding) -> Model:
 
 def reduced(model: Model, most: int) -> Model:
     """A `pruned` model with its mean folded into the other atoms: if it lies in their span, or if it must."""
-    triangle = np.linalg.qr((model.atoms / model.noise)[::-1].T, mode="r")[:, ::-1].T
-    left, values, _ = np.linalg.svd(triangle)
+    # With the mean last, a huge offset does not round the other atoms away.
+    left, values, _ = np.linalg.svd(triangle((model.atoms / model.noise)[::-1].T)[:, ::-1].T)
     n_known, weakest = model.known.sum(), left[:, -1]
     chance = np.sqrt(abs(weakest @ model.uncertainty @ weakest)) * (2 + 3 / np.sqrt(n_known))
     is_needed = n_known >= model.rank and values[-1] > chance

@@ -99,7 +99,12 @@ class Model:
         holds a huge offset stays out of the other rows of R W."""
         stacked = np.vstack([self.mean, matrix_root(self.covariance)])
         sizes = np.linalg.norm(stacked, axis=0)
-        return np.linalg.qr(np.vstack([stacked, np.diag(np.where(sizes > 0, 1e-6 * sizes, 1.0))]), mode="r")
+        return triangle(np.vstack([stacked, np.diag(np.where(sizes > 0, 1e-6 * sizes, 1.0))]))
+
+
+def triangle(matrix: np.ndarray) -> np.ndarray:
+    """The R of its QR decomposition."""
+    return np.asarray(np.linalg.qr(matrix, mode="r"))
 
 
 def matrix_root(covariance: np.ndarray) -> np.ndarray:

@@ -77,9 +77,7 @@ class Learner:
             coding = coder(batch[rows, ...])
             return summarise(coding), coding.loss
 
-        summaries, losses = zip(
-            *map_pieces(digest_block, row_blocks(*batch.shape, coder.device)), strict=True
-        )
+        summaries, losses = zip(*map_pieces(digest_block, row_blocks(batch.shape, coder.device)), strict=True)
         total, loss = reduce(add, summaries), np.concatenate(losses)
         return Digest(total, Misfits.of(self.model, batch, loss, total), float(loss.sum()))
 

@@ -41,7 +41,9 @@ class ExactLearner(Learner):
         atoms = _as_atoms(
             pilot[rng.choice(candidates, rank, replace=len(candidates) < rank)], settings.nonneg
         )
-        model = Model.certain(method, atoms, *np.ones((2, n_features)), np.ones(n_features, bool))
+        model = Model.certain(
+            method, atoms, np.ones(n_features), np.ones(n_features), np.ones(n_features, bool)
+        )
         return cls(settings, model, Summaries.empty(rank, n_features), Misfits.none(n_features), rank)
 
     def take(self, digest: Digest) -> Self:
@@ -119,5 +121,5 @@ class SparseLearner(ExactLearner):
             "scatter": summaries.scatter * np.outer(kept, kept),
             "slope": summaries.slope * kept[:, None],
         }
-        summaries = replace(summaries, mean=summaries.mean * kept, **forgotten)  # type: ignore[arg-type]
+        summaries = replace(summaries, mean=summaries.mean * kept, **forgotten)
         return replace(self, model=replace(model, atoms=atoms), summaries=summaries)

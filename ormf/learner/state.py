@@ -22,7 +22,7 @@ _NOT_STORED = ("settings", "method")
 
 
 def to_arrays(part: Any, prefix: str = "") -> Arrays:
-    arrays = {}
+    arrays: Arrays = {}
     for name in (each.name for each in fields(part) if each.name not in _NOT_STORED):
         value = getattr(part, name)
         arrays |= (

@@ -74,8 +74,10 @@ def drift(place: Place, record: Record, old: int, new: int, codes: np.ndarray) -
 
 def _run_drift(place: Place, record: Record, line: int) -> float | None:
     old, new, stop = record.run["versions"] - 1, record.position.versions - 1, record.run["first"] // line
-    if old < 0 or old == new or not stop:
+    if old < 0 or not stop:
         return None
+    if old == new:
+        return 0.0
     rows = slice(max(stop - max(_DRIFT_SAMPLES // line, 1), 0), stop)
     codes, versions = (record.array(place, name).open()[rows] for name in ("codes", "dictionary_version"))
     return drift(place, record, old, new, codes[versions == old]) if (versions == old).any() else None

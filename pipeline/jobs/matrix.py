@@ -142,9 +142,8 @@ class MatrixJob(Job[FactorizeOptions]):
                 if end == stop and is_new.any():
                     learner = learner.tested(batch[is_new])
                 self.learner = learner = learner.step(batch, is_new)
-                yield Learned(
-                    end, end == stop, *learner.curves.tolist(), new_version=end == stop and self._freeze()
-                )
+                loss, rejected, change = learner.curves.tolist()
+                yield Learned(end, end == stop, loss, rejected, change, end == stop and self._freeze())
 
     def _freeze(self) -> bool:
         """Whether the model has changed enough to be stored again."""
