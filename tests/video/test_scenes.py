@@ -65,7 +65,7 @@ def test_a_scene_that_is_hidden_most_of_the_time():
 def test_leaves_and_their_shadows_do_not_become_the_scene():
     rng = np.random.default_rng(0)
     leaves = ndimage.gaussian_filter(rng.normal(size=(120, HEIGHT, WIDTH)), (1.5, 9, 9))
-    leaves = leaves / leaves.std() + 0.2 - 4 * np.sin(np.arange(120) * np.pi / 72)[:, None, None] ** 24
+    leaves = leaves / leaves.std() - 0.1 - 4 * np.sin(np.arange(120) * np.pi / 72)[:, None, None] ** 24
     shaded = STILL * (1 - 0.4 * np.clip(1 + leaves, 0, 1))[..., None]
     veins = 1 + 0.3 * np.sin(9 * leaves)[..., None]
     frames, _ = film(

@@ -51,10 +51,12 @@ def _cut_between(
     frames = np.arange(first, last + 1)
     thumbs = [thumbnails.of(read(frames[i : i + 1])) for i in range(len(frames))]
     cut = first + int(np.argmax(thumbnails.jumps(np.concatenate([before[None], *thumbs]))))
-    around = read(np.clip(cut + np.arange(-_AROUND, _AROUND), 0, n_frames - 1))
+    frames = np.clip(cut + np.arange(-_AROUND, _AROUND), 0, n_frames - 1)
+    around = read(frames)
     near = thumbnails.of(around)
     jumps = thumbnails.jumps(near)
-    if jumps[_AROUND - 1] <= max(CHANGE / 2, _ABRUPT * np.sort(jumps)[-4]):  # a switch may take three frames
+    usual = np.quantile(jumps[np.diff(frames) > 0], 0.6, method="lower") if frames[0] < frames[-1] else 0
+    if jumps[_AROUND - 1] <= max(CHANGE / 2, _ABRUPT * usual):  # a switch may take three frames
         return None
     earlier, across, later = (
         lighting.unexplained(grid, *around[[i, j]]) for i, j in ((0, 3), (3, 6), (6, 9))
