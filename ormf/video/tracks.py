@@ -11,6 +11,7 @@ import math
 from array import array
 from collections import deque
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
@@ -106,7 +107,20 @@ class _Track:
         return rows[rows[:, 0] <= self.alone] if self.has_merged(self.last) else rows
 
 
-def _share(frame: int, tracks: list[_Track], region: np.ndarray, view: np.ndarray) -> None:
+def _cover(mask: np.ndarray, boxes: np.ndarray) -> int:
+    return sum(mask[y0:y1, x0:x1].sum() for (y0, x0), (y1, x1) in np.rint(boxes).clip(0).astype(int).tolist())
+
+
+def _mirror(boxes: np.ndarray, region: np.ndarray, mask: np.ndarray, most: float) -> np.ndarray:
+    """Two objects on either diagonal have the same box. The shifts to the other, if the mask lies there."""
+    both = region.sum(axis=0) - boxes.sum(axis=1)
+    shifts = both * np.eye(2)[np.abs(both).sum(axis=0).argmin()]
+    return shifts * (
+        np.abs(shifts).max() < most and _cover(mask, boxes + shifts[:, None]) > _cover(mask, boxes)
+    )
+
+
+def _share(frame: int, tracks: list[_Track], region: np.ndarray, view: np.ndarray, masks: Any) -> None:
     """Place touching objects inside their one region. Each of its edges is that of the nearest object."""
     boxes = np.array([track.box for track in tracks])
     # At the edge of the frame, an object may reach beyond its region.
@@ -120,11 +134,16 @@ def _share(frame: int, tracks: list[_Track], region: np.ndarray, view: np.ndarra
                 frame
             ):
                 shifts[nearest, axis] -= sign * short[nearest]
+    if masks is not None and len(tracks) == 2:
+        most = min(track.tolerance(frame) for track in tracks)
+        shifts += _mirror(boxes + shifts[:, None], region, masks[frame], most)
     for track, shift in zip(tracks, shifts, strict=True):
         track.touch(frame, shift, region)
 
 
-def _advance(frame: int, tracks: list[_Track], objects: np.ndarray, view: np.ndarray) -> list[_Track]:
+def _advance(
+    frame: int, tracks: list[_Track], objects: np.ndarray, view: np.ndarray, masks: Any
+) -> list[_Track]:
     """Give the frame's regions to `tracks`, the oldest of which is first. Returns the tracks that begin."""
     regions, areas = objects[:, :4].reshape(-1, 2, 2).astype(float), objects[:, 4]
     if not tracks:
@@ -165,7 +184,7 @@ def _advance(frame: int, tracks: list[_Track], objects: np.ndarray, view: np.nda
         for track in others:
             track.is_over = track not in group
         if len(group) > 1:
-            _share(frame, group, regions[region], view)
+            _share(frame, group, regions[region], view, masks)
             continue
         parts = [region, *sorted(pieces[min(numbers)], key=lambda piece: -areas[piece])]
         if len(parts) == 1 or areas[parts[1]] < _CRUMB * areas[region]:
@@ -187,11 +206,12 @@ def _is_piece(track: _Track, region: np.ndarray, area: int) -> bool:
     )
 
 
-def link_tracks(chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+def link_tracks(chunks: Iterable[np.ndarray], masks: Any = None) -> Iterator[np.ndarray]:
     """The tracks in consecutive chunks of the `objects` variable, in the order in which they began.
 
     A track has a row of `TRACK_FIELDS` for each frame in which it is in view. While it touches another, its
     box is an estimate and its area is the last that was seen. A track is held until all earlier ones end.
+    `masks`, indexed by frame, help to place objects that touch.
     """
     waiting: deque[_Track] = deque()
     tracks: list[_Track] = []
@@ -206,7 +226,7 @@ def link_tracks(chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
             tracks = [track for track in tracks if not track.is_over]
             objects = chunk[row][chunk[row, :, 4] > 0]
             view[1] = np.maximum(view[1], objects[:, 2:4].max(axis=0))
-            begun = _advance(frame, tracks, objects, view)
+            begun = _advance(frame, tracks, objects, view, masks)
             tracks, previous = tracks + begun, frame
             waiting.extend(begun)
             while waiting[0].is_over:

@@ -8,27 +8,13 @@ import numpy as np
 
 from ormf.pipeline.events import checkpoint
 from ormf.pipeline.report.series import spread
-from ormf.pipeline.report.stored import Stored, holds
+from ormf.pipeline.report.stored import Rows, Stored, holds
 from ormf.pipeline.sources import Source
 from ormf.video.background.views import as_seen
 
 _SPREAD_FRAMES, _SPREAD_SIDE = 9, 256
 _TAIL = 0.1  # percent of the values that may be clipped at each end
 _SILHOUETTE = 128
-
-
-class _Rows:
-    """A variable that is read frame by frame, with one chunk of it held."""
-
-    def __init__(self, stored: Stored, name: str) -> None:
-        self._array, self._step = stored[name], stored.record.array(stored.place, name).chunks[0]
-        self._first, self._held = -1, np.empty(0)
-
-    def __getitem__(self, row: int) -> np.ndarray:
-        if (first := row - row % self._step) != self._first:
-            self._held = np.empty(0)  # so that two are never held
-            self._first, self._held = first, self._array[first : first + self._step]
-        return np.asarray(self._held[row - first])
 
 
 class Frames:
@@ -38,7 +24,7 @@ class Frames:
         self.stored, self._source = stored, source
         self._shape = (*stored.features.values(), 1)[:3]
         names = "codes", "dictionary_version", "dictionary_history", "outliers", "mask", "transform"
-        self._rows = {name: _Rows(stored, name) for name in names if name in stored}
+        self._rows = {name: Rows(stored, name) for name in names if name in stored}
         self.levels = None if stored.record.input["dtype"] == "uint8" else self._levels()
         """The values that become black and white, where the input is not 8-bit."""
         self.n_stand_ins = 0

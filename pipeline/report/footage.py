@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from ormf.errors import OrmfError
-from ormf.pipeline.report.stored import Stored
+from ormf.pipeline.report.stored import Rows, Stored
 from ormf.video.events import Event
 from ormf.video.tracks import link_tracks
 
@@ -92,7 +92,7 @@ def tracks(stored: Stored, first: int = 0, stop: int | None = None) -> Iterator[
 def _tracks(stored: Stored, first: int, stop: int | None) -> Iterator[np.ndarray]:
     # A chunk is read once, however many short recordings it holds.
     blocks, objects = iter(stored.blocks("objects", first, stop)), stored["objects"]
-    held = objects[:0]
+    held, masks = objects[:0], Rows(stored, "mask")
 
     def chunks(count: int) -> Iterator[np.ndarray]:
         nonlocal held
@@ -103,7 +103,8 @@ def _tracks(stored: Stored, first: int, stop: int | None) -> Iterator[np.ndarray
             yield piece
 
     for recording in recordings(stored, first, stop):
-        for track in link_tracks(chunks(len(recording))):
+        masks.first = recording.start
+        for track in link_tracks(chunks(len(recording)), masks):
             track[:, 0] += recording.start
             yield track
 

@@ -74,6 +74,17 @@ def test_objects_that_come_into_view_together_get_a_track_each():
     assert [event.end for event in link_events([objects_of(masks)])] == [59, 59]
 
 
+def test_the_mask_tells_on_which_diagonal_two_objects_lie():
+    masks = np.zeros((24, 40, 40), bool)
+    heights = np.r_[[15] * 10, 14, 13, 12, 11, 10, 10, [10] * 8]
+    for time, mask in enumerate(masks):
+        mask[15:25, 10:20] = mask[heights[time] : heights[time] + 10, 20 + (time not in range(8, 20)) :][
+            :, :10
+        ] = True
+    still, rising = link_tracks([objects_of(masks)], masks)
+    assert set(still[:, 1]) == {15} and rising[:, 1].tolist() == heights.tolist()
+
+
 def test_a_small_fast_object_is_one_event():
     objects = np.array([[[9, 10 * time, 11, 10 * time + 3, 6]] for time in range(30)])
     assert list(link_events([objects])) == [Event(0, 29, 9, 0, 11, 293, 6)]
@@ -82,7 +93,7 @@ def test_a_small_fast_object_is_one_event():
 @pytest.mark.parametrize(("scene", "within"), [(street, 10), (particles, 3.5)])
 def test_tracks_follow_known_paths(scene, within):
     _, masks, paths = scene(20, n_frames=200)
-    tracks = enumerate(link_tracks([objects_of(masks)]))
+    tracks = enumerate(link_tracks([objects_of(masks)], masks))
     found = [
         (n, t, (y0 + y1 - 1) / 2, (x0 + x1 - 1) / 2)
         for n, rows in tracks
