@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from ormf.device import Device
-from ormf.kernels.threads import thread_count
 from ormf.settings import LearnerSettings
 
 _MINIBATCH_ENTRIES = 2**21
@@ -32,16 +31,6 @@ def pilot_size(settings: LearnerSettings, n_features: int) -> int:
 def held_size(n_features: int) -> int:
     """How many samples that fit badly are held, to look for what they have in common."""
     return int(np.clip(_MINIBATCH_ENTRIES // n_features, 32, 512))
-
-
-def learner_bytes(n_samples: int, n_features: int, rank: int) -> int:
-    """The most that a learner holds at once, besides the samples that it is given."""
-    model = 8 * n_features * (14 * rank + 60) + 8 * 30 * rank**2
-    # A fit of samples at hand makes about twenty copies of them, and each thread codes a block with ten.
-    part = min(n_samples, max(512, 32 * rank)) * min(n_features, max(1024, 32 * rank))
-    block = thread_count() * 40 * min(n_samples * n_features, max(2**19, 16 * n_features))
-    held = 3 * 4 * min(n_samples, held_size(n_features)) * n_features
-    return model + max(60 * part, block) + held + 40_000_000
 
 
 def pilot_rows(n_samples: int, count: int, seed: int) -> np.ndarray:

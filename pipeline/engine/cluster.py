@@ -1,36 +1,43 @@
-"""A job on dask.distributed: which parts of it go to the workers, and how they get there."""
+"""A job's graphs on dask.distributed. Workers read the input and write the result; the driver commits."""
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 import tempfile
+import time
 import uuid
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+import warnings
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, closing, contextmanager, suppress
-from itertools import islice
-from typing import Any, TypeVar
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ormf.errors import OrmfError
 from ormf.pipeline.engine import workers
 from ormf.pipeline.engine.arranged import Arrangement
-from ormf.pipeline.engine.job import Encoded, Job
-from ormf.pipeline.engine.loop import Encoder, Loop
+from ormf.pipeline.engine.executor import Executor, Work
+from ormf.pipeline.engine.job import Encoded, Job, Learned
 from ormf.pipeline.engine.overlap import Range
 from ormf.pipeline.options import StoreOptions
 from ormf.pipeline.sources import Source, require
 from ormf.pipeline.sources.files import redact
 from ormf.pipeline.store.places import Folder, Place
-from ormf.pipeline.store.schema import Schema
+from ormf.pipeline.store.states import StateFolder
+
+if TYPE_CHECKING:
+    from ormf.pipeline.engine.loop import Loop
 
 T = TypeVar("T")
 
 _CONNECT_SECONDS = 10
-_WAIT_FOR_WORKERS_SECONDS = 60
+_WAIT_SECONDS = 60
+"""For workers to come, or to go on after a pause."""
 _ATTEMPTS = 5
-_BATCHES_PER_TASK = 2
+_PAUSE_SHARE = 0.8  # of its memory limit, at which dask pauses a worker
+_FAN_IN = 8
 
 
 @contextmanager
@@ -71,21 +78,43 @@ def connect(
         yield cluster
 
 
-class Cluster:
+class Cluster(Executor):
+    is_remote = True
+
     def __init__(self, client: Any, spec: workers.Spec) -> None:
         self.client, self.spec = client, spec
 
-    def workers(self) -> dict[str, int]:
-        """The threads of each worker, by its address."""
+    def present(self) -> list[dict[str, Any]]:
         try:
-            self.client.wait_for_workers(1, timeout=_WAIT_FOR_WORKERS_SECONDS)
+            self.client.wait_for_workers(1, timeout=_WAIT_SECONDS)
         except TimeoutError:
             raise OrmfError("The dask scheduler has no workers; start some with `dask worker`.") from None
-        return dict(sorted(self.client.nthreads().items()))
+        answers = self.client.run(workers.condition, on_error="ignore")
+        return [
+            answer | {"address": address} for address, answer in answers.items() if isinstance(answer, dict)
+        ]
+
+    @cached_property
+    def workers(self) -> list[dict[str, Any]]:
+        """As they were when the run began."""
+        return self.present()
+
+    @property
+    def threads(self) -> int:
+        return max(int(each["threads"]) for each in self.workers)
+
+    @property
+    def width(self) -> int:
+        return sum(int(each["threads"]) for each in self.workers)
+
+    @property
+    def memory(self) -> float:
+        """What each worker can hold."""
+        return min(float(each["limit"] or math.inf) for each in self.workers) * _PAUSE_SHARE
 
     def check(self, source: Source, place: Place) -> None:
         """Before any work: every worker reads the same input, and sees what is written at the output."""
-        self.workers()
+        assert self.workers
         with ExitStack() as stack:
             mark = None
             if isinstance(place, Folder) and not self.spec.options.dry_run:
@@ -102,37 +131,78 @@ class Cluster:
                     "every worker needs ormf, and input and output on storage that all of them share."
                 )
 
-    def adapt(self, job: Job[Any]) -> Job[Any]:
-        return job
+    def submit(self, function: Callable[..., Any], *arguments: Any, on: str | None = None) -> Any:
+        """`on` is the worker that should run it, while that lives."""
+        placed = {"workers": [on], "allow_other_workers": True} if on else {}
+        with warnings.catch_warnings():
+            warnings.filterwarnings(
+                "ignore", "Sending large graph"
+            )  # a model; scattered, it would die with a worker
+            return self.client.submit(function, *arguments, pure=False, **placed)
 
-    def share_out(self, job: Job[Any], schema: Schema, fits_a_worker: bool) -> Encoder:
-        return self._encode_on_workers
+    def result(self, future: Any, others: Sequence[Any] = ()) -> Any:
+        """If it fails, `others` are waited for: a task that ran on would write after the lock is released."""
+        distributed, paused_since = require("distributed", "cluster"), math.inf
+        while True:
+            try:
+                return future.result(timeout=_WAIT_SECONDS / 12)
+            except Exception:
+                if future.status != "pending":
+                    with suppress(Exception):
+                        distributed.wait(list(others), timeout=_WAIT_SECONDS)
+                    raise
+            paused = [each["address"] for each in self.present() if each["is_paused"]]
+            paused_since = min(paused_since, time.monotonic()) if paused else math.inf
+            if time.monotonic() - paused_since > _WAIT_SECONDS / 2:
+                self.client.cancel([future, *others])
+                raise OrmfError(
+                    f"The worker at {paused[0]} is paused for want of memory; give it more, or give a lower "
+                    "--memory with --overwrite, and run again."
+                )
 
-    def _encode_on_workers(self, loop: Loop, ranges: Iterable[Range]) -> Iterator[Encoded]:
-        """Workers write the wide variables, and send back the few values a sample that the others have."""
-        job, writer, state, ranges = loop.job, loop.writer, loop.saved_state(), iter(ranges)
-        writer.flush()
-        wide = [
-            name
-            for name, each in writer.schema.variables.items()
-            if each.along == "sample" and writer.schema.is_wide(name)
-        ]
-        slots = {name: writer.slot(name, 0) for name in wide}
-        job_type = type(job)
-        order = workers.Order(self.spec, job_type, job.plan, state, slots, loop.position.target)
-        window = 2 * sum(self.workers().values())
-        waiting: deque[Any] = deque()
-        try:
-            while True:
-                while len(waiting) < window and (some := list(islice(ranges, _BATCHES_PER_TASK))):
-                    waiting.append(self.client.submit(workers.encode, order, some, pure=False))
-                if not waiting:
-                    return
-                yield from waiting.popleft().result()
-        finally:
-            # A task that is left running would write chunks after the lock is released.
-            with suppress(Exception):
-                require("distributed", "cluster").wait(list(waiting), timeout=_WAIT_FOR_WORKERS_SECONDS)
+    def twin(self, job: Job[Any], state: StateFolder | None = None) -> workers.Twin:
+        return workers.Twin(self.spec, type(job), job.plan, state)
+
+    def run(self, job: Job[Any], function: Callable[[Any], T]) -> T:
+        result: T = self.result(self.submit(self.twin(job), function))
+        return result
+
+    def total(
+        self, job: Job[Any], work: Work[T], ranges: Sequence[Range], state: StateFolder | None = None
+    ) -> T:
+        """Each task takes neighbouring ranges, so that few chunks are read twice."""
+        shared, twin = self.submit(workers.merge, work), self.twin(job, state)
+        count = min(len(ranges), 2 * self.width)
+        groups = (ranges[len(ranges) * k // count : len(ranges) * (k + 1) // count] for k in range(count))
+        parts = [self.submit(twin, partial(workers.add_up, group), shared) for group in groups]
+        result: T = self.result(self.merged(parts), parts)
+        return result
+
+    def merged(self, parts: list[Any]) -> Any:
+        """The future sum of these futures, in their order."""
+        while len(parts) > 1:
+            parts = [
+                self.submit(workers.merge, *parts[k : k + _FAN_IN]) for k in range(0, len(parts), _FAN_IN)
+            ]
+        return parts[0]
+
+    def learn(self, loop: Loop, start: int, stop: int) -> Generator[Learned]:
+        """A job that cannot divide a step learns each segment on one worker."""
+        job = loop.job
+        if job.is_divisible:
+            yield from job.learn(start, stop)
+            return
+        state = loop.saved_state() if loop.position.learned else None
+        parcel = workers.Parcel(loop.writer.place, StateFolder.new(loop.writer.place).name)
+        steps, parcel = self.run(job, partial(workers.learn_segment, start, stop, state, parcel))
+        job.load(parcel)
+        yield from steps
+
+    def shares_encoding(self, job: Job[Any]) -> bool:
+        return not job.is_sharded
+
+    def encode_round(self, loop: Loop, work: Work[list[Encoded]], ranges: list[Range]) -> list[Encoded]:
+        return self.total(loop.job, work, ranges, loop.saved_state())
 
     def persistently(self, work: Callable[[], T]) -> Callable[[], T]:
         """`work`, begun again from the last commit when a worker is lost."""

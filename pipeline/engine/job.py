@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import numpy as np
 
 from ormf.errors import OrmfError
+from ormf.pipeline.engine.executor import Executor
 from ormf.pipeline.engine.overlap import Range, WriteBehind, read_ahead
 from ormf.pipeline.engine.plan import Cost, Plan
 from ormf.pipeline.options import StoreOptions
@@ -60,8 +61,19 @@ class Job(ABC, Generic[OptionsT]):
     options_type: ClassVar[type[StoreOptions]]
     learns_all: ClassVar[bool] = False
     """Whether a sample must be learned to be encoded, even if it corrects one that was learned before."""
+    is_divisible: ClassVar[bool] = False
+    """Whether several threads may encode with one job, and whether it shares out its own steps of learning."""
+    is_sharded: ClassVar[bool] = False
+    """Whether its features are divided among workers, so that it shares out its own encoding too."""
+    is_twin = False
+    """Whether this is a worker's copy."""
+    executor = Executor()
+    budget = 0
+    """The memory that each process has for it. Set before `cost` is asked."""
     plan: Plan
     """Set by the loop before any work."""
+    chunk_features: int
+    """The finest division of the features among writers. Set with `plan`."""
     known_rank: int | None = None
     """The rank of the dictionary that the job will load, if it will. Set before `cost` is asked."""
 
@@ -103,6 +115,16 @@ class Job(ABC, Generic[OptionsT]):
     @abstractmethod
     def encode(self, start: int, stop: int, batch: Any) -> Encoded:
         """Encode what `read` gave, under the dictionary as it was last frozen. This changes no state."""
+
+    @property
+    def lanes(self) -> int:
+        """How many ranges a process may work on at once."""
+        return 1
+
+    @classmethod
+    def sharded(cls, options: Any) -> type[Job[Any]] | None:
+        """The same job with its features divided among workers, if there is one."""
+        return None
 
     def read(self, start: int, stop: int, limit: int) -> Any:
         """What `encode` needs of the input, up to sample `limit`. It runs ahead, on another thread."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import zlib
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import numpy as np
 from ormf.pipeline import events
 from ormf.pipeline.engine import figures
 from ormf.pipeline.engine.arranged import Arranged
-from ormf.pipeline.engine.job import Encoded, Job, Learned
+from ormf.pipeline.engine.job import Job, Learned
 from ormf.pipeline.engine.overlap import Range, batches
 from ormf.pipeline.sources.ranges import Ranges
 from ormf.pipeline.store import checksums
@@ -27,12 +27,6 @@ COMMIT_SECONDS = 10.0
 """The work that a kill can cost. Commits that take long themselves are spaced further apart."""
 
 _COORDINATE_ROWS = 2**18
-
-Encoder = Callable[["Loop", Iterable[Range]], Iterator[Encoded]]
-
-
-def encode_here(loop: Loop, ranges: Iterable[Range]) -> Iterator[Encoded]:
-    return loop.job.encode_ranges(ranges, loop.position.target, loop.writer.slot)
 
 
 class Model(NamedTuple):
@@ -54,13 +48,12 @@ class Loop:
         self,
         job: Job[Any],
         writer: Writer,
-        encoder: Encoder,
         view: Arranged,
         ledger: Ledger,
         model: Model | None,
     ) -> None:
         """With a `model`, that state is taken as it is and nothing is learned."""
-        self.job, self.writer, self.encoder, self.model = job, writer, encoder, model
+        self.job, self.writer, self.model = job, writer, model
         self.record, self.position = writer.record, writer.record.position
         self.view, self.ledger, line = view, ledger, view.layout.line
         self._unlearned = Ranges((start * line, stop * line) for start, stop in ledger.unlearned)
@@ -113,7 +106,9 @@ class Loop:
             return
         if position.versions and position.learned == position.frozen and not (job.learns_all or self.model):
             self.saved_state()  # to go back to, should the rows of the next segment leave the input
-        with closing(self._adopt_model(self.model) if self.model else job.learn(start, stop)) as steps:
+        with closing(
+            self._adopt_model(self.model) if self.model else job.executor.learn(self, start, stop)
+        ) as steps:
             for step in steps:
                 if not self.record.arrays:  # nothing is written until the job has shown that it can learn
                     self.writer.create(job.rank)
@@ -162,7 +157,7 @@ class Loop:
                 if self._is_time_to_commit():
                     return
 
-        for encoded in self.encoder(self, ranges()):
+        for encoded in self.job.executor.encode(self, ranges()):
             version = np.full(encoded.stop - encoded.start, position.versions - 1, np.int32)
             sums = encoded.values.pop("checksum", self._checksums.take(encoded.start, encoded.stop))
             writer.append(

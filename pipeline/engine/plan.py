@@ -69,8 +69,13 @@ def memory_budget(memory: str | int | None) -> int:
     return budget
 
 
-def too_large(needed: int, budget: int) -> OrmfError:
+def too_large(needed: int, budget: int, on_workers: bool = False) -> OrmfError:
     enough = size_text(needed * 1.01)
+    if on_workers:
+        return OrmfError(
+            f"This job needs {enough} on each worker, and they pause at {size_text(budget)}; start them with a "
+            "higher --memory-limit or fewer threads."
+        )
     return OrmfError(
         f"This job needs {enough} of memory and {size_text(budget)} is allowed; give --memory {enough}."
     )

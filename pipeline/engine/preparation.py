@@ -74,6 +74,8 @@ class Preparation:
         self.cluster = stack.enter_context(
             connect(options, input, Arrangement.of(self.source, **known), self.source, place)
         )
+        if self.cluster:
+            self.budget = int(min(self.budget, self.cluster.memory))
         self.reader: Source = self.source
         """What jobs read: the source, or its restaged copy."""
         self.plan, self.peak = self._choose_plan()
@@ -166,37 +168,43 @@ class Preparation:
     def n_new(self) -> int:
         return self.source.layout.n_samples - (self.earlier.position.encoded if self.earlier else 0)
 
+    @property
+    def _overhead(self) -> int:
+        copies = self.cluster.threads if self.cluster else 1  # each of a worker's threads opens the input
+        return library_bytes() + copies * self.reader.overhead_bytes + Checksums.n_bytes
+
     def new_job(self) -> Job[Any]:
-        job = self.job_type(self.reader, self.options)
+        job = self._running_type(self.reader, self.options)
         if self.earlier:
             job.known_rank = self.earlier.rank
         elif self._model:
             job.known_rank = self._model.record.rank
-        return self.cluster.adapt(job) if self.cluster else job
-
-    def peak_of(self, job: Job[Any], plan: Plan) -> int:
-        return library_bytes() + self.reader.overhead_bytes + Checksums.n_bytes + job.cost(plan).memory
+        job.executor, job.budget = self.cluster or job.executor, self.budget - self._overhead
+        return job
 
     def _choose_plan(self) -> tuple[Plan, int]:
+        """On a cluster, features are divided among the workers only if nothing else will do."""
         reads_old = self.options.reencode or (self.earlier and self.earlier.position.reencoded is not None)
         first = 0 if reads_old else self.source.layout.n_samples - self.n_new
         scratch = Path(self.place.label).parent if isinstance(self.place, Folder) else None
+        sharded = self.job_type.sharded(self.options) if self.cluster else None
         peaks = []
-        for _ in range(2):
-            self.reader = (
-                Restaged(self.source, scratch, first) if self.source.needs_restaging else self.source
-            )
+        for job_type in (self.job_type, self.job_type, sharded or self.job_type):
+            needs_restaging = self.source.needs_restaging
+            self.reader = Restaged(self.source, scratch, first) if needs_restaging else self.source
+            self._running_type = sharded if sharded and needs_restaging else job_type
             job = self.new_job()
             for plan in [Plan(**self.earlier.plan)] if self.earlier else job.plans():
-                peaks.append(self.peak_of(job, plan))
+                peaks.append(self._overhead + job.cost(plan).memory)
                 if peaks[-1] <= self.budget:
                     return plan, peaks[-1]
             self.source.shrink()
-        raise too_large(min(peaks), self.budget)
+        raise too_large(min(peaks), self.budget, self.budget < memory_budget(self.options.memory))
 
     def describe(self) -> Outcome:
         layout, cost, new = self.input.layout, self.new_job().cost(self.plan), self.n_new
-        disk, seconds = new * cost.disk_per_sample, 2 + new * cost.seconds_per_sample / thread_count()
+        width = self.cluster.width if self.cluster else thread_count()
+        disk, seconds = new * cost.disk_per_sample, 2 + new * cost.seconds_per_sample / width
         facts = {
             "Input": f"samples {shape_text(layout.samples)}, features {shape_text(layout.features)}, {layout.dtype}",
             "New samples": f"{new:,}, in minibatches of {self.plan.batch:,}",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shutil
 import tempfile
+import threading
 from pathlib import Path
 from typing import IO
 
@@ -43,6 +44,7 @@ class Restaged(Source):
         ]
         self.overhead_bytes = source.overhead_bytes + column_bytes * min(width, high - low)
         self._file: IO[bytes] | None = None
+        self._turn = threading.Lock()
 
     def _offset(self, strip: slice, row: int) -> int:
         before = (strip.start - self._strips[0].start) * (self.layout.n_samples - self.first)
@@ -66,13 +68,14 @@ class Restaged(Source):
     def read(self, start: int, stop: int, features: slice = ALL_FEATURES) -> np.ndarray:
         if start < self.first:
             return self.source.read(start, stop, features)
-        self._file = self._file or self._fill()
         out, features = self._allocate(start, stop, features)
         for strip in self._strips:
             low, high = max(strip.start, features.start), min(strip.stop, features.stop)
             if low < high:
-                self._file.seek(self._offset(strip, start))
-                data = self._file.read(self._offset(strip, stop) - self._offset(strip, start))
+                with self._turn:
+                    self._file = self._file or self._fill()
+                    self._file.seek(self._offset(strip, start))
+                    data = self._file.read(self._offset(strip, stop) - self._offset(strip, start))
                 tile = np.frombuffer(data, out.dtype).reshape(stop - start, -1)
                 out[:, low - features.start : high - features.start] = tile[
                     :, low - strip.start : high - strip.start

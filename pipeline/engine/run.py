@@ -16,7 +16,7 @@ from ormf.pipeline.engine import adoption, continuity
 from ormf.pipeline.engine.ending import end_run
 from ormf.pipeline.engine.intake import pending_spans
 from ormf.pipeline.engine.job import Job
-from ormf.pipeline.engine.loop import Encoder, Loop, Model, encode_here
+from ormf.pipeline.engine.loop import Loop, Model
 from ormf.pipeline.engine.overlap import batches
 from ormf.pipeline.engine.preparation import Preparation
 from ormf.pipeline.events import Outcome
@@ -182,14 +182,10 @@ class Run:
             prepared.intake.take_probe()
             adoption.adopt(prepared, writer)
         job.plan, model = prepared.plan, prepared.model and Model.at(prepared.model)
-        encoder: Encoder = encode_here
-        if prepared.cluster:
-            whole = prepared.job_type(prepared.reader, prepared.options)
-            fits_a_worker = prepared.peak_of(whole, prepared.plan) <= prepared.budget
-            encoder = prepared.cluster.share_out(job, writer.schema, fits_a_worker)
+        job.chunk_features = writer.schema.chunk_features
         if not record.run:
             adoption.take_note(prepared, record)
-        return Loop(job, writer, encoder, prepared.source, prepared.ledger, model)
+        return Loop(job, writer, prepared.source, prepared.ledger, model)
 
     def _needs_reencoding(self, record: Record) -> bool:
         position = record.position

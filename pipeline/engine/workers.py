@@ -1,25 +1,33 @@
-"""What runs on a dask worker, and what a worker keeps from one call to the next."""
+"""What runs on a dask worker, and what a worker keeps from one task to the next."""
 
 from __future__ import annotations
 
 import threading
-from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from functools import reduce
+from operator import add
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
 
 from ormf.device import find_device
 from ormf.errors import OrmfError
 from ormf.kernels.threads import limit_threads, serial_blas
 from ormf.pipeline.engine.arranged import Arrangement
-from ormf.pipeline.engine.job import Encoded, Job
+from ormf.pipeline.engine.executor import Work
+from ormf.pipeline.engine.job import Job, Learned
 from ormf.pipeline.engine.overlap import Range
 from ormf.pipeline.engine.plan import Plan
+from ormf.pipeline.engine.restaging import Restaged
 from ormf.pipeline.options import StoreOptions
 from ormf.pipeline.sources import Source
-from ormf.pipeline.store.arrays import Slot
 from ormf.pipeline.store.places import ROOT, Place
 from ormf.pipeline.store.states import StateFolder
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -35,31 +43,50 @@ class Spec:
         return self.arrangement.open(self.input)
 
 
-@dataclass(frozen=True)
-class Order:
-    """All that encoding a range of samples needs."""
-
-    spec: Spec
-    job_type: type[Job[Any]]
-    plan: Plan
-    state: StateFolder
-    slots: dict[str, Slot]
-    limit: int
-
-
 @dataclass
 class _Holdings:
     resources: ExitStack = field(default_factory=ExitStack)
-    jobs: dict[int, tuple[str, Job[Any]]] = field(default_factory=dict)
-    """For each of the worker's threads, a job and the name of the state that it has loaded."""
+    jobs: dict[int, Job[Any]] = field(default_factory=dict)
+    """One for each of the worker's threads, with an input of its own."""
+    states: dict[int, str] = field(default_factory=dict)
+    """The name of the state that each has loaded."""
+    columns: dict[Range, Source] = field(default_factory=dict)
 
 
 _runs: dict[str, _Holdings] = {}
 
 
+@dataclass(frozen=True)
+class Twin:
+    """How a worker makes its own copy of the driver's job."""
+
+    spec: Spec
+    job_type: type[Job[Any]]
+    plan: Plan
+    state: StateFolder | None = None
+
+    def __call__(self, function: Callable[..., T], *arguments: Any) -> T:
+        """`function(job, *arguments)`."""
+        holdings, thread = _runs.setdefault(self.spec.token, _Holdings()), threading.get_ident()
+        if thread not in holdings.jobs:
+            job = self.job_type(holdings.resources.enter_context(self.spec.open()), self.spec.options)
+            job.plan, job.is_twin = self.plan, True
+            holdings.jobs[thread] = holdings.resources.enter_context(closing(job))
+        with limit_threads(1), serial_blas():  # the worker's other threads have tasks of their own
+            if self.state and holdings.states.get(thread) != self.state.name:
+                holdings.jobs[thread].load(self.state)
+                holdings.states[thread] = self.state.name
+            return function(holdings.jobs[thread], *arguments)
+
+
 def forget(token: str) -> None:
     if holdings := _runs.pop(token, None):
         holdings.resources.close()
+
+
+def condition(dask_worker: Any) -> dict[str, Any]:
+    limit, is_paused = dask_worker.memory_manager.memory_limit, dask_worker.status.name == "paused"
+    return {"threads": dask_worker.state.nthreads, "limit": limit, "is_paused": is_paused}
 
 
 def look(spec: Spec, n_samples: int, place: Place, mark: str | None) -> str | None:
@@ -75,24 +102,46 @@ def look(spec: Spec, n_samples: int, place: Place, mark: str | None) -> str | No
     return None if mark is None or Path(mark).exists() else f"it does not see the folder of {place.label}"
 
 
-def encode(order: Order, ranges: list[Range]) -> list[Encoded]:
-    holdings, thread = _runs.setdefault(order.spec.token, _Holdings()), threading.get_ident()
-    if thread not in holdings.jobs:
-        source = holdings.resources.enter_context(order.spec.open())
-        holdings.jobs[thread] = "", order.job_type(source, order.spec.options)
-    loaded, job = holdings.jobs[thread]
-    job.plan = order.plan
-    if loaded != order.state.name:
-        job.load(order.state)
-        holdings.jobs[thread] = order.state.name, job
+def add_up(ranges: Sequence[Range], job: Job[Any], work: Work[T]) -> T:
+    return reduce(add, (work.compute(job, *each, work.read(job, *each)) for each in ranges))
 
-    def slot(name: str, start: int) -> Slot:
-        return replace(order.slots[name], index=start // order.slots[name].line)
 
-    narrow = []
-    with limit_threads(1), serial_blas():  # the worker's other threads have tasks of their own
-        for encoded in job.encode_ranges(ranges, order.limit, slot):
-            for name in order.slots:
-                slot(name, encoded.start).write(encoded.values.pop(name))
-            narrow.append(encoded)
-    return narrow
+def merge(*parts: T) -> T:
+    return reduce(add, parts)
+
+
+@dataclass(frozen=True)
+class Parcel(StateFolder):
+    """A state that travels in memory."""
+
+    files: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
+
+    def write(self, name: str, arrays: dict[str, np.ndarray]) -> None:
+        self.files[name] = arrays
+
+    def read(self, name: str) -> dict[str, np.ndarray]:
+        return self.files[name]
+
+
+def learn_segment(
+    start: int, stop: int, state: StateFolder | None, parcel: Parcel, twin: Job[Any]
+) -> tuple[list[Learned], Parcel]:
+    """On a job of its own, since the twin's state must stay the one that it loaded."""
+    with closing(type(twin)(twin.source, twin.options)) as job:
+        job.plan = twin.plan
+        if state:
+            job.load(state)
+        steps = list(job.learn(start, stop))
+        job.save(parcel)
+    return steps, parcel
+
+
+def columns(spec: Spec, first: int, features: slice) -> Source:
+    """The input, for reading these features. Where its chunks run along the samples, they are restaged."""
+    holdings = _runs.setdefault(spec.token, _Holdings())
+    if (key := (features.start, features.stop)) not in holdings.columns:
+        source = holdings.resources.enter_context(spec.open())
+        if source.needs_restaging:
+            source = holdings.resources.enter_context(Restaged(source, None, first, features))
+        holdings.columns[key] = source
+    return holdings.columns[key]

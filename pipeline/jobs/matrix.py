@@ -6,22 +6,26 @@ from bisect import bisect
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from ormf.device import find_device
+from ormf.device import Device, find_device
 from ormf.errors import OrmfError
-from ormf.learner import Learner, start_learner, state
+from ormf.learner import Learner, state
 from ormf.learner.encoding import Encoder
+from ormf.learner.memory import model_bytes, start_bytes, step_bytes
 from ormf.learner.model import Model
-from ormf.learner.sizes import learner_bytes, minibatch_size, pilot_rows, pilot_size
+from ormf.learner.shards import rejoined
+from ormf.learner.sizes import minibatch_size, pilot_rows, pilot_size
 from ormf.pipeline.engine.job import Encoded, Job, Learned
-from ormf.pipeline.engine.overlap import WriteBehind, batches, read_ahead
-from ormf.pipeline.engine.plan import Cost, Plan, library_bytes, memory_budget
+from ormf.pipeline.engine.overlap import WriteBehind, batches
+from ormf.pipeline.engine.plan import Cost, Plan
+from ormf.pipeline.jobs import steps
 from ormf.pipeline.options import FactorizeOptions
 from ormf.pipeline.sources import Source
+from ormf.pipeline.store import checksums
 from ormf.pipeline.store.arrays import Slot
 from ormf.pipeline.store.schema import FEATURES, USUAL_VARIABLES, Variable
 from ormf.pipeline.store.states import StateFolder
@@ -34,6 +38,7 @@ _PLANNED_RANK = 32  # a higher one takes the memory that the plan leaves
 class MatrixJob(Job[FactorizeOptions]):
     kind = "matrix"
     options_type = FactorizeOptions
+    is_divisible = True
 
     def __init__(self, source: Source, options: FactorizeOptions) -> None:
         super().__init__(source, options)
@@ -48,6 +53,10 @@ class MatrixJob(Job[FactorizeOptions]):
         """Of the last stored version."""
         self.pilot = np.zeros(0, int)
         """The samples of this segment that the start has learned."""
+        self.is_learning = False
+        """Whether a segment is under way."""
+        self.stride = 1
+        """The minibatches that the next step may take."""
 
     def settings(self) -> dict[str, Any]:
         """As text for the penalties, since JSON has no infinity."""
@@ -55,34 +64,69 @@ class MatrixJob(Job[FactorizeOptions]):
         return settings | {"exact": settings["exact"] and [repr(penalty) for penalty in settings["exact"]]}
 
     def plans(self) -> Iterator[Plan]:
-        layout, given = self.source.layout, self.chosen.rank
+        layout, given, chunk = self.source.layout, self.chosen.rank, self.source.chunk_samples
         batch, pilot = (
             minibatch_size(self.chosen, layout.n_features),
             pilot_size(self.chosen, layout.n_features),
         )
         chunk_features = max(_CHUNK_ENTRIES // batch, 1024)
         for shrink in (1, 2, 4, 8, 16):
-            samples = max(batch // shrink // layout.line, 1) * layout.line
+            # Minibatches of whole chunks can be read side by side.
+            unit = (
+                chunk
+                if steps.may_merge(self.chosen, layout.n_features) and chunk <= 4 * batch // shrink**2
+                else layout.line
+            )
+            samples = max(batch // shrink // unit, 1) * unit
             rank = given or min(layout.n_features, max(_PLANNED_RANK // shrink, _PLANNED_RANK // 4))
-            for prefetch in (2, 1):
-                yield Plan(samples, samples, chunk_features, prefetch, max(pilot // shrink, 3 * rank), rank)
+            yield Plan(samples, samples, chunk_features, 1, max(pilot // shrink, 3 * rank), rank)
+
+    @classmethod
+    def sharded(cls, options: FactorizeOptions) -> type[Job[Any]] | None:
+        from ormf.pipeline.jobs.sharded import ShardedJob
+
+        return None if options.exact or options.sparsity else ShardedJob
+
+    @property
+    def features_held(self) -> int:
+        """The most that one task works on."""
+        return self.source.layout.n_features
+
+    def _peak(self, plan: Plan, rank: int, lanes: int) -> int:
+        layout, n_features = self.source.layout, self.features_held
+        batch, pilot, size = (
+            min(plan.batch, layout.n_samples),
+            min(plan.pilot, layout.n_samples),
+            layout.dtype.itemsize,
+        )
+        # A lane holds a minibatch, the next, its outliers, and a chunk of them on its way to the store.
+        lane = batch * n_features * (2 * size + 4) + 8 * min(batch * n_features, _CHUNK_ENTRIES)
+        lane += step_bytes(batch, n_features, rank, self.executor.threads // lanes)
+        starting = start_bytes(pilot, n_features, rank, size, self.executor.threads)
+        return model_bytes(n_features, rank) + max(starting, lanes * lane)
+
+    def _lanes(self, plan: Plan) -> int:
+        """One for each thread, if they take no more than half of the memory. A worker's threads all work."""
+        threads, rank = self.executor.threads, max(self.known_rank or 0, plan.max_rank)
+        room = (self.budget + self._peak(plan, rank, 1)) / 2
+        fitting = (lanes for lanes in range(threads, 1, -1) if self._peak(plan, rank, lanes) <= room)
+        return threads if self.executor.is_remote else next(fitting, 1)
+
+    @cached_property
+    def lanes(self) -> int:
+        return self._lanes(self.plan)
 
     @cached_property
     def most(self) -> int:
         """The highest rank that the memory budget has room for."""
-        room = memory_budget(self.options.memory) - library_bytes() - self.source.overhead_bytes
         ranks = range(self.plan.max_rank, self.source.layout.n_features + 1)
-        fitting = bisect(ranks, room, key=lambda rank: self.cost(replace(self.plan, max_rank=rank)).memory)
+        fitting = bisect(ranks, self.budget, key=lambda rank: self._peak(self.plan, rank, self.lanes))
         return self.chosen.rank or self.plan.max_rank + max(fitting - 1, 0)
 
     def cost(self, plan: Plan) -> Cost:
-        layout, rank = self.source.layout, max(self.known_rank or 0, plan.max_rank)
-        batch, n_features = min(plan.batch, layout.n_samples), layout.n_features
-        sample, pilot = n_features * layout.dtype.itemsize, min(plan.pilot, layout.n_samples)
-        chunks = 4 * 4 * min(batch * n_features, 4 * _CHUNK_ENTRIES)
-        streaming = batch * (sample * (plan.prefetch + 3) + 2 * 4 * n_features + 32 * rank) + chunks
+        n_features, rank = self.source.layout.n_features, max(self.known_rank or 0, plan.max_rank)
         return Cost(
-            memory=learner_bytes(max(pilot, batch), n_features, rank) + max(3 * pilot * sample, streaming),
+            memory=self._peak(plan, rank, self._lanes(plan)),
             disk_per_sample=0.05 * n_features + 4 * min(rank, 10),  # at 1% outliers
             seconds_per_sample=n_features * 25e-9 + 5e-6,
         )
@@ -120,35 +164,25 @@ class MatrixJob(Job[FactorizeOptions]):
 
     def _begin(self, start: int, stop: int) -> Learner:
         learner = self.learner and replace(self.learner, most=self.most)
-        if learner and (len(self.pilot) or not learner.wants_restart(stop - start)):
+        if learner and (self.is_learning or not learner.wants_restart(stop - start)):
             return learner
         rows = start + pilot_rows(stop - start, self.plan.pilot, self.options.seed)
-        pilot = self.source.read_rows(rows)
-        learner = (
-            learner.restarted(pilot) if learner else start_learner(self.chosen, pilot, self.device, self.most)
-        )
+        learner = self.executor.run(self, partial(steps.begin, learner, rows, self.most))
         self.pilot = rows if learner.counts_pilot else rows[:0]
         return learner
 
     def learn(self, start: int, stop: int) -> Generator[Learned]:
-        learner = self._begin(start, stop)
-
-        def read(first: int, last: int) -> tuple[Any, np.ndarray]:
-            is_new = ~np.isin(np.arange(first, last), self.pilot)
-            return self.source.read(first, last) if is_new.any() else None, is_new
-
-        with closing(read_ahead(read, batches(start, stop, self.plan.batch), self.plan.prefetch)) as reads:
-            for (_, end), (batch, is_new) in reads:
-                if end == stop and is_new.any():
-                    learner = learner.tested(batch[is_new])
-                self.learner = learner = learner.step(batch, is_new)
-                loss, rejected, change = learner.curves.tolist()
+        learner, self.is_learning = self._begin(start, stop), True
+        ranges = list(batches(start, stop, self.plan.batch))
+        with closing(steps.through(self, learner, ranges)) as taken:
+            for end, self.learner in taken:
+                loss, rejected, change = self.learner.curves.tolist()
                 yield Learned(end, end == stop, loss, rejected, change, end == stop and self._freeze())
 
     def _freeze(self) -> bool:
         """Whether the model has changed enough to be stored again."""
         assert self.learner is not None
-        self.learner, self.pilot = self.learner.padded(), self.pilot[:0]
+        self.learner, self.pilot, self.is_learning = self.learner.padded(), self.pilot[:0], False
         is_changed = not (self.encoder and self.encoder.serves_for(self.learner.encoder))
         if is_changed:
             self.encoder = self.learner.encoder
@@ -165,6 +199,8 @@ class MatrixJob(Job[FactorizeOptions]):
     def encode(self, start: int, stop: int, batch: Any) -> Encoded:
         encoding = self._frozen(batch)
         values = {"codes": encoding.codes, "outlier_score": encoding.score, "outliers": encoding.outliers}
+        if self.is_twin:
+            values["checksum"] = checksums.of_rows(batch)
         return Encoded(start, stop, values, encoding.totals)
 
     def add_features(self, count: int) -> None:
@@ -174,27 +210,54 @@ class MatrixJob(Job[FactorizeOptions]):
     def save(self, folder: StateFolder) -> None:
         assert self.learner is not None
         folder.write("state", state.to_arrays(self.learner))
-        is_older = self.encoder is not None and self.encoder.model is not self.learner.model
-        frozen = (
-            state.to_arrays(self._frozen)
-            if is_older
-            else {"rank": np.array(self.encoder.rank if self.encoder else 0)}
-        )
-        folder.write("segment", frozen | {"pilot": self.pilot})
+        self._save_segment(folder)
+
+    def _save_segment(self, folder: StateFolder) -> None:
+        """With the stored version's model, where that is not the learner's."""
+        arrays = {
+            "pilot": self.pilot,
+            "stride": np.array(self.stride),
+            "rank": np.array(0),
+            "is_learning": np.array(self.is_learning),
+        }
+        if self.encoder and self.learner:
+            is_older = self.encoder.model is not self.learner.model and not self.is_sharded
+            arrays |= state.to_arrays(self.encoder) if is_older else {"rank": np.array(self.encoder.rank)}
+        folder.write("segment", arrays)
 
     def load(self, folder: StateFolder) -> None:
+        everything = slice(0, self.source.layout.n_features)
+        self.learner = load_learner(folder, self.chosen, self.device, self.plan.max_rank, everything)
+        self._load_segment(folder)
+
+    def _load_segment(self, folder: StateFolder) -> None:
+        assert self.learner is not None
         if folder.format == 1:
-            old = folder.read("state") | folder.read_features(slice(0, self.source.layout.n_features))
-            self.learner = state.from_format_1(self.chosen, self.device, old, self.most)
             self.encoder = self.learner.encoder
             return
-        self.learner = learner = state.from_arrays(self.chosen, self.device, folder.read("state"))
-        segment = folder.read("segment")
-        older, rank, self.pilot = (
-            state.values_under("model.", segment),
-            int(segment["rank"]),
-            segment["pilot"],
+        segment, model = folder.read("segment"), self.learner.model
+        self.pilot, self.stride, rank = segment["pilot"], int(segment["stride"]), int(segment["rank"])
+        self.is_learning = bool(segment["is_learning"])
+        if older := state.values_under("model.", segment):
+            model = Model(model.method, **older)
+        self.encoder = Encoder(model, rank) if rank else None
+
+
+def load_learner(
+    folder: StateFolder, settings: LearnerSettings, device: Device, most: int, features: slice
+) -> Learner:
+    """For any range of features, however they were divided when they were saved."""
+    if folder.format == 1:
+        return state.from_format_1(
+            settings, device, folder.read("state") | folder.read_features(features), most
         )
-        self.encoder = (
-            Encoder(Model(learner.model.method, **older) if older else learner.model, rank) if rank else None
-        )
+    shards = [name for name in folder.names() if name.startswith("shard-")]
+    pieces = []
+    for first, last, name in sorted((*map(int, each.split("-")[1:]), each) for each in shards) or [
+        (0, features.stop, "state")
+    ]:
+        wanted = slice(max(features.start, first) - first, min(features.stop, last) - first)
+        if wanted.start < wanted.stop:
+            pieces.append((state.from_arrays(settings, device, folder.read(name)), wanted))
+    is_whole = len(pieces) == 1 and pieces[0][1] == slice(0, len(pieces[0][0].model.noise))
+    return pieces[0][0] if is_whole else rejoined(pieces)

@@ -1,15 +1,17 @@
 import os
 import signal
 
+import dask
 import numpy as np
 import pytest
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, Status
 from planted import plant, relative_error
 from stores import KillAfter, Killed, assert_same_arrays, load, rebuilt, save
 
 from ormf import OrmfError
 from ormf.pipeline import apply, events, factorize, separate
-from ormf.pipeline.engine.cluster import Cluster
+from ormf.pipeline.engine.arranged import Arranged
+from ormf.pipeline.jobs.matrix import MatrixJob
 from ormf.video.scene import generate_scene
 
 pytestmark = pytest.mark.xdist_group("cluster")
@@ -23,19 +25,21 @@ def cluster():
         yield started
 
 
-@pytest.fixture(params=["narrow", "wide", "larger than a worker"])
+@pytest.fixture(params=["by samples", "by features"])
 def case(request, tmp_path, monkeypatch):
-    """An input, and the low-rank part of a local run on it."""
-    monkeypatch.setattr("ormf.pipeline.engine.cluster.WIDE_FEATURES", 5000)
-    if request.param == "larger than a worker":
-        share_out = Cluster.share_out
-        monkeypatch.setattr(
-            Cluster, "share_out", lambda self, job, schema, _: share_out(self, job, schema, False)
-        )
-    shape = {"n": 2500, "d": 200} if request.param == "narrow" else {"n": 900, "d": 5000}
-    source = save(tmp_path / "in.zarr", plant(**shape, gaps=0.02).data)
+    """An input, and a local run on it."""
+    monkeypatch.setattr("ormf.learner.sizes._MINIBATCH_ENTRIES", 2**18)
     monkeypatch.setattr("ormf.pipeline.jobs.matrix._CHUNK_ENTRIES", 1)
+    shape = {"n": 9000, "d": 300} if request.param == "by samples" else {"n": 1300, "d": 3000}
+    source = save(tmp_path / "in.zarr", plant(**shape, gaps=0.02).data, rows=64)
     factorize(source, tmp_path / "local.zarr")
+    if request.param == "by features":
+        peak = MatrixJob._peak
+
+        def too_much(job, *sizes):
+            return peak(job, *sizes) + 10**12 * (job.executor.is_remote and not job.is_sharded)
+
+        monkeypatch.setattr(MatrixJob, "_peak", too_much)
     return source, load(tmp_path / "local.zarr")
 
 
@@ -86,11 +90,45 @@ def test_a_store_moves_between_a_cluster_and_one_process(cluster, case, tmp_path
     assert_agrees(tmp_path / "out.zarr", local)
 
 
-def test_video_is_encoded_on_the_workers(cluster, tmp_path):
+def test_video_is_learned_and_encoded_on_the_workers(cluster, tmp_path):
     source = save(tmp_path / "in.zarr", generate_scene(420, 48, 64, seed=0)[0], rows=16)
     separate(source, tmp_path / "local.zarr")
     separate(source, tmp_path / "out.zarr", cluster=cluster.scheduler_address)
     assert_same_arrays(tmp_path / "out.zarr", tmp_path / "local.zarr")
+
+
+def test_no_minibatch_passes_through_the_driver(cluster, case, tmp_path, monkeypatch):
+    source, _ = case
+    read, rows = Arranged.read, []
+    monkeypatch.setattr(Arranged, "read", lambda view, *at: rows.append(at[1] - at[0]) or read(view, *at))
+    monkeypatch.setattr(Arranged, "read_rows", lambda *_: pytest.fail("the driver read the pilot"))
+    factorize(source, tmp_path / "out.zarr", cluster=cluster.scheduler_address)
+    assert not rows
+
+
+def test_a_plan_respects_the_workers_memory_and_a_paused_worker_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("ormf.pipeline.engine.cluster._WAIT_SECONDS", 1)
+    source = save(tmp_path / "in.zarr", plant(n=300).data)
+    local = {
+        "n_workers": 1,
+        "processes": False,
+        "protocol": "tcp",
+        "host": "127.0.0.1",
+        "dashboard_address": "127.0.0.1:0",
+    }
+    with (
+        dask.config.set({"distributed.worker.memory.pause": False}),
+        LocalCluster(**local) as cluster,
+        Client(cluster) as client,
+    ):
+        worker = cluster.workers[0]
+        worker.memory_manager.memory_limit = 300e6
+        with pytest.raises(OrmfError, match="higher --memory-limit"):
+            factorize(source, tmp_path / "out.zarr")
+        worker.memory_manager.memory_limit = 1e12
+        client.run(lambda dask_worker: setattr(dask_worker, "status", Status.paused))
+        with pytest.raises(OrmfError, match=f"{worker.address} is paused"):
+            factorize(source, tmp_path / "out.zarr")
 
 
 def test_problems_are_named_before_any_work(cluster, tmp_path, free_port, monkeypatch):

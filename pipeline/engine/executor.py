@@ -1,0 +1,112 @@
+"""A job's work on ranges of samples as a dask graph, on the threaded scheduler. `cluster` has the other one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from operator import add
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import dask.threaded
+
+from ormf.kernels.threads import limit_threads, thread_count
+from ormf.pipeline.engine.overlap import Range
+
+if TYPE_CHECKING:
+    from ormf.pipeline.engine.job import Encoded, Job, Learned
+    from ormf.pipeline.engine.loop import Loop
+    from ormf.pipeline.store.arrays import Slot
+
+T = TypeVar("T")
+
+_ROUND_ENTRIES = 2**27  # about a second's work for two cores, after which the job can report and stop
+
+
+@dataclass(frozen=True)
+class Work(Generic[T]):
+    """What to do with each range. The results are added, in order."""
+
+    read: Callable[[Any, int, int], Any]
+    """Of the job and the range."""
+    compute: Callable[[Any, int, int, Any], T]
+    """Of the job, the range and what was read."""
+
+
+def _read_to_encode(limit: int, job: Job[Any], start: int, stop: int) -> Any:
+    return job.read(start, stop, limit)
+
+
+def _encode_and_write(
+    slots: dict[str, Slot], job: Job[Any], start: int, stop: int, batch: Any
+) -> list[Encoded]:
+    """Writes the wide variables, and returns the few values a sample that the others have."""
+    encoded = job.encode(start, stop, batch)
+    for name, slot in slots.items():
+        replace(slot, index=start // slot.line).write(encoded.values.pop(name))
+    return [encoded]
+
+
+def _on_threads(threads: int, function: Callable[..., T], used: int, *inputs: Any) -> T:
+    """Inputs past the first `used` only make a task wait."""
+    with limit_threads(threads):
+        return function(*inputs[:used])
+
+
+class Executor:
+    """The threads of this process."""
+
+    is_remote = False
+
+    @property
+    def threads(self) -> int:
+        """In one process."""
+        return thread_count()
+
+    @property
+    def width(self) -> int:
+        """How many tasks can run at once."""
+        return self.threads
+
+    def run(self, job: Job[Any], function: Callable[[Any], T]) -> T:
+        """`function(job)`, where the input can be read."""
+        return function(job)
+
+    def total(self, job: Job[Any], work: Work[T], ranges: Sequence[Range]) -> T:
+        """The sum of the ranges' results. No more than `job.lanes` ranges are in memory at once."""
+        lanes, source = min(job.lanes, len(ranges)), job.source
+        # Ranges that share a chunk or a decoder are read one after another.
+        in_turn = bool(source.parts or job.plan.batch % source.chunk_samples)
+        task = partial(partial, _on_threads, max(self.threads // lanes, 1))
+        graph: dict[tuple[str, int], Any] = {}
+        for k, (start, stop) in enumerate(ranges):
+            earlier = [("merge", k - lanes)] * (k >= lanes) + [("read", k - 1)] * (in_turn and k > 0)
+            graph["read", k] = task(partial(work.read, job, start, stop), 0), *earlier
+            graph["compute", k] = task(partial(work.compute, job, start, stop), 1), ("read", k)
+            graph["merge", k] = (add, ("merge", k - 1), ("compute", k)) if k else ("compute", 0)
+        result: T = dask.threaded.get(graph, ("merge", len(ranges) - 1), num_workers=self.threads)
+        return result
+
+    def learn(self, loop: Loop, start: int, stop: int) -> Generator[Learned]:
+        return loop.job.learn(start, stop)
+
+    def encode(self, loop: Loop, ranges: Iterable[Range]) -> Iterator[Encoded]:
+        job, writer, limit, ranges = loop.job, loop.writer, loop.position.target, iter(ranges)
+        if not self.shares_encoding(job):
+            yield from job.encode_ranges(ranges, limit, writer.slot)
+            return
+        writer.flush()
+        slots = {name: writer.slot(name, 0) for name in writer.along("sample") if writer.schema.is_wide(name)}
+        work = Work(partial(_read_to_encode, limit), partial(_encode_and_write, slots))
+        count = max(_ROUND_ENTRIES // (job.plan.batch * job.source.layout.n_features) // 2, 2) * max(
+            self.width // 2, 1
+        )
+        while some := list(islice(ranges, count)):
+            yield from self.encode_round(loop, work, some)
+
+    def shares_encoding(self, job: Job[Any]) -> bool:
+        return job.is_divisible
+
+    def encode_round(self, loop: Loop, work: Work[list[Encoded]], ranges: list[Range]) -> list[Encoded]:
+        return self.total(loop.job, work, ranges)

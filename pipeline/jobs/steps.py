@@ -1,0 +1,111 @@
+"""A matrix's minibatches as steps of learning, each of which threads or workers may share.
+
+Once a model has seen many samples it moves little, so a step may be the sum of many minibatches' digests.
+Steps double in size while nothing surprises the model. A minibatch that does is a step by itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ormf.learner import Learner, start_learner
+from ormf.learner.online import Digest
+from ormf.pipeline.engine.executor import Work
+from ormf.pipeline.engine.overlap import Range, read_ahead
+from ormf.settings import LearnerSettings
+
+if TYPE_CHECKING:
+    from ormf.pipeline.jobs.matrix import MatrixJob
+
+_LONGEST_STRIDE = 64
+
+
+def may_merge(settings: LearnerSettings, n_features: int) -> bool:
+    """A dictionary that follows a drift, or that starts from samples, needs a step for each minibatch."""
+    return not (settings.half_life or settings.in_ball(n_features))
+
+
+def begin(learner: Learner | None, rows: np.ndarray, most: int, job: MatrixJob) -> Learner:
+    pilot = job.source.read_rows(rows)
+    return learner.restarted(pilot) if learner else start_learner(job.chosen, pilot, job.device, most)
+
+
+def _read(pilot: np.ndarray, job: MatrixJob, start: int, stop: int) -> Any:
+    """The samples of a range that the start has not learned, if there are any."""
+    is_new = ~np.isin(np.arange(start, stop), pilot[slice(*np.searchsorted(pilot, [start, stop]))])
+    if not is_new.any():
+        return None
+    batch = job.source.read(start, stop)
+    return batch if is_new.all() else batch[is_new]
+
+
+def _step(learner: Learner, batch: Any, is_last: bool) -> Learner:
+    if batch is None:
+        return learner
+    return (learner.tested(batch) if is_last else learner).step(batch)
+
+
+def _read_and_step(
+    learner: Learner, pilot: np.ndarray, samples: Range, is_last: bool, job: MatrixJob
+) -> Learner:
+    return _step(learner, _read(pilot, job, *samples), is_last)
+
+
+@dataclass(frozen=True)
+class _Calm:
+    """The digest of some minibatches, up to the first that surprises the model. It holds no sample."""
+
+    digest: Digest | None
+    count: int
+    is_cut: bool = False
+
+    def __add__(self, later: _Calm) -> _Calm:
+        if self.is_cut:
+            return self
+        both = self.digest + later.digest if self.digest and later.digest else self.digest or later.digest
+        return _Calm(both, self.count + later.count, later.is_cut)
+
+
+def _digest(learner: Learner, job: MatrixJob, start: int, stop: int, batch: Any) -> _Calm:
+    if batch is None:
+        return _Calm(None, 1)
+    digest = learner.digest(batch)
+    misfits = digest.misfits
+    if misfits.surprise(learner.model, learner.summaries).max() > learner.threshold:
+        return _Calm(None, 0, is_cut=True)
+    return _Calm(
+        replace(digest, misfits=replace(misfits, rows=misfits.rows[:0].copy(), losses=np.zeros(0))), 1
+    )
+
+
+def through(job: MatrixJob, learner: Learner, ranges: list[Range]) -> Generator[tuple[int, Learner]]:
+    """After each step, how far it has come, and the learner."""
+    executor, is_merging = job.executor, may_merge(job.chosen, job.source.layout.n_features)
+    if not (is_merging or executor.is_remote):
+        with closing(read_ahead(partial(_read, job.pilot, job), ranges, job.plan.prefetch)) as reads:
+            for samples, batch in reads:
+                learner = _step(learner, batch, samples == ranges[-1])
+                yield samples[1], learner
+        return
+    done = 0
+    while done < len(ranges):
+        # The last minibatch tests the model, and what is left of it waits for the next run's samples.
+        count = min(job.stride, len(ranges) - done - 1)
+        if count > 1:
+            work = Work(partial(_read, job.pilot), partial(_digest, learner))
+            calm = executor.total(job, work, ranges[done : done + count])
+            learner, count = learner.advance(calm.digest) if calm.digest else learner, calm.count
+            job.stride = 1 if calm.is_cut else min(2 * job.stride, max(_LONGEST_STRIDE, 2 * executor.width))
+        else:
+            is_last, count = done + 1 == len(ranges), 1
+            learner = executor.run(job, partial(_read_and_step, learner, job.pilot, ranges[done], is_last))
+            job.stride = 2 if is_merging else 1
+        done += count
+        if count:
+            yield ranges[done - 1][1], learner
