@@ -86,7 +86,8 @@ class Cluster(Executor):
 
     def present(self) -> list[dict[str, Any]]:
         try:
-            self.client.wait_for_workers(1, timeout=_WAIT_SECONDS)
+            if not self.client.nthreads():  # waiting would not count the paused ones
+                self.client.wait_for_workers(1, timeout=_WAIT_SECONDS)
         except TimeoutError:
             raise OrmfError("The dask scheduler has no workers; start some with `dask worker`.") from None
         answers = self.client.run(workers.condition, on_error="ignore")

@@ -133,8 +133,8 @@ class MatrixJob(Job[FactorizeOptions]):
 
     @property
     def _frozen(self) -> Encoder:
-        assert self.encoder is not None
-        return self.encoder
+        assert self.learner is not None
+        return self.encoder or self.learner.encoder  # new features may come with nothing to learn
 
     @property
     def rank(self) -> int:
