@@ -224,10 +224,8 @@ def draw_rank(stored: Stored) -> Chart:
     evidence, chart = np.array(stored.record.details["rank_evidence"], float), Chart(2.2)
     panel, numbers = chart.grid(1)[0, 0], np.arange(1, len(evidence) + 1)
     panel.axhline(1, color=style.MUTED, linewidth=0.8, linestyle="--", label="noise alone")
-    for part, colour, label in (
-        (numbers <= stored.rank, BLUE, "kept"),
-        (numbers > stored.rank, RED, "left out"),
-    ):
+    is_kept = numbers <= stored.record.details.get("supported_rank", stored.rank)
+    for part, colour, label in ((is_kept, BLUE, "kept"), (~is_kept, RED, "left out")):
         panel.plot(numbers[part], evidence[part], "o", color=colour, markersize=4, label=label)
     panel.set(yscale="log", xlabel="pattern", ylabel="strength")
     panel.minorticks_off()

@@ -179,7 +179,8 @@ def draw_atoms(view: View, usage: np.ndarray) -> Chart:
     stored, order = view.stored, np.argsort(-usage, kind="stable").tolist()
     if stored.record.kind == "image":
         return _patch_sheet(view, order[:_MOST_PATCHES])
-    order, noun = order[: _MOST_ATOMS[view.form]], "Motif" if view.form == "motif" else "Atom"
+    order = order[: min(max(np.count_nonzero(usage), 1), _MOST_ATOMS[view.form])]
+    noun = "Motif" if view.form == "motif" else "Atom"
     titles = [f"{noun} {number} · {percent(usage[number])}" for number in order]
     words = "Above each atom is how much it is used: its share of the sum of squared codes."
     words += f" These are the {len(order)} most used of {stored.rank}." * (len(order) < stored.rank)

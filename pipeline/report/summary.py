@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ormf.pipeline.engine.figures import explained, outlier_share
+from ormf.pipeline.engine.figures import describe_store, explained, outlier_share
 from ormf.pipeline.report.stored import Stored
 
 _SETTLED = 0.02  # the drift from which a run raises an alert
 _LAST_MINIBATCHES = 64
 _WORSE = 1.5
-_STRONG = 3.0  # times the strength that noise alone reaches
+_STRONG = 1.5  # times the strength that noise alone reaches
 _MOST_ALERTS = 6
 _MANY_OUTLIERS = 0.25
 
@@ -36,10 +36,16 @@ def percent(share: float) -> str:
 
 
 def _explained(stored: Stored) -> Finding:
-    if (share := explained(stored.record.totals)) is not None:
-        words = "of the sum of squares is in the low-rank part" + (", outliers aside.", ".")[stored.is_drawn]
-        return Finding("Explained", percent(share), words, share < 0.5)
-    return Finding("Explained", "–", "Not measured: no sample but zeros has been encoded.")
+    share, facts = explained(stored.record.totals), describe_store(stored.record)
+    if share is None:
+        return Finding(
+            "Explained", "–", "Not measured: the samples do not vary, or the store is of format 1."
+        )
+    words = (
+        "of the variance about the mean is in the low-rank part" + (", outliers aside.", ".")[stored.is_drawn]
+    )
+    words += "".join(f" {facts[each].capitalize()}." for each in ("Set aside", "Warning") if each in facts)
+    return Finding("Explained", percent(share), words, share < 0.5 or "Warning" in facts)
 
 
 def _foreground(stored: Stored) -> Finding:
@@ -52,7 +58,8 @@ def _outliers(stored: Stored) -> Finding:
         why = "Every edge counts." if stored.record.kind == "network" else "Impulses were taken out first."
         return Finding("Outliers", "–", f"Not sought while learning. {why}")
     share = outlier_share(stored.record.totals)
-    words = "of the entries are too far from the low-rank part to be noise."
+    _, comma, mass = describe_store(stored.record)["Outliers"].partition(", ")
+    words = f"of the entries are too far from the low-rank part to be noise{comma}{mass}."
     if stored.record.kind == "video":
         words = "of the pixel values are foreground, or otherwise far from the background."
     if share > _MANY_OUTLIERS:
@@ -81,7 +88,8 @@ def _learning(stored: Stored) -> Finding:
     if loss > _WORSE * np.median(losses) > 0:
         words = f"The last loss is {loss / np.median(losses):.1f} times the usual; the data may be changing."
         return Finding("Learning", "Not settled", words, True)
-    return Finding("Learning", "Settled", f"The last steps moved the atoms by only {percent(change)} each.")
+    moved = f"moved the atoms by only {percent(change)} each" if change else "did not move the atoms"
+    return Finding("Learning", "Settled", f"The last steps {moved}.")
 
 
 def _rank(stored: Stored) -> Finding:
@@ -96,12 +104,17 @@ def _rank(stored: Stored) -> Finding:
         words = "Given with --rank; it was not chosen from the data."
         if max(record.details.get("rank_evidence", [])[rank:], default=0) > _STRONG:
             words += " Patterns well above the noise were left out."
-    elif rank >= record.plan["max_rank"]:
-        words, is_warning = "The most that was tried, so the data may hold more; try a higher --rank.", True
-    elif max(record.details["rank_evidence"], default=0) <= 1:
+        if (supported := record.details.get("supported_rank", rank)) < rank:
+            words += f" The data supports {supported}, and the other atoms are zero."
+    elif record.details.get("is_short_of_memory"):
+        words, is_warning = (
+            "The most that fits the memory, and the data may hold more; give more --memory.",
+            True,
+        )
+    elif max(record.details.get("rank_evidence", []), default=0) <= 1:
         words, is_warning = "The least there can be: no pattern stood out from the noise.", True
     else:
-        words = "Chosen from the data: the number of patterns that stood clearly above the noise."
+        words = "Chosen from the data: the patterns that stood clearly above the noise, the mean among them."
     return Finding("Rank", f"{rank:,}", words, is_warning)
 
 

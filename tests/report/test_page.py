@@ -135,14 +135,15 @@ def test_a_stand_in_for_the_input_is_labelled(tmp_path, change):
     assert "stands in" in page and "Given with --rank" in page and "were left out" in page
 
 
-def test_changed_data_is_not_called_settled_and_shows_drift(tmp_path):
+def test_changed_data_shows_drift_and_the_runs_alerts(tmp_path):
     rng, path = np.random.default_rng(0), tmp_path / "data.npy"
     values = np.vstack([low_rank(rng, 300), low_rank(rng, 300)])
+    values[500:520, 3] += 50 * rng.random(20)
     for stop in 300, 600:
         np.save(path, values[:stop])
-        factorize(path, tmp_path / "out.zarr")
-    page = report(tmp_path / "out.zarr", tmp_path)
-    assert "Not settled" in page and "Drift between versions" in page and "In the last run" in page
+        outcome = factorize(path, tmp_path / "out.zarr")
+    page = html.unescape(report(tmp_path / "out.zarr", tmp_path))
+    assert "Drift between versions" in page and f"In the last run, {outcome.alerts[0]}" in page
     apply(tmp_path / "out.zarr", path, tmp_path / "applied.zarr")
     assert "<strong>Frozen</strong>" in report(tmp_path / "applied.zarr", tmp_path)
 
@@ -170,6 +171,23 @@ def test_a_result_that_is_not_encoded_yet_says_so(field, tmp_path):
         array["shape"][0] *= array["dimension_names"][0] != "time"
     (tmp_path / "out.zarr" / RECORD).write_text(json.dumps(root))
     assert "unfinished, at 0 of 80 samples" in report(tmp_path / "out.zarr", tmp_path)
+
+
+def test_what_is_amber_is_said_by_the_job_and_by_the_report(tmp_path):
+    outcome = factorize(5 + np.random.default_rng(0).normal(size=(200, 9)), tmp_path / "out.zarr")
+    assert any("no better than each feature's mean" in note for note in outcome.notes)
+    assert set(write_report(tmp_path / "out.zarr", tmp_path / "report.html").notes) <= set(outcome.notes)
+    assert "ormf-finding ormf-doubt" in (tmp_path / "report.html").read_text("utf-8")
+
+
+def test_data_that_keeps_changing_is_not_called_settled(tmp_path):
+    rng, path = np.random.default_rng(0), tmp_path / "data.npy"
+    values = low_rank(rng, 1200)
+    values[900:] += 0.03 * rng.normal(size=(300, 16))
+    for stop in 300, 600, 900, 1200:
+        np.save(path, values[:stop])
+        notes = factorize(path, tmp_path / "out.zarr").notes
+        assert any("Not settled" in note for note in notes) == (stop == 1200)
 
 
 def test_zeros(tmp_path):
