@@ -1,20 +1,10 @@
-"""Compiled building blocks that work on one cache-sized tile of a minibatch."""
+"""Compiled products on a few rows that stay in the cache."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from ormf.kernels.compiling import kernel, leaf
-
-# 16 samples × 256 features of float32 is 16 kB, so a tile and the atoms over it stay in the L1 cache.
-TILE_ROWS = 16
-TILE_WIDTH = 256
-
-
-@leaf
-def padded(count: int) -> int:
-    """The products below work on four rows at a time, so their operands are padded with zeros."""
-    return (count + 3) // 4 * 4
 
 
 @kernel
@@ -23,34 +13,6 @@ def new_tile(height: int, width: int) -> np.ndarray:
     memory = np.zeros(height * width + 16, np.float32)
     start = 16 - np.int64(memory.ctypes.data) % 64 // 4
     return memory[start : start + height * width].reshape(height, width)
-
-
-@leaf
-def load(tile: np.ndarray, source: np.ndarray, rows: np.ndarray, start: int, width: int) -> None:
-    """Copy `source[rows, start:start + width]` into the tile as float32, and zero the padding rows."""
-    for i in range(len(rows)):
-        values = source[rows[i], start : start + width]
-        for j in range(width):
-            tile[i, j] = values[j]
-    for i in range(len(rows), padded(len(rows))):
-        for j in range(width):
-            tile[i, j] = 0
-
-
-@leaf
-def subtract_product(
-    tile: np.ndarray, left: np.ndarray, right: np.ndarray, height: int, depth: int, width: int
-) -> None:
-    """tile[:height, :width] -= left[:height, :depth] @ right[:depth, :width]"""
-    for i in range(0, height, 2):
-        for k in range(0, depth, 4):
-            a0, a1, a2, a3 = left[i, k], left[i, k + 1], left[i, k + 2], left[i, k + 3]
-            b0, b1, b2, b3 = left[i + 1, k], left[i + 1, k + 1], left[i + 1, k + 2], left[i + 1, k + 3]
-            for j in range(width):
-                r0, r1, r2, r3 = right[k, j], right[k + 1, j], right[k + 2, j], right[k + 3, j]
-                first, second = tile[i, j], tile[i + 1, j]
-                tile[i, j] = first - a0 * r0 - a1 * r1 - a2 * r2 - a3 * r3
-                tile[i + 1, j] = second - b0 * r0 - b1 * r1 - b2 * r2 - b3 * r3
 
 
 @leaf

@@ -137,8 +137,7 @@ class Encoder:
                 cells, mask = np.empty(grid.shape, np.uint8), masks[i].view(np.uint8)
                 regions.keep_objects(seen.kinds, here.start + i, limits, cells)
                 if scene.path:
-                    smooth = views.as_seen(cells * np.uint8(255), transforms[i])
-                    smooth[views.under_overlay(grid.picture(images[i]), scene.overlay)] = 0
+                    smooth = views.mask_as_seen(cells, transforms[i], grid.picture(images[i]), scene.overlay)
                     cells = (smooth > 127).view(np.uint8)
                 cells &= watched
                 regions.list_objects(cells, objects[i])

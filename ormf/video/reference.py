@@ -187,19 +187,6 @@ def _middles(region: np.ndarray) -> Iterator[tuple[int, int, int]]:
         yield rows.start, (columns.start + columns.stop) // 2, columns.stop - columns.start
 
 
-def _sways(
-    picture: np.ndarray, background: np.ndarray, white: np.ndarray, limits: Limits, region: np.ndarray
-) -> bool:
-    """Whether a region is small, and most of it lies in restless scenery and has colours that are usual nearby."""
-    offsets, unmatched = np.rint(regions.AROUND * limits.sway).astype(int), 0
-    for y, x, length in _middles(region):
-        v, u = np.clip(offsets + np.array([y, x]), 0, np.array(region.shape) - 1).T
-        nearby = whiten(picture[:, y, x, None] - 1.0 * background[:, v, u], white[:, v, u])
-        if np.linalg.norm(nearby, axis=0).min() >= limits.match or 1 / white[6, y, x] <= limits.restless:
-            unmatched += length
-    return region.sum() < 4 * limits.small and unmatched <= limits.most_unmatched * region.sum()
-
-
 def classify(
     picture: np.ndarray, background: np.ndarray, white: np.ndarray, limits: Limits, mask: np.ndarray
 ) -> np.ndarray:
@@ -212,13 +199,11 @@ def classify(
     for region in (labels == label for label in range(1, n_regions + 1)):
         (outline, texture), area = measure(picture, background, region), region.sum()
         contrast = sum(length * distances[y, x] for y, x, length in _middles(region)) / area
-        sways = _sways(picture, background, white, limits, region)
         is_dot = limits.smallest_dot <= area < limits.small + limits.leap and contrast >= limits.dot_contrast
         tests = {
-            regions.DOT: is_dot and not sways and outline >= limits.object_outline,
+            regions.DOT: is_dot and outline >= limits.object_outline,
             regions.SPECK: area < limits.speck,
             regions.GHOST: outline < limits.ghost_outline,
-            regions.SWAY: sways,
             regions.LIGHT: texture > limits.same_texture and area >= limits.small,
             regions.DOUBTFUL: outline < limits.object_outline,
         }

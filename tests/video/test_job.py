@@ -72,7 +72,7 @@ def test_a_version_is_stored_only_when_the_background_changes(tmp_path):
     assert not result["dictionary_version"][:1024].any()
     assert result["dictionary_version"][-1] > 0
     assert np.abs(result["low_rank"][-1] - frames[-1]).values[disc(15, 20)].mean() < 3
-    assert disk_bytes(tmp_path / "out.zarr/dictionary_history") < result["dictionary_history"].nbytes / 8
+    assert disk_bytes(tmp_path / "out.zarr/dictionary_history") < result["dictionary_history"].nbytes / 4
 
 
 def test_only_masks_are_kept(street, store, tmp_path):

@@ -5,7 +5,7 @@ import pytest
 from scipy import ndimage
 
 from ormf.video import reference
-from ormf.video.background import fitting, noise, update
+from ormf.video.background import fitting, noise
 from ormf.video.grid import GAP, STEPS, read_only, shrink_frames
 from ormf.video.masks import labelling, pixels, regions
 
@@ -144,7 +144,7 @@ def test_kinds_of_region():
     found = set()
     for seed, shape in enumerate(SHAPES + 4 * SHAPES[-1:]):
         picture, background, white = changed_scene(shape, seed)
-        limits = regions.Limits(speck=3, small=10, hole=0, sway=3.3, leap=4, dot_contrast=4.0)
+        limits = regions.Limits(speck=3, small=10, hole=0, leap=4, dot_contrast=4.0)
         mask = np.abs(picture - background).max(axis=0) > 350
         kinds = mask.astype(np.uint8)
         regions.classify(picture, background, white, limits, kinds)
@@ -155,9 +155,9 @@ def test_kinds_of_region():
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_objects_that_are_kept(shape):
-    rng, limits = np.random.default_rng(0), regions.Limits(speck=0, small=12, hole=0, sway=1.0, leap=2)
+    rng, limits = np.random.default_rng(0), regions.Limits(speck=0, small=12, hole=0, leap=2)
     labels = [ndimage.label(blobs(rng, shape, 0.25, 1.0), np.ones((3, 3)))[0] for _ in range(4)]
-    kinds = np.stack([(each > 0) * rng.integers(3, 8, each.max() + 1)[each] for each in labels]).astype(
+    kinds = np.stack([(each > 0) * rng.integers(2, 7, each.max() + 1)[each] for each in labels]).astype(
         np.uint8
     )
     mask = np.zeros(shape, np.uint8)
@@ -172,24 +172,6 @@ def test_objects_that_are_kept(shape):
         for label, (y, x) in enumerate(ndimage.find_objects(found), 1)
     ]
     assert objects.tolist() == (sorted(boxes, key=lambda box: -box[4]) + 5 * [[0] * 5])[:5]
-
-
-def test_atoms_are_combined_with_the_clipped_residuals():
-    rng, n_cells = np.random.default_rng(0), 700
-    atoms, codes, mix, gains = (
-        rng.normal(size=shape).astype(np.float32) for shape in ((9, 3 * n_cells), (11, 9), (3, 9), (3, 11))
-    )
-    pictures = np.where(rng.random((11, 3 * n_cells)) < 0.1, GAP, rng.integers(-9, 9, (11, 3 * n_cells)))
-    hidden, per_noise = rng.random((11, n_cells)) < 0.3, rng.uniform(0.5, 2, n_cells).astype(np.float32)
-    clip, out = rng.uniform(1, 6, 11).astype(np.float32), np.empty((3, 3 * n_cells), np.float32)
-    update.combine(
-        pictures.astype(np.int16), hidden, 2.0, codes, atoms, per_noise, clip, mix, gains, out, 0, n_cells
-    )
-    limits = clip[:, None] / np.tile(per_noise, 3)
-    residuals = (
-        np.clip(pictures + 2 - codes @ atoms, -limits, limits) * (pictures != GAP) * ~np.tile(hidden, 3)
-    )
-    np.testing.assert_allclose(out, mix @ atoms + gains @ residuals, atol=1e-3)
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32])

@@ -213,7 +213,7 @@ def test_gaps_are_neither_outliers_nor_foreground():
 @pytest.mark.parametrize("top", [1, 256], ids=["black", "noise"])
 def test_tiny_inputs(shape, top):
     frames = np.random.default_rng(0).integers(0, top, shape, np.uint8)
-    result = separate(frames)
+    result = separate(frames, sample_dim=("0",))
     left_out = np.abs(frames - result.backgrounds - result.outliers)
     assert left_out[result.outliers != 0].max(initial=0) <= 0.51
     assert left_out.mean() <= frames.std() + 0.5
@@ -223,7 +223,21 @@ def test_tiny_inputs(shape, top):
 @pytest.mark.parametrize("rank", [1, 3, 20, 70])
 def test_any_rank(rank):
     frames, truth = film(130, lambda time: STILL * (1 + time / 500))
-    assert separate(frames, rank=rank).f_measure(truth) > 0.97
+    result = separate(frames, rank=rank)
+    assert result.f_measure(truth) > 0.97
+    assert result.stored.sizes["atom"] == rank
+
+
+@pytest.mark.parametrize("n_lamps", [0, 1, 3])
+def test_the_rank_is_found(n_lamps):
+    lamps = np.stack([np.exp(-((X - x) ** 2 + (Y - 10) ** 2) / 150) for x in (15, 48, 80)])[
+        :n_lamps, ..., None
+    ]
+    powers = 0.08 * np.sin(np.arange(200)[:, None] / np.array([3.1, 4.7, 7.3])[:n_lamps])
+    backgrounds = STILL * (1 + np.tensordot(powers, lamps, 1))
+    result = separate(film(200, backgrounds.__getitem__)[0])
+    assert result.stored.sizes["atom"] == 1 + n_lamps
+    assert np.abs(result.backgrounds - backgrounds)[100:].mean() < 0.6
 
 
 def test_threads_do_not_change_the_result(street):

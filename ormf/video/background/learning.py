@@ -26,7 +26,7 @@ _CROWDED, _CLEAREST = (
     0.3,
     0.1,
 )  # a frame that is hidden by more is not learned, unless it is among the clearest
-_FIRST_ROUNDS = 4
+_FIRST_ROUNDS = 2
 _FIRST_MEMORY = 2.0
 _FIRST_VOTES = 2  # frames that must show a ghost; later it takes half of a segment
 _MEMORY = 16.0  # in sampled frames: half as many as a segment brings
@@ -206,7 +206,7 @@ class SegmentLearner:
     ) -> tuple[Background, np.ndarray, np.ndarray]:
         """The new background, the sample's codes under it, and the cells that were left out."""
         hidden = _hidden(background, sample.pictures, seen, least)
-        inputs = sample.pictures, seen.codes, hidden, _relit(seen), memory, self.settings.rank
+        inputs = sample.pictures, hidden, bool(_relit(seen).any()), memory, self.settings.rank
         return *update.step(background, *inputs), hidden
 
     def _finish(

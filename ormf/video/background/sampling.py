@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from ormf.video.background import camera, cuts, lighting, thumbnails, views
+from ormf.video.background import camera, cuts, thumbnails, views
 from ormf.video.background.model import Background
 from ormf.video.grid import GAP, Grid
 
@@ -26,7 +26,7 @@ _GLANCE, _FEW_CORNERS = 6, 100  # a camera is taken to be fixed from every sixth
 _LOST_FRAMES = 3
 _OVERHANG = 0.03
 _WIDEST_SAMPLE, _WIDEST_BEHIND = 2.2, 1.7  # views
-_DISSOLVING, _LONGEST_DISSOLVE = 0.3, 128
+_LONGEST_DISSOLVE = 128
 
 
 def checksum(frame: np.ndarray) -> int:
@@ -295,10 +295,8 @@ class Footage:
         grid, pictures = sample.grid, sample.pictures
         indices, thumbs = [sample.indices[:1] - 1, sample.indices], [before[None], thumbnails.of(pictures)]
         # A dissolve that has only begun shows what it is in the frames after these.
-        if (
-            looks_on
-            and lighting.unexplained(grid, pictures[-cuts.WITNESSES :][0], pictures[-1]) > _DISSOLVING
-        ):
+        recent = thumbnails.difference(thumbs[1][:-2], thumbs[1][2:])
+        if looks_on and len(recent) and recent[-1] > max(cuts.CHANGE / 2, 1.5 * np.median(recent)):
             for frame in range(
                 sample.stop + PIECE, min(sample.stop + _LONGEST_DISSOLVE, self.n_frames), PIECE
             ):

@@ -1,92 +1,97 @@
-"""One step of the factorization for video: summarise some pictures, with objects left out, and move the atoms.
+"""One step of the learner on some pictures, with what is hidden as gaps.
 
-The codes are chosen together with the new atoms, as the leading eigenvectors of the pictures and the past.
-So a new kind of light gets an atom in one step.
+The pictures are coded on the grid's probes, and those codes are carried to each block of cells in turn.
 """
 
 from __future__ import annotations
 
 import numpy as np
 
-from ormf.kernels.compiling import kernel
-from ormf.kernels.threads import run_ranges
-from ormf.kernels.tiles import add_combination, new_tile
+from ormf.device import Device
+from ormf.kernels.threads import map_pieces, run_ranges
+from ormf.learner import method_for
+from ormf.learner.coding import Coding, code
+from ormf.learner.growth import CLEAR, Residual
+from ormf.learner.model import Model
+from ormf.learner.summaries import Summaries, summarise
+from ormf.settings import LearnerSettings
 from ormf.video.background import noise
-from ormf.video.background.fitting import pad_codes
 from ormf.video.background.model import Background
 from ormf.video.grid import GAP
 
-CLIP = 6.0
-"""In noise levels. Wide, since what is clearly an object has been left out already."""
-
-_STRIP = 512  # cells, so that the residuals of all the pictures stay in the cache
+_LENIENCE = 1.5  # times a cell's noise level, since what is clearly an object has been left out already
+_LEAST_VARIANCE = 0.02  # of a code, so that the gain stays free
+_NEW_ATOMS = 2
+_FAINTEST = 0.5  # times the atom that noise alone would give, which is less than the levels' floors suggest
+_BLOCK_CELLS = 3072
 _GROUP = 8  # pictures whose noise is summed together, whatever the number of threads
-_ZERO = np.float32(0)
+
+Cells = slice | np.ndarray
 
 
-@kernel
-def combine(
-    pictures: np.ndarray,
-    hidden: np.ndarray,
-    bias: float,
-    codes: np.ndarray,
-    atoms: np.ndarray,
-    per_noise: np.ndarray,
-    clip: np.ndarray,
-    mix: np.ndarray,
-    gains: np.ndarray,
-    out: np.ndarray,
-    first: int,
-    last: int,
-) -> None:
-    """`mix @ atoms + gains @ residuals`, clipped and 0 where hidden, in cells `first:last` of each plane."""
-    n_cells, shift = hidden.shape[1], np.float32(bias)
-    amounts, of_atoms, of_frames = pad_codes(-codes), pad_codes(mix), pad_codes(gains)
-    residuals, levels = new_tile(len(pictures), _STRIP), new_tile(1, _STRIP)[0]
-    for cell in range(first, last, _STRIP):
-        width = min(_STRIP, last - cell)
-        for j in range(width):
-            levels[j] = np.float32(1) / per_noise[np.uint64(cell + j)]
-        for start in range(cell, 3 * n_cells, n_cells):
-            for i in range(len(pictures)):
-                residual, values, left_out = residuals[i, :width], pictures[i, start:], hidden[i, cell:]
-                for j in range(width):
-                    residual[j] = np.float32(values[j]) + shift
-                add_combination(residual, amounts[i], atoms, start)
-                most = clip[i]
-                for j in range(width):
-                    bounded = min(max(residual[j], -most * levels[j]), most * levels[j])
-                    residual[j] = _ZERO if left_out[j] | (values[j] == GAP) else bounded
-            for k in range(len(out)):
-                atom = out[k, start : start + width]
-                for j in range(width):
-                    atom[j] = 0
-                add_combination(atom, of_atoms[k], atoms, start)
-                add_combination(atom, of_frames[k], residuals, 0)
+def _model(background: Background, cells: Cells) -> Model:
+    """The background in some cells, as the learner's model. Each plane of a cell is a feature."""
+    rank = len(background.usual)
+    atoms = background.atoms.reshape(rank, 3, -1)[..., cells].astype(np.float64).reshape(rank, -1)
+    levels = np.tile(_LENIENCE / background.per_noise.ravel()[cells].astype(np.float64), 3)
+    method = method_for(LearnerSettings(), len(levels), Device())
+    model = Model.certain(method, atoms, levels, levels, np.ones(len(levels), bool))
+    return model.with_codes(background.usual, np.diag(np.maximum(1 - background.usual**2, _LEAST_VARIANCE)))
 
 
-def _joint_codes(
-    old: Background,
-    pictures: np.ndarray,
-    codes: np.ndarray,
-    hidden: np.ndarray,
-    clip: np.ndarray,
-    memory: float,
-    rank: int,
-) -> np.ndarray:
-    """The leading eigenvectors, over the old atoms and then the pictures."""
-    grid = old.grid
-    atoms, values = grid.probed(old.atoms).astype(np.float64), grid.probed(pictures)
-    fitted, per_noise = np.tensordot(codes, atoms, 1), grid.probed(old.per_noise)
-    limit = clip[:, None, None] / per_noise
-    residuals = np.clip(values + grid.bias - fitted, -limit, limit)
-    residuals[(values == GAP) | grid.probed(hidden)[:, None]] = 0
-    rows = np.concatenate([np.sqrt(memory) * atoms, fitted + residuals]) * per_noise
-    rows = rows.reshape(len(rows), -1)
-    energies, vectors = np.linalg.eigh(rows @ rows.T)
-    n_real = np.clip(np.sum(energies > 1e-13 * energies[-1]), 1, rank)
-    leading = vectors[:, ::-1][:, :n_real]
-    return leading * np.where(leading[len(atoms) :].sum(axis=0) < 0, -1, 1)
+def _batch(background: Background, pictures: np.ndarray, hidden: np.ndarray, cells: Cells) -> np.ndarray:
+    values = pictures.reshape(len(pictures), 3, -1)[..., cells]
+    batch = np.add(values, np.float32(background.grid.bias), order="C")
+    np.copyto(batch, np.nan, where=(values == GAP) | hidden.reshape(len(hidden), 1, -1)[..., cells])
+    return batch.reshape(len(batch), -1)
+
+
+def _coded(background: Background, pictures: np.ndarray, hidden: np.ndarray) -> Coding:
+    probes = background.grid.probes
+    return code(_model(background, probes), _batch(background, pictures, hidden, probes))
+
+
+def _grown(
+    old: Background, coding: Coding, pictures: np.ndarray, hidden: np.ndarray, is_relit: bool
+) -> Background:
+    """With an atom for each pattern that recurs in the residuals. New light counts however strong it is."""
+    if np.count_nonzero(coding.trust) < 3:
+        return old
+    codes, strengths = Residual.of(coding).recurring(is_relit, _NEW_ATOMS, np.random.default_rng(0))
+    codes = np.linalg.qr(codes[:, strengths > CLEAR])[0].astype(np.float32) / np.float32(np.sqrt(len(codes)))
+    atoms, grown = np.zeros((codes.shape[1], *pictures.shape[1:]), np.float32), old
+    for i in range(len(pictures) if len(atoms) else 0):
+        filled = pictures[i : i + 1].copy()
+        usual = old.render(coding.codes[i : i + 1].astype(np.float32), filled)
+        residual = np.subtract(filled[0], usual[0], dtype=np.float32)
+        residual *= ~hidden[i]
+        for atom, amount in zip(atoms, codes[i], strict=True):
+            atom += amount * residual
+    for atom in atoms:
+        grown = grown.with_atom(atom)
+    return grown
+
+
+def _fitted(
+    old: Background, coding: Coding, pictures: np.ndarray, hidden: np.ndarray, memory: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The new atoms, and the mean of the codes' outer products."""
+    atoms = np.empty((len(old.atoms), 3, old.grid.n_cells), np.float32)
+
+    def fit(cells: slice) -> np.ndarray:
+        model = _model(old, cells)
+        counts = np.full(len(model.noise), memory)
+        past = Summaries(
+            memory, model.mean, memory * model.covariance, np.zeros_like(model.atoms), *[counts] * 4
+        )
+        summaries = past + summarise(coding.carried_to(model, _batch(old, pictures, hidden, cells)))
+        atoms[..., cells] = model.method.constraint.fit_atoms(model, summaries, None).atoms.reshape(
+            len(atoms), 3, -1
+        )
+        return summaries.moments / summaries.count
+
+    blocks = [slice(first, first + _BLOCK_CELLS) for first in range(0, old.grid.n_cells, _BLOCK_CELLS)]
+    return atoms.reshape(old.atoms.shape), map_pieces(fit, blocks)[0]
 
 
 def _noise_sums(
@@ -112,40 +117,30 @@ def _noise_sums(
 
 
 def step(
-    old: Background,
-    pictures: np.ndarray,
-    codes: np.ndarray,
-    hidden: np.ndarray,
-    relit: np.ndarray,
-    memory: float,
-    rank: int,
+    old: Background, pictures: np.ndarray, hidden: np.ndarray, is_relit: bool, memory: float, most: int
 ) -> tuple[Background, np.ndarray]:
     """Learn from pictures with their `hidden` cells left out, and return their new codes too.
 
-    The old background counts as `memory` pictures. The residuals of those marked `relit` are light, however
-    large, and are not clipped.
+    The old background counts as `memory` pictures. The new one has the atoms that stand out from the noise, up
+    to `most`, the strongest first.
     """
-    grid, n_pictures, n_old = old.grid, len(pictures), len(old.atoms)
-    clip = np.where(relit, 1e6, CLIP).astype(np.float32)
-    leading = _joint_codes(old, pictures, codes, hidden, clip, memory, rank)
-    of_past, of_frames, size = leading[:n_old], leading[n_old:], np.sqrt(memory + n_pictures)
-    mix = np.ascontiguousarray((np.sqrt(memory) * of_past.T + of_frames.T @ codes) / size, np.float32)
-    gains = np.ascontiguousarray(of_frames.T / size, np.float32)
-    atoms = np.empty((len(mix), 3, *grid.shape), np.float32)
-    seen = pictures.reshape(n_pictures, -1), hidden.reshape(n_pictures, -1), grid.bias, codes
-    model = old.atoms.reshape(n_old, -1), old.per_noise.reshape(-1), clip, mix, gains
-    run_ranges(
-        lambda a, b: combine(
-            *seen, *model, atoms.reshape(len(mix), -1), a * _STRIP, min(b * _STRIP, grid.n_cells)
-        ),
-        -(-grid.n_cells // _STRIP),
-        pictures.size,
-    )
-    new_codes = np.ascontiguousarray(of_frames * size, np.float32)
-    new = Background(grid, atoms, new_codes.mean(axis=0, dtype=np.float64), old.covariance.copy())
+    grid, coding = old.grid, _coded(old, pictures, hidden)
+    grown = _grown(old, coding, pictures, hidden, is_relit)
+    coding = coding if grown is old else _coded(grown, pictures, hidden)
+    atoms, moments = _fitted(grown, coding, pictures, hidden, memory)
+
+    root, count = np.linalg.cholesky(moments).T, memory + len(pictures)
+    probed = root @ (grid.probed(atoms) * grid.probed(old.per_noise)).reshape(len(atoms), -1)
+    energies, axes = np.linalg.eigh(probed @ probed.T)
+    rank = np.clip(np.sum(energies > _FAINTEST**2 * probed.shape[1] / count), 1, most)
+    axes = axes[:, ::-1][:, :rank]
+    axes = axes * np.where(np.linalg.solve(root.T, coding.codes.sum(axis=0)) @ axes < 0, -1, 1)
+    codes = np.ascontiguousarray(coding.codes @ np.linalg.solve(root, axes), np.float32)
+    atoms = np.tensordot((axes.T @ root).astype(np.float32), atoms, 1)
+    new = Background(grid, atoms, codes.mean(axis=0, dtype=np.float64), old.covariance.copy())
 
     # A picture that an atom was fitted to shows less than its share of the noise.
-    freedom = np.maximum(1 - np.sum(of_frames**2, axis=1), 0).astype(np.float32)
-    sums = _noise_sums(new, pictures, new_codes, hidden, old.white, freedom)
+    freedom = np.maximum(1 - np.sum(codes**2, axis=1) / np.float32(count), 0)
+    sums = _noise_sums(new, pictures, codes, hidden, old.white, freedom)
     new.covariance[:] = noise.blend(old.covariance, memory, sums)
-    return new, new_codes
+    return new, codes

@@ -13,6 +13,7 @@ from ormf.video.grid import GAP, LARGEST, STEPS, Grid, widen
 
 _COMPARED, _STEADY = 16, 0.9  # pictures, and the share of them that must agree
 _MOSTLY = 0.75
+_RIM = 4  # cells
 _SAME, _SHARP = 10 * STEPS, 50 * STEPS
 
 
@@ -89,3 +90,14 @@ def stabilise_all(pictures: np.ndarray, transforms: np.ndarray, overlay: np.ndar
     share_out(work, len(pictures), 1, pictures.size)
     covered &= covered.sum(axis=0) <= _MOSTLY * (pictures[:, 0] != GAP).sum(axis=0)
     np.copyto(pictures, GAP, where=covered[:, None])
+
+
+def mask_as_seen(
+    cells: np.ndarray, transform: np.ndarray, picture: np.ndarray, overlay: np.ndarray
+) -> np.ndarray:
+    """A mask on the canvas as a picture saw it, from 0 to 255, without what belongs to the camera."""
+    mask = as_seen(cells * np.uint8(255), transform)
+    mask[under_overlay(picture, overlay)] = 0
+    for side in mask, mask[::-1], mask.T, mask.T[::-1]:  # a sensor's outermost lines are often wrong
+        np.minimum(side[:_RIM], side[_RIM], out=side[:_RIM])
+    return mask

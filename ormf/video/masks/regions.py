@@ -9,15 +9,11 @@ import numpy as np
 from ormf.kernels.compiling import kernel, leaf
 from ormf.video.grid import STEPS
 
-SPECK, SWAY, LIGHT, GHOST, DOUBTFUL, DOT, OBJECT = 1, 2, 3, 4, 5, 6, 7
-"""Too small; scenery out of place, in other light, or uncovered; an object that is faint, tiny or clear."""
+SPECK, LIGHT, GHOST, DOUBTFUL, DOT, OBJECT = 1, 2, 3, 4, 5, 6
+"""Too small; scenery in other light, or uncovered; an object that is faint, tiny or clear."""
 
 N_OBJECTS = 256
 OBJECT_FIELDS = ("top", "left", "bottom", "right", "area")
-
-_TURNS = np.arange(24)
-AROUND = np.stack([f(2.4 * _TURNS) * (0.2 + 0.8 * _TURNS / 23) for f in (np.sin, np.cos)], axis=1)
-"""Offsets that spiral out to a radius of one, by the golden angle."""
 
 FAINT_EDGE = 12.0 * STEPS  # summed over the planes: contrast below this says little either way
 
@@ -28,8 +24,6 @@ class Limits(NamedTuple):
     speck: int
     small: int
     hole: int
-    sway: float
-    """How far leaves and a shaking camera move the scenery."""
     leap: int
     """How far a dot may move from one frame to the next."""
     smallest_dot: int = 3
@@ -38,11 +32,6 @@ class Limits(NamedTuple):
     ghost_outline: float = -0.2
     object_outline: float = 0.15
     same_texture: float = 0.8
-    match: float = 2.0
-    """Noise levels within which a cell matches another nearby."""
-    most_unmatched: float = 0.45
-    restless: float = 5.0 * STEPS
-    """The least noise level of scenery that sways."""
 
     @classmethod
     def for_cells(cls, n_cells: int) -> Limits:
@@ -50,7 +39,6 @@ class Limits(NamedTuple):
             speck=min(n_cells // 4000, 16),
             small=n_cells // 800,
             hole=n_cells // 250,
-            sway=0.025 * n_cells**0.5,
             leap=max(round(0.08 * n_cells**0.5), 24),
         )
 
@@ -200,28 +188,12 @@ def measure(
 
 
 @leaf
-def _distance(
-    picture: np.ndarray, background: np.ndarray, white: np.ndarray, y: int, x: int, v: int, u: int
-) -> float:
-    """Of the picture's colour at (y, x) from the background's at (v, u), in noise levels."""
-    z0 = (picture[0, y, x] - background[0, v, u]) * white[0, v, u]
-    z1 = (picture[1, y, x] - background[1, v, u] - white[1, v, u] * z0) * white[2, v, u]
-    z2 = picture[2, y, x] - background[2, v, u] - white[3, v, u] * z0 - white[4, v, u] * z1
-    return np.sqrt(z0 * z0 + z1 * z1 + (z2 * white[5, v, u]) ** 2)
-
-
-@leaf
-def _is_nearby(
-    picture: np.ndarray, background: np.ndarray, white: np.ndarray, sway: float, match: float, y: int, x: int
-) -> bool:
-    """Whether the colour of a cell is usual for one of the cells around it."""
-    _, height, width = picture.shape
-    for k in range(len(AROUND)):
-        v = min(max(y + round(AROUND[k, 0] * sway), 0), height - 1)
-        u = min(max(x + round(AROUND[k, 1] * sway), 0), width - 1)
-        if _distance(picture, background, white, y, x, v, u) < match:
-            return True
-    return False
+def _distance(picture: np.ndarray, background: np.ndarray, white: np.ndarray, y: int, x: int) -> float:
+    """Of a cell from the background, in noise levels."""
+    z0 = (picture[0, y, x] - background[0, y, x]) * white[0, y, x]
+    z1 = (picture[1, y, x] - background[1, y, x] - white[1, y, x] * z0) * white[2, y, x]
+    z2 = picture[2, y, x] - background[2, y, x] - white[3, y, x] * z0 - white[4, y, x] * z1
+    return np.sqrt(z0 * z0 + z1 * z1 + (z2 * white[5, y, x]) ** 2)
 
 
 @kernel
@@ -232,33 +204,21 @@ def classify(
     runs = find_runs(labels, np.bool_(True))
     boxes = boxes_of(runs)
     scores = measure(picture, background, labels, runs, len(boxes))
-    # The middle of each run speaks for the run. An object is soon told, and then no more is asked.
-    spare, contrast = np.empty(len(boxes)), np.zeros(len(boxes))
-    for region in range(len(boxes)):
-        spare[region] = (
-            boxes[region, 4] * limits.most_unmatched if boxes[region, 4] < 4 * limits.small else -1
-        )
+    contrast = np.zeros(len(boxes))
     for i in range(len(runs)):
-        y, x, length, region = runs[i, 0], (runs[i, 1] + runs[i, 2]) // 2, runs[i, 2] - runs[i, 1], runs[i, 3]
-        if boxes[region, 4] < limits.small + limits.leap:
-            contrast[region] += length * _distance(picture, background, white, y, x, y, x)
-        if spare[region] >= 0 and not (
-            white[6, y, x] * limits.restless < 1
-            and _is_nearby(picture, background, white, limits.sway, limits.match, y, x)
-        ):
-            spare[region] -= length
+        y, start, stop, region = runs[i, 0], runs[i, 1], runs[i, 2], runs[i, 3]
+        if boxes[region, 4] < limits.small + limits.leap:  # the middle of a run speaks for the run
+            contrast[region] += (stop - start) * _distance(picture, background, white, y, (start + stop) // 2)
     for i in range(len(runs)):
         region = runs[i, 3]
         area, outline, texture = boxes[region, 4], scores[region, 0], scores[region, 1]
         is_dot = area >= limits.smallest_dot and contrast[region] >= limits.dot_contrast * area
-        if is_dot and spare[region] < 0 and outline >= limits.object_outline:
+        if is_dot and outline >= limits.object_outline:
             kind = DOT
         elif area < limits.speck:
             kind = SPECK
         elif outline < limits.ghost_outline:
             kind = GHOST
-        elif spare[region] >= 0:
-            kind = SWAY
         elif texture > limits.same_texture and area >= limits.small:
             kind = LIGHT
         else:
