@@ -97,7 +97,7 @@ def _rank(stored: Stored) -> Finding:
     if "model" in record.settings:
         words = "That is the rank of the dictionary that was applied."
     elif record.kind == "video":
-        words = "The number of atoms that the background is stored with."
+        words = "The atoms that the background needs, up to 8 or --rank."
     elif stored.is_drawn:
         words = "Set by the job or by --rank; it was not chosen from the data."
     elif record.settings.get("rank"):
