@@ -39,16 +39,15 @@ def add_dots(
 
 
 @leaf
-def add_combination(out: np.ndarray, amounts: np.ndarray, atoms: np.ndarray, start: int) -> None:
-    """out += amounts @ atoms[:, start:start + len(out)], where `amounts` is padded to a multiple of 8."""
-    last = len(atoms) - 1
-    for k in range(0, len(atoms), 8):
-        a = amounts[k:]
-        a0, a1, a2, a3, a4, a5, a6, a7 = a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7]
-        r0, r1 = atoms[k, start:], atoms[min(k + 1, last), start:]
-        r2, r3 = atoms[min(k + 2, last), start:], atoms[min(k + 3, last), start:]
-        r4, r5 = atoms[min(k + 4, last), start:], atoms[min(k + 5, last), start:]
-        r6, r7 = atoms[min(k + 6, last), start:], atoms[min(k + 7, last), start:]
-        for j in range(len(out)):
-            first = a0 * r0[j] + a1 * r1[j] + a2 * r2[j] + a3 * r3[j]
-            out[j] += first + a4 * r4[j] + a5 * r5[j] + a6 * r6[j] + a7 * r7[j]
+def combine(out: np.ndarray, offset: np.float32, amounts: np.ndarray, atoms: np.ndarray, start: int) -> None:
+    """out = offset + amounts @ atoms[:, start:start + len(out)], two atoms at a time."""
+    for k in range(0, len(atoms), 2):
+        other = min(k + 1, len(atoms) - 1)
+        a, b = amounts[k], amounts[other] * np.float32(other - k)
+        first, second = atoms[k, start:], atoms[other, start:]
+        if k == 0:
+            for j in range(len(out)):
+                out[j] = offset + a * first[j] + b * second[j]
+        else:
+            for j in range(len(out)):
+                out[j] += a * first[j] + b * second[j]

@@ -37,9 +37,8 @@ from ormf.video.masks.regions import N_OBJECTS, OBJECT_FIELDS
 from ormf.video.settings import DEFAULT_ABSORB_AFTER, DEFAULT_RANK, SAMPLES, VideoSettings
 
 _MOST_CHANNELS = 4
-# Outliers are mostly zeros, which zstd reads too slowly to keep up with the rest.
-_DICTIONARY_CODEC, _OUTLIER_CODEC = ("zstd", 1, "bitshuffle"), ("lz4", 5, "shuffle")
-_MASK_CODEC = "lz4", 5, "bitshuffle"
+_TIGHT, _FAST = ("zstd", 1, "shuffle"), ("lz4", 5, "shuffle")
+_SMALL_FRAME = 2**19  # values. In larger frames, zstd takes longer over the zeros than all the other work
 _DOUBT_FRAMES = 12  # fewer are not worth an alert, and do not part two ranges
 _RANGES_NAMED = 5
 _CHUNK_VALUES = 2**22  # in whole frames where they fit, which are written without a copy
@@ -196,15 +195,15 @@ class VideoJob(Job[SeparateOptions]):
         object_dims = ("object", N_OBJECTS), ("object_field", len(OBJECT_FIELDS))
         transform = "the homography from a frame's (x, y, 1) to the dictionary's pixels"
         matrix, identity = (("transform_row", 3), ("transform_column", 3)), ((1, 0, 0), (0, 1, 0), (0, 0, 1))
-        plane = tuple(self.axes[:2])
+        plane, codec = tuple(self.axes[:2]), _TIGHT if layout.n_features <= _SMALL_FRAME else _FAST
         return {
-            "dictionary_history": replace(USUAL_VARIABLES["dictionary_history"], codec=_DICTIONARY_CODEC),
+            "dictionary_history": replace(USUAL_VARIABLES["dictionary_history"], codec=_TIGHT),
             "outliers": None
             if self.is_plain
             else Variable(
-                "sample", (FEATURES,), outlier_dtype(layout.dtype).name, outliers, True, codec=_OUTLIER_CODEC
+                "sample", (FEATURES,), outlier_dtype(layout.dtype).name, outliers, True, codec=codec
             ),
-            "mask": Variable("sample", plane, "bool", "the foreground", codec=_MASK_CODEC),
+            "mask": Variable("sample", plane, "bool", "the foreground", codec=codec),
             "objects": Variable("sample", object_dims, "int32", objects),
             "transform": Variable("sample", matrix, "float32", transform, earlier=identity),
             "trusted": Variable("sample", (), "bool", "whether the mask can be trusted", earlier=True),

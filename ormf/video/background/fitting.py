@@ -11,7 +11,7 @@ import numpy as np
 
 from ormf.kernels.compiling import kernel
 from ormf.kernels.small import eliminate
-from ormf.kernels.tiles import add_combination, add_dots, new_tile
+from ormf.kernels.tiles import add_dots, combine, new_tile
 from ormf.video.grid import GAP, LARGEST
 
 # Thresholds of Tukey's biweight, in noise levels, for one reweighted step each.
@@ -29,7 +29,7 @@ MOST_STRAIN = 900.0
 PRIOR_WEIGHT = 4.0
 """Of the usual code. Neighbouring cells err together, so the probes hold less evidence than their number says."""
 
-_STRIP = 4096  # values of eight atoms, which stay in the L2 cache from frame to frame
+_STRIP = 1536  # values of a few atoms, which stay in the L1 cache from frame to frame
 _ZERO, _ONE = np.float32(0), np.float32(1)
 
 
@@ -138,29 +138,18 @@ def fit_codes(
 
 
 @kernel
-def pad_codes(codes: np.ndarray) -> np.ndarray:
-    out = np.zeros((len(codes), (codes.shape[1] + 7) // 8 * 8), np.float32)
-    for i in range(len(codes)):
-        for k in range(codes.shape[1]):
-            out[i, k] = codes[i, k]
-    return out
-
-
-@kernel
 def render(
     codes: np.ndarray, atoms: np.ndarray, bias: float, ceiling: float, pictures: np.ndarray, out: np.ndarray
 ) -> None:
     """See `reference.render`. The gaps of `pictures` are filled with the background."""
     n_frames, rank = codes.shape
     atoms, seen, drawn = atoms.reshape(rank, -1), pictures.reshape(n_frames, -1), out.reshape(n_frames, -1)
-    amounts, strip = pad_codes(codes), new_tile(1, _STRIP)[0]
+    strip = new_tile(1, _STRIP)[0]
     offset, highest = np.float32(-bias), np.float32(ceiling)
     for start in range(0, atoms.shape[1], _STRIP):
         values = strip[: atoms.shape[1] - start]
         for i in range(n_frames):
-            for j in range(len(values)):
-                values[j] = offset
-            add_combination(values, amounts[i], atoms, start)
+            combine(values, offset, codes[i], atoms, start)
             picture, background, lowest = seen[i, start:], drawn[i, start:], np.int16(0)
             for j in range(len(values)):
                 background[j] = np.int32(min(max(np.rint(values[j]), -LARGEST), highest))

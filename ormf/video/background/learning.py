@@ -30,6 +30,7 @@ _FIRST_ROUNDS = 2
 _FIRST_MEMORY = 2.0
 _FIRST_VOTES = 2  # frames that must show a ghost; later it takes half of a segment
 _MEMORY = 16.0  # in sampled frames: half as many as a segment brings
+_RESTS = 4  # a settled background still learns from its first three segments, and then from one in so many
 _STAYS = 0.9  # the share of a segment for which a cell is covered by something that has stopped
 _LOST = 0.6  # the share of the picture that is covered in every frame, once the view itself has changed
 _UNSEEN = -1  # the age of a cell that has never been in view
@@ -49,6 +50,8 @@ class Scene:
     overlay: np.ndarray
     """See `Sample`."""
     has_ended: bool
+    count: int = 0
+    """The segments that it has had before."""
 
     def arrays(self) -> State:
         own = {
@@ -56,6 +59,7 @@ class Scene:
             "thumbnail": self.thumbnail,
             "ends_scene": np.array(self.has_ended),
             "overlay": self.overlay,
+            "count": np.array(self.count),
         }
         path = {name: getattr(self.path, name) for name in ("transforms", "found", "checksums") if self.path}
         return self.background.arrays() | vars(self.detail) | own | path
@@ -72,6 +76,7 @@ class Scene:
             path,
             state["overlay"],
             bool(state["ends_scene"]),
+            int(state["count"]),
         )
 
 
@@ -183,7 +188,9 @@ class SegmentLearner:
         if _relit(seen).any():
             background = self._step(background, sample, seen, memory)[0]
             seen = compare(background, pictures)
-        return self._finish(background, scene.detail, sample, seen, memory, age)
+        is_due = scene.count < 2 or scene.count % _RESTS == 0 or background is not scene.background
+        segment = self._finish(background, scene.detail, sample, seen, memory, age, is_due)
+        return replace(segment, scene=replace(segment.scene, count=scene.count + 1))
 
     def _look(
         self, background: Background, sample: Sample, least_votes: int
@@ -217,11 +224,15 @@ class SegmentLearner:
         seen: Comparison,
         memory: float,
         age: np.ndarray,
+        is_due: bool = True,
     ) -> Segment:
-        new, codes, hidden = self._step(old, sample, seen, memory)
+        new, codes = old, seen.codes
+        if is_due or not update.is_settled(old, sample.pictures, _hidden(old, sample.pictures, seen, _LARGE)):
+            new, codes, hidden = self._step(old, sample, seen, memory)
+            detail = detail.learn(sample, codes, hidden)
         scene = Scene(
             new,
-            detail.learn(sample, codes, hidden),
+            detail,
             age.astype(np.int32),
             thumbnails.of(sample.pictures[-1:])[0],
             sample.path

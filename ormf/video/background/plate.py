@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 from scipy import ndimage
 
+from ormf.kernels.threads import share_out
 from ormf.video.background import mosaic, noise
 from ormf.video.background.model import Background
 from ormf.video.grid import GAP, STEPS, Grid
@@ -19,12 +20,16 @@ _QUIET_PATCH = 0.6  # the mean |z| in one of the quietest patches of standard no
 
 def _near_median(pictures: np.ndarray, allowed: np.ndarray) -> np.ndarray:
     """Of the pictures that are allowed in a cell, those whose brightness is near their median."""
-    chosen, where = np.zeros_like(allowed), allowed.any(axis=0)
-    bright = np.stack([picture.sum(axis=0, dtype=np.float32)[where] / 3 for picture in pictures], axis=1)
-    counted = allowed[:, where].T
-    ranked = np.sort(np.where(counted, bright, np.inf))
-    median = np.take_along_axis(ranked, counted.sum(axis=1, keepdims=True) // 2, 1)
-    chosen[:, where] = (counted & (np.abs(bright - median) <= _ALIKE)).T
+    chosen = np.zeros_like(allowed)
+
+    def work(first: int, last: int) -> None:
+        counted = allowed[:, first:last]
+        bright = pictures[:, :, first:last].sum(axis=1, dtype=np.float32) / 3
+        ranked = np.sort(np.moveaxis(np.where(counted, bright, np.inf), 0, -1).copy())
+        median = np.take_along_axis(ranked, counted.sum(axis=0)[..., None] // 2, -1)[..., 0]
+        chosen[:, first:last] = counted & (np.abs(bright - median) <= _ALIKE)
+
+    share_out(work, allowed.shape[1], 4, pictures.size)
     return chosen
 
 

@@ -23,6 +23,8 @@ _LENIENCE = 1.5  # times a cell's noise level, since what is clearly an object h
 _LEAST_VARIANCE = 0.02  # of a code, so that the gain stays free
 _NEW_ATOMS = 2
 _FAINTEST = 0.5  # times the atom that noise alone would give, which is less than the levels' floors suggest
+_OFF_CENTRE, _LOUD, _MOST_OFF = 0.5, 1.5, 0.01  # in noise levels, and the share of the probes that may be
+_FEW = 8  # pictures, which say little of a probe
 _BLOCK_CELLS = 3072
 _GROUP = 8  # pictures whose noise is summed together, whatever the number of threads
 
@@ -51,14 +53,19 @@ def _coded(background: Background, pictures: np.ndarray, hidden: np.ndarray) -> 
     return code(_model(background, probes), _batch(background, pictures, hidden, probes))
 
 
+def _patterns(coding: Coding, is_relit: bool) -> np.ndarray:
+    """Orthonormal codes of the patterns that recur in the residuals. New light counts however strong it is."""
+    if np.count_nonzero(coding.trust) < 3:
+        return np.empty((len(coding.codes), 0))
+    codes, strengths = Residual.of(coding).recurring(is_relit, _NEW_ATOMS, np.random.default_rng(0))
+    return np.linalg.qr(codes[:, strengths > CLEAR])[0]
+
+
 def _grown(
     old: Background, coding: Coding, pictures: np.ndarray, hidden: np.ndarray, is_relit: bool
 ) -> Background:
-    """With an atom for each pattern that recurs in the residuals. New light counts however strong it is."""
-    if np.count_nonzero(coding.trust) < 3:
-        return old
-    codes, strengths = Residual.of(coding).recurring(is_relit, _NEW_ATOMS, np.random.default_rng(0))
-    codes = np.linalg.qr(codes[:, strengths > CLEAR])[0].astype(np.float32) / np.float32(np.sqrt(len(codes)))
+    """With an atom for each pattern."""
+    codes = (_patterns(coding, is_relit) / np.sqrt(len(pictures))).astype(np.float32)
     atoms, grown = np.zeros((codes.shape[1], *pictures.shape[1:]), np.float32), old
     for i in range(len(pictures) if len(atoms) else 0):
         filled = pictures[i : i + 1].copy()
@@ -114,6 +121,17 @@ def _noise_sums(
 
     run_ranges(work, len(sums), pictures.size)
     return sums.sum(axis=0)
+
+
+def is_settled(background: Background, pictures: np.ndarray, hidden: np.ndarray) -> bool:
+    """Whether a step has nothing to learn: the residuals are centred, no larger than the noise, and do not recur."""
+    coding = _coded(background, pictures, hidden)
+    residuals = _LENIENCE * np.nan_to_num(coding.z - coding.fit())
+    counts = np.maximum(np.count_nonzero(coding.z == coding.z, axis=0), _FEW)
+    is_off = (np.abs(residuals.sum(axis=0)) > _OFF_CENTRE * counts) | (
+        (residuals**2).sum(axis=0) > _LOUD**2 * counts
+    )
+    return is_off.mean() < _MOST_OFF and not _patterns(coding, False).size
 
 
 def step(

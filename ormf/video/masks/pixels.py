@@ -5,8 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ormf.kernels.compiling import kernel, leaf
-from ormf.kernels.tiles import add_combination, new_tile
-from ormf.video.background.fitting import pad_codes
+from ormf.kernels.tiles import combine, new_tile
 
 RIM_SHARE = np.float32(0.35)
 """In a cell on an object's rim, a pixel is kept if its residual is this share of the cell's largest."""
@@ -129,18 +128,16 @@ def split_rows(
     `images` and `outliers` are (frame, y, value), and `lines` and `pixels` those of a `Version`.
     """
     n_frames, height, line = images.shape
-    amounts, coarse, count = pad_codes(-codes), lines.reshape(len(lines), -1), 0
+    amounts, coarse, count = -codes, lines.reshape(len(lines), -1), 0
     base, opened, fine = new_tile(1, line)[0], new_tile(1, line)[0], new_tile(1, line)[0]
     for row in range(first, last):
         for i in range(n_frames):
-            for j in range(line):
-                base[j] = 0
-            add_combination(base, amounts[i], coarse, row * line)
+            combine(base, _ZERO, amounts[i], coarse, row * line)
             for y in range(row * cell, min((row + 1) * cell, height)):
                 amount, detail, limit = amounts[i, 0], pixels[0, y] if len(pixels) == 1 else fine, limits[row]
                 if len(pixels) > 1:
-                    amount, fine[:] = np.float32(1), 0
-                    add_combination(fine, amounts[i], pixels.reshape(len(pixels), -1), y * line)
+                    amount = np.float32(1)
+                    combine(fine, _ZERO, amounts[i], pixels.reshape(len(pixels), -1), y * line)
                 if _any(masks[i, y]):
                     _open_limits(limit, masks[i, y], opened)
                     limit = opened
