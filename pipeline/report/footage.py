@@ -80,16 +80,18 @@ def recordings(stored: Stored, first: int = 0, stop: int | None = None) -> list[
     return [range(*each) for each in pairwise([*starts, stop])]
 
 
-def tracks(stored: Stored, first: int = 0, stop: int | None = None) -> Iterator[np.ndarray]:
+def tracks(
+    stored: Stored, first: int = 0, stop: int | None = None, uses_masks: bool = True
+) -> Iterator[np.ndarray]:
     """As `link_tracks`, with the frames numbered as in the result. No track spans two recordings."""
     if "objects" not in stored:
         raise OrmfError(
             f"{stored.place.label} has no events or tracks, which come from `ormf separate`; use its scores instead."
         )
-    return _tracks(stored, first, stop)
+    return _tracks(stored, first, stop, uses_masks)
 
 
-def _tracks(stored: Stored, first: int, stop: int | None) -> Iterator[np.ndarray]:
+def _tracks(stored: Stored, first: int, stop: int | None, uses_masks: bool) -> Iterator[np.ndarray]:
     # A chunk is read once, however many short recordings it holds.
     blocks, objects = iter(stored.blocks("objects", first, stop)), stored["objects"]
     held, masks = objects[:0], Rows(stored, "mask")
@@ -104,7 +106,7 @@ def _tracks(stored: Stored, first: int, stop: int | None) -> Iterator[np.ndarray
 
     for recording in recordings(stored, first, stop):
         masks.first = recording.start
-        for track in link_tracks(chunks(len(recording)), masks):
+        for track in link_tracks(chunks(len(recording)), masks if uses_masks else None):
             track[:, 0] += recording.start
             yield track
 

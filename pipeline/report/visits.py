@@ -9,7 +9,7 @@ import numpy as np
 from ormf.pipeline.report import footage
 from ormf.pipeline.report.stored import Stored
 from ormf.pipeline.store.record import Record
-from ormf.video.tracks import SHORTEST
+from ormf.video.tracks import LONGEST_GAP, SHORTEST
 
 _LOOKING_BACK = 4096  # frames: over a minute at 60 a second
 _PAUSE = 2.0  # seconds with nothing in view that end a visit
@@ -25,15 +25,25 @@ def _is_light(stored: Stored, frame: int) -> bool:
     return bool(stored["objects"][frames][..., 4].sum(axis=1).max() > _SUDDEN * height * width)
 
 
+def _is_never_quiet(stored: Stored, first: int, stop: int) -> bool:
+    """Whether something is in view throughout one recording, which spares a busy scene the tracking."""
+    areas = (stored["objects"][lines, 0, 4] for lines in stored.blocks("objects", first, stop))
+    return all(each.all() for each in areas) and len(footage.recordings(stored, first, stop)) == 1
+
+
 def visits(stored: Stored, new: range) -> list[int]:
     """The frames at which visits began. Each is found by the one run whose `new` frames made it certain."""
-    first = max(new.start - _LOOKING_BACK, 0)
-    found = [track[[0, SHORTEST - 1, -1], 0] for track in footage.tracks(stored, first, new.stop)]
+    is_watched, first = bool(stored.record.settings.get("roi")), max(new.start - _LOOKING_BACK, 0)
+    if not is_watched and _is_never_quiet(stored, max(new.start - SHORTEST * LONGEST_GAP, 0), new.stop):
+        return []
+    found = [
+        track[[0, SHORTEST - 1, -1], 0] for track in footage.tracks(stored, first, new.stop, uses_masks=False)
+    ]
     starts, certain, ends = np.array(found, int).reshape(-1, 3).T
     # What is there as a recording begins comes into the scene as the recording before left it.
     before = np.maximum(starts - SHORTEST, 0)
     began, ended, earlier = (_seconds(stored, frames) for frames in (starts, ends, before))
-    is_watched, entered = bool(stored.record.settings.get("roi")), []
+    entered: list[int] = []
     recent: list[int] = []
     for number, start in enumerate(starts.tolist()):
         recent = [each for each in recent if earlier[number] - ended[each] < _BUSY_SECONDS]
