@@ -90,9 +90,3 @@ def solve_codes(
         solved.size * gram.shape[-1] * 4,
     )
     return solved
-
-
-def nearest_nonneg(gram: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """For each row, the nearest point with no negative entry, in the metric of `gram` or of its own one."""
-    gram, start = damped(gram, share=1e-12), np.maximum(points, 0)
-    return solve_codes(gram, (gram @ (points - start)[:, :, None])[:, :, 0], start, nonneg=True)

@@ -31,7 +31,7 @@ def method_for(settings: LearnerSettings, n_features: int, device: Device) -> Me
         return Method(
             NoiseModel(tail=10.0), UnitBall(sparsity, settings.nonneg, 0.1, is_relative=True), device
         )
-    return Method(NoiseModel(), NonNegative() if settings.nonneg else Constraint(), device)
+    return Method(NoiseModel(), NonNegative(not settings.rank) if settings.nonneg else Constraint(), device)
 
 
 def learner_type(settings: LearnerSettings, n_features: int) -> type[Learner]:

@@ -12,6 +12,8 @@ from ormf.learner.model import Model, matrix_root, triangle
 
 CLEAR = 1.5
 """A direction that is this many times as strong as noise can be is clearly there."""
+_WIDE_GAP = 4.0  # between the energies of two directions
+_TRAIL = 0.01  # of the variation
 _OUTLIER_COST = 4.0
 """In nats, besides the logarithm of its size."""
 
@@ -156,5 +158,22 @@ def outside(model: Model, other: Model, count: float) -> tuple[np.ndarray, np.nd
     spanned = np.linalg.qr((model.atoms * both / model.noise).T)[0]
     parts = np.vstack([other.mean, matrix_root(other.covariance)]) @ (other.atoms * both / model.noise)
     _, values, directions = np.linalg.svd(parts - parts @ spanned @ spanned.T, full_matrices=False)
+    return directions, values / chance_code(model, other, count)
+
+
+def chance_code(model: Model, other: Model, count: float) -> float:
+    """The root mean square code that noise alone can give a direction of unit length."""
+    both = model.known & other.known
     noise = max(float(np.sqrt(np.mean((other.noise / model.noise)[both] ** 2))), 1) if both.any() else 1
-    return directions, values * np.sqrt(count) / (np.sqrt(count) + np.sqrt(both.sum())) / noise
+    return float(noise * (1 + np.sqrt(both.sum() / count)))
+
+
+def count_parts(energies: np.ndarray, variation: float) -> int:
+    """How many of these falling energies, of which noise alone reaches 1, belong to parts.
+
+    No real part is quite the same in every sample, which adds a trail of directions that are each a little
+    weaker than the last. The parts end at the last wide gap that leaves next to none of the `variation`."""
+    gaps = np.minimum((energies + 1) / np.r_[energies[1:] + 1, 1], _WIDE_GAP)
+    gaps[energies.sum() - np.cumsum(energies) > _TRAIL * variation] = 0
+    count = len(gaps) - int(np.argmax(gaps[::-1]))
+    return count if len(energies) - count > 2 else len(energies)

@@ -116,18 +116,18 @@ def _is_promising(model: Model, misfits: Misfits, surprise: np.ndarray, rng: np.
 def _with_atoms(model: Model, misfits: Misfits, most: int, rng: np.random.Generator) -> Model | None:
     """The misfits are fitted by themselves. What that finds outside the model is added, if the evidence gains."""
     rows = misfits.rows
-    fresh = start(model.method, rows, distinct_rows(rows, rng), most, rng, is_all=False).model
-    directions, strengths = growth.outside(model, fresh, len(rows))
-    count = min(int((strengths > growth.CLEAR).sum()), min(most, int(model.known.sum())) - model.rank)
-    if count <= 0:
+    found = start(model.method, rows, distinct_rows(rows, rng), most, rng, is_all=False)
+    fresh, trail = found.model, found.evidence[found.model.rank :].max(initial=1)
+    room = max(min(most, int(model.known.sum())) - model.rank, 0)
+    atoms = model.method.constraint.newcomers(model, fresh, len(rows), trail)[:room]
+    if not (count := len(atoms)):
         return None
     scaled = fresh.atoms * model.known / model.noise
-    atoms = model.method.constraint.newcomers(directions, scaled, count)
     atoms /= np.linalg.norm(atoms, axis=1, keepdims=True)
     atoms *= np.linalg.norm(fresh.root @ scaled @ atoms.T, axis=0)[:, None]
     grown = model.extended(atoms * model.noise, np.zeros(count))
     # The prior must reach the new samples, which may lie far from the old ones along the old atoms too.
-    codes = np.linalg.lstsq((grown.atoms / model.noise).T, scaled.T)[0].T
+    codes = model.method.constraint.mixtures(grown.atoms / model.noise, scaled)
     apart = fresh.mean @ codes - grown.mean
     grown = grown.with_codes(
         grown.mean, grown.covariance + codes.T @ fresh.covariance @ codes + np.outer(apart, apart)
@@ -157,7 +157,8 @@ def review(
     if grown is None and not which.any():
         return None
     model = grown or model
-    model, summaries = update(
-        model, summaries.extended(model.rank - given.rank) + summarise(code(model, misfits.rows))
+    model, summaries = method.constraint.merged(
+        model, summaries.extended(model.rank - given.rank), given.rank
     )
+    model, summaries = update(model, summaries + summarise(code(model, misfits.rows)))
     return replace(model, method=method), summaries

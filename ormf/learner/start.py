@@ -71,7 +71,7 @@ def _finish(method: Method, model: Model, samples: Samples, most: int, tolerance
     return (
         fit
         if method == model.method
-        else refit(method.constraint.adopt(fit.coding), samples, tolerance, patience=6)
+        else refit(method.constraint.adopt(fit.coding, most), samples, tolerance, patience=6)
     )
 
 
@@ -132,9 +132,12 @@ def start(
         )
         limit = min([most, *(size // _PER_ATOM for size, full in sizes if size < full)])
         coding, strengths = _grow(replace(on_cpu, constraint=Constraint()), samples, limit, tolerance, rng)
-        if coding.model.rank <= limit or limit == most:
+        if (wanted := method.constraint.rank_limit(coding)) < min(coding.model.rank, most):
+            most = wanted
+        elif coding.model.rank <= limit or limit == most:
             break
-        height, width = 4 * height, max(width, 4 * height)
+        else:
+            height, width = 4 * height, max(width, 4 * height)
     # A class needs many samples to outvote its outliers, and so does a narrow table to tell its noise levels.
     height = min(max(5 * _PER_ATOM * coding.model.rank, WHOLE // 8 // n_features), len(distinct))
     if height > 1.2 * len(rows):

@@ -1,0 +1,80 @@
+"""Non-negative factors, whose atoms are the parts that the samples are mixed from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ormf.kernels.pivoting import nearest_nonneg, solve_nonneg
+from ormf.kernels.reference import unpack
+from ormf.learner import growth
+from ormf.learner.coding import Coding
+from ormf.learner.constraints import cone
+from ormf.learner.constraints.base import Parts
+from ormf.learner.model import Model
+from ormf.learner.solvers import PAIR_ENTRIES
+from ormf.learner.summaries import OwnGrams, Summaries
+from ormf.learner.update import Atoms, Ridge
+
+_ENOUGH = 2048  # samples to place a cone around
+
+
+@dataclass(frozen=True)
+class NonNegative(Parts):
+    """Each free solution moves to the nearest non-negative one, in the metric of its posterior."""
+
+    def confine_codes(self, coding: Coding) -> Coding:
+        frame, rank = coding.frame, coding.model.rank
+        codes = coding.codes.copy()
+        # A code that does not vary has no direction in the frame, and is held where it is.
+        inverse = np.linalg.pinv(frame.lift, rcond=1e-9)
+        groups = np.where(coding.own, 1 + (np.cumsum(coding.own) - 1) // max(PAIR_ENTRIES // rank**2, 1), 0)
+        for group in np.unique(groups[(codes < 0).any(axis=1)]):
+            rows = groups == group
+            if group:
+                precision = np.linalg.inv(unpack(coding.covariances[rows[coding.own]]).astype(np.float64))
+            else:
+                precision = frame.gram + np.eye(rank)
+            codes[rows] = nearest_nonneg(inverse @ precision @ inverse.T, codes[rows])
+        return coding.with_codes((codes - frame.origin) @ inverse, codes)
+
+    def fit_atoms(self, model: Model, summaries: Summaries, own: OwnGrams | None) -> Atoms:
+        ridge = Ridge(model, summaries)
+        free, root = ridge.solve(own), model.root
+        atoms = nearest_nonneg(root.T @ (ridge.moments + ridge.prior) @ root, free.atoms.T)
+        if own:
+            grams = root.T @ unpack(ridge.own_grams(own)) @ root
+            atoms[own.features] = nearest_nonneg(grams, free.atoms.T[own.features])
+        return replace(free, atoms=np.ascontiguousarray(atoms.T))
+
+    def rank_limit(self, coding: Coding) -> int:
+        model, edge = coding.model, _edge(coding)
+        energies = np.linalg.svd(model.root @ (model.atoms / model.noise), compute_uv=False) ** 2 / edge
+        return (
+            growth.count_parts(energies, coding.frame.gram.trace() / edge) if self.finds_rank else model.rank
+        )
+
+    def adopt(self, coding: Coding, most: int) -> Model:
+        """The tightest cone that holds the low-rank part, but for what the residual shows to be chance."""
+        model = coding.model
+        codes = coding.codes[coding.trust >= 0.5 * np.median(coding.trust)]
+        # Samples stray within the span of the atoms as far as they do in the strongest direction outside it.
+        strength = growth.Residual.of(coding).recurring(False, 1, np.random.default_rng(0))[1][0]
+        stray = np.sqrt(1 + max(strength**2 - 1, 0) * _edge(coding))
+        codes = codes[:: 1 + len(codes) // _ENOUGH]
+        atoms, weights = cone.tightest(codes, model.atoms / model.noise, stray, most)
+        method = replace(model.method, constraint=self)
+        first = Model.certain(method, atoms * model.noise, model.noise, model.floor, model.known)
+        mean = weights.mean(axis=0)
+        return first.with_codes(
+            mean, (weights - mean).T @ (weights - mean) / len(weights) + np.diag(1e-6 * mean**2)
+        )
+
+    def mixtures(self, atoms: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return solve_nonneg(atoms @ atoms.T, targets @ atoms.T, np.zeros((len(targets), len(atoms))))
+
+
+def _edge(coding: Coding) -> float:
+    """The most energy that noise alone gives a direction, for each sample."""
+    return float(1 + np.sqrt(coding.model.known.sum() / len(coding.u))) ** 2
