@@ -9,10 +9,10 @@ from typing import Any
 from unittest.mock import patch
 
 from distributed import LocalCluster
-from ormf.pipeline.jobs.sharded import RemoteShards
 from support import row, seconds, write_matrix
 
 from ormf.pipeline import events, factorize
+from ormf.pipeline.jobs.sharded import RemoteShards
 
 
 class Traffic(events.Listener):
