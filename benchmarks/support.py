@@ -34,12 +34,12 @@ def row(*cells: object) -> None:
 
 
 def write_matrix(
-    path: Path, n: int, d: int, chunks: tuple[int, int], dtype: str = "float32", rank: int = 10
+    path: Path, n: int, d: int, chunks: tuple[int, int], dtype: str = "float32", rank: int = 10, whole: bool = True
 ) -> str:
-    """A planted matrix with 1% outliers. One block of rows is repeated, and values are whole numbers, so that
-    even 30 GB is quick to make and small on disk."""
+    """A planted matrix with 1% outliers. One block of rows is repeated, so that it is quick to make.
+    With `whole` numbers, even 30 GB is small on disk."""
     block = plant(min(n, max(20_000_000 // d, 96)), d, rank, outliers=0.01, noise=0.02).data
-    block = np.rint(block * 50).clip(0, 255).astype(dtype)
+    block = np.rint(block * 50).clip(0, 255).astype(dtype) if whole else block
     codec = zarr.codecs.BloscCodec(cname="lz4", shuffle="shuffle")
     array = zarr.create_array(
         path, shape=(n, d), chunks=chunks, dtype=dtype, compressors=codec, overwrite=True

@@ -164,32 +164,43 @@ def solve(packed: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return solutions, inverses
 
 
+@leaf
+def _split_row(z: np.ndarray, fit: np.ndarray, noise: np.ndarray, scale: np.ndarray, limit: np.float32, sums: np.ndarray) -> None:
+    count = outliers = squares = unexplained = variation = outlier_mass = extreme = _ZERO
+    for j in range(len(z)):
+        observed = z[j] == z[j]
+        centred = z[j] if observed else _ZERO
+        residual = centred - fit[j] if observed else _ZERO
+        regular = residual if abs(residual) <= limit else _ZERO
+        is_outlier = _ONE if abs(residual) > limit else _ZERO
+        fit[j] = (residual - regular) * noise[j]
+        count += _ONE if observed else _ZERO
+        outliers += is_outlier
+        squares += residual * residual
+        unexplained += (regular * scale[j]) ** 2
+        variation += (_ONE - is_outlier) * (centred * scale[j]) ** 2
+        outlier_mass += abs(residual - regular) * scale[j]
+        extreme += _ONE if abs(centred) >= _LARGEST else _ZERO
+    sums[0], sums[1], sums[2], sums[3] = count, outliers, extreme, squares
+    sums[4], sums[5], sums[6] = unexplained, variation, outlier_mass
+
+
 @kernel
 def split(
     batch: np.ndarray, z: np.ndarray, fit: np.ndarray, noise: np.ndarray, cutoff: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    sums, limit, per_unit = np.empty((len(z), 8)), np.float32(cutoff), 1 / noise.max()
-    scale = (noise * per_unit).astype(np.float32)
+    sums, per_unit = np.empty((len(z), 8)), 1 / noise.max()
+    levels, scale = noise.astype(np.float32), (noise * per_unit).astype(np.float32)
     for i in range(len(z)):
-        count = outliers = infinite = squares = unexplained = variation = _ZERO
-        outlier_mass = mass = 0.0
+        _split_row(z[i], fit[i], levels, scale, np.float32(cutoff), sums[i])
+        for j in range(len(noise) if sums[i, 2] else 0):
+            if abs(z[i, j]) >= _LARGEST:
+                fit[i, j] = batch[i, j]
+                sums[i, 6] += (abs(batch[i, j]) - _LARGEST * noise[j]) * per_unit
+        infinite = mass = 0.0
         for j in range(len(noise)):
-            value, observed = np.float64(batch[i, j]), z[i, j] == z[i, j]
-            residual = z[i, j] - fit[i, j] if observed else _ZERO
-            is_outlier = abs(residual) > limit
-            whole = value if abs(z[i, j]) >= _LARGEST else residual * noise[j]
-            fit[i, j] = whole if is_outlier else 0.0
-            regular = observed & (not is_outlier)
-            left, centred = residual * scale[j], z[i, j] * scale[j]
-            count += _ONE if observed else _ZERO
-            outliers += _ONE if is_outlier else _ZERO
-            infinite += _ONE if abs(value) == np.inf else _ZERO
-            squares += residual * residual
-            unexplained += left * left if regular else _ZERO
-            variation += centred * centred if regular else _ZERO
-            outlier_mass += abs(whole) if is_outlier else 0.0
-            mass += abs(value) if observed else 0.0
-        sums[i, 0], sums[i, 1], sums[i, 2], sums[i, 3] = count, outliers, infinite, squares
-        sums[i, 4], sums[i, 5] = unexplained, variation
-        sums[i, 6], sums[i, 7] = outlier_mass * per_unit, mass * per_unit
+            size = abs(np.float64(batch[i, j]))
+            infinite += 1.0 if size == np.inf else 0.0
+            mass += size if size < np.inf else 0.0
+        sums[i, 2], sums[i, 7] = infinite, mass * per_unit
     return fit, sums

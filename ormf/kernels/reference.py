@@ -134,7 +134,7 @@ def split(batch: Array, z: Array, fit: Array, noise: Array, cutoff: float) -> tu
         xp.where(regular, residual * scale, 0.0) ** 2,
         xp.where(regular, z * scale, 0.0) ** 2,
         xp.abs(outliers) / xp.max(noise),
-        xp.where(observed, xp.abs(values), 0.0) / xp.max(noise),
+        xp.where(xp.isfinite(values), xp.abs(values), 0.0) / xp.max(noise),
     ]
     sums = xp.stack([xp.sum(xp.astype(term, xp.float64), axis=1) for term in terms], axis=1)
     return xp.astype(outliers, xp.float32), sums

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from ormf.pipeline.jobs.matrix import MatrixJob
 
 _LONGEST_STRIDE = 64
+_ENOUGH = 256  # samples for each atom, which leave it an error of a sixteenth of the noise
+_THINNEST = 8
 
 
 def may_merge(settings: LearnerSettings, n_features: int) -> bool:
@@ -72,16 +74,28 @@ class _Calm:
         return _Calm(both, self.count + later.count, later.is_cut)
 
 
+def _thinning(learner: Learner, batch: Any) -> int:
+    """One sample in so many is enough, once every feature has been seen so often that its atoms are all but exact."""
+    known = learner.model.known
+    if not isinstance(batch, np.ndarray) or np.isfinite(batch[:, ~known]).any():
+        return 1
+    enough = learner.summaries.weight[known].min() // (_ENOUGH * (learner.model.rank + 1))
+    return int(max(min(enough, _THINNEST, len(batch) // 8), 1))
+
+
 def _digest(learner: Learner, job: MatrixJob, start: int, stop: int, batch: Any) -> _Calm:
     if batch is None:
         return _Calm(None, 1)
+    count = batch.shape[0]
+    if (thinning := _thinning(learner, batch)) > 1:
+        batch = batch[np.random.default_rng(start).choice(count, count // thinning, replace=False)]
     digest = learner.digest(batch)
     misfits = digest.misfits
     if misfits.surprise(learner.model, learner.summaries).max() > learner.threshold:
         return _Calm(None, 0, is_cut=True)
-    return _Calm(
-        replace(digest, misfits=replace(misfits, rows=misfits.rows[:0].copy(), losses=np.zeros(0))), 1
-    )
+    factor = count / batch.shape[0]
+    misfits = replace(misfits, rows=misfits.rows[:0].copy(), losses=np.zeros(0), count=count, sums=misfits.sums * factor)
+    return _Calm(Digest(digest.summaries * factor, misfits, digest.loss * factor), 1)
 
 
 def through(job: MatrixJob, learner: Learner, ranges: list[Range]) -> Generator[tuple[int, Learner]]:
