@@ -1,20 +1,14 @@
-"""The learner beside its peers: `python benchmarks/learner.py accuracy | peers | speed | kernels | jasper FILE`."""
+"""The learner beside its peers: `python benchmarks/learner.py accuracy | peers | jasper FILE`."""
 
 import argparse
 from collections.abc import Callable
-from contextlib import nullcontext
 
 import numpy as np
 import scipy.io
 from sklearn.decomposition import IncrementalPCA, MiniBatchNMF
-from support import plant, relative_error, row, seconds, subspace_error
+from support import plant, relative_error, row, subspace_error
 
 from ormf import ORMF
-from ormf.device import ArrayLibrary, Device
-from ormf.kernels.threads import serial_blas
-from ormf.learner import Learner
-from ormf.settings import LearnerSettings
-from ormf.video.scene import generate_scene
 
 CASES = {
     "10% outliers": {"outliers": 0.1},
@@ -81,34 +75,6 @@ def peer_accuracy() -> None:
             row(name, peer, relative_error(low_rank, truth.clean), subspace_error(atoms, truth.atoms))
 
 
-def speed() -> None:
-    data = plant(*SHAPES[0]).data
-    orpca = peers(10)["ORPCA"]
-    ORMF(10).fit(data[:2000])
-    fits = {
-        "ormf": lambda: ORMF(10).fit(data),
-        "ormf, rank not given": lambda: ORMF().fit(data),
-        "IncrementalPCA": lambda: IncrementalPCA(10).fit(data),
-        "ORPCA": lambda: orpca(data),
-    }
-    # In turns, so that a busy spell of the machine falls on all alike.
-    timings = np.median([[seconds(fit) for fit in fits.values()] for _ in range(5)], axis=0)
-    for name, taken in zip(fits, timings.tolist(), strict=True):
-        row(name, taken, taken / timings[0])
-
-
-def kernels() -> None:
-    frames = generate_scene(128, 240, 320, seed=0)[0].reshape(128, -1)
-    timings = []
-    for name, device in (("fused", Device()), ("NumPy reference", ArrayLibrary())):
-        learner = Learner(LearnerSettings(8), frames.shape[1], device=device)
-        learner.start(frames[:96])
-        learner.step(frames[96:])
-        with serial_blas() if name == "fused" else nullcontext():
-            timings.append(seconds(lambda learner=learner: learner.step(frames[96:]), 3))
-        row(name, f"{timings[-1] * 1e3:.0f} ms", timings[-1] / timings[0])
-
-
 def jasper(path: str) -> None:
     clean = scipy.io.loadmat(path)["Y"].T.astype(np.float32)
     clean /= clean.max()  # the peers' default penalties suit values up to 1
@@ -128,8 +94,6 @@ if __name__ == "__main__":
     tasks = {
         "accuracy": accuracy,
         "peers": peer_accuracy,
-        "speed": speed,
-        "kernels": kernels,
         "jasper": jasper,
     }
     parser = argparse.ArgumentParser(description=__doc__)

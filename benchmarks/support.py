@@ -34,7 +34,13 @@ def row(*cells: object) -> None:
 
 
 def write_matrix(
-    path: Path, n: int, d: int, chunks: tuple[int, int], dtype: str = "float32", rank: int = 10, whole: bool = True
+    path: Path,
+    n: int,
+    d: int,
+    chunks: tuple[int, int],
+    dtype: str = "float32",
+    rank: int = 10,
+    whole: bool = True,
 ) -> str:
     """A planted matrix with 1% outliers. One block of rows is repeated, so that it is quick to make.
     With `whole` numbers, even 30 GB is small on disk."""

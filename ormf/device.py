@@ -75,7 +75,9 @@ def find_device(name: str) -> Device:
     try:
         found = import_module("cupy").cuda.runtime.getDeviceCount()
     except ImportError:
-        raise OrmfError("Device cuda needs CuPy: install ormf's gpu extra, or use device cpu.") from None
+        raise OrmfError(
+            "Device cuda needs CuPy: install ormf's cuda12 or cuda13 extra, or use device cpu."
+        ) from None
     except RuntimeError:  # CuPy's error when there is no driver
         found = 0
     if not found:

@@ -106,8 +106,13 @@ def column_sums(
 
 
 @leaf
-def _sweep_out(matrix: np.ndarray, places: np.ndarray, column: np.ndarray, scaled: np.ndarray) -> None:
-    """The sweep operator on every pivot, which leaves minus the inverse. The last axis is many matrices."""
+def _sweep_out(
+    matrix: np.ndarray, places: np.ndarray, column: np.ndarray, scaled: np.ndarray, product: np.ndarray
+) -> None:
+    """The sweep operator on every pivot, which leaves minus the inverse. The last axis is many matrices.
+
+    `product` is multiplied by the fourth root of the determinant, which does not overflow.
+    """
     size = len(places)
     for k in range(size):
         pivot = places[k, k]
@@ -127,11 +132,12 @@ def _sweep_out(matrix: np.ndarray, places: np.ndarray, column: np.ndarray, scale
                 matrix[place, lane] = scaled[a, lane]
         for lane in range(_LANES):
             matrix[pivot, lane] = -_ONE / column[k, lane]
+            product[lane] *= np.sqrt(np.sqrt(column[k, lane]))
 
 
 @kernel
-def solve(packed: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Vectorised across matrices, since each is too small for that by itself."""
+def solve_with_logs(packed: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """With the log determinants. It is vectorised across matrices, since each is too small for that by itself."""
     (count, size), n_pairs = vectors.shape, packed.shape[1]
     places, place = np.empty((size, size), np.uint64), 0
     for a in range(size):
@@ -141,12 +147,13 @@ def solve(packed: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarr
     solutions, inverses = np.empty_like(vectors), np.empty_like(packed)
     matrix = np.zeros((n_pairs, _LANES), np.float32)
     given, found = np.zeros((size, _LANES), np.float32), np.zeros((size, _LANES), np.float32)
+    roots = np.ones(count + _LANES)
     for top in range(0, count, _LANES):
         for lane in range(_LANES):
             row = min(top + lane, count - 1)
             for pair in range(n_pairs):
                 matrix[pair, lane] = packed[row, pair]
-        _sweep_out(matrix, places, given, found)
+        _sweep_out(matrix, places, given, found, roots[top : top + _LANES])
         filled = min(_LANES, count - top)
         for lane in range(filled):
             for a in range(size):
@@ -161,11 +168,18 @@ def solve(packed: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarr
                 solutions[top + lane, a] = found[a, lane]
             for pair in range(n_pairs):
                 inverses[top + lane, pair] = -matrix[pair, lane]
+    return solutions, inverses, 4 * np.log(roots[:count])
+
+
+def solve(packed: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    solutions, inverses, _ = solve_with_logs(packed, vectors)
     return solutions, inverses
 
 
 @leaf
-def _split_row(z: np.ndarray, fit: np.ndarray, noise: np.ndarray, scale: np.ndarray, limit: np.float32, sums: np.ndarray) -> None:
+def _split_row(
+    z: np.ndarray, fit: np.ndarray, noise: np.ndarray, scale: np.ndarray, limit: np.float32, sums: np.ndarray
+) -> None:
     count = outliers = squares = unexplained = variation = outlier_mass = extreme = _ZERO
     for j in range(len(z)):
         observed = z[j] == z[j]

@@ -13,10 +13,12 @@ import numpy as np
 
 from ormf.kernels.reference import LARGEST, Array, unpack
 from ormf.learner.model import Frame, Model
+from ormf.learner.regimes import refined
 from ormf.learner.solvers import MOSTLY, PAIR_ENTRIES, Solver
 
 HASTE = 0.02
 """The share of the samples that learning does not wait for."""
+_ALL = slice(None)
 _FIRST_CLIP = 1.5  # usual distances from the centre
 
 
@@ -75,9 +77,12 @@ class Coding:
         own = (trust[self.own].astype(np.float32) @ self.covariances)[None]
         return np.diag((trust * ~self.own) @ self.diagonals) + unpack(own)[0]
 
-    def covariance_matrices(self) -> np.ndarray:
-        matrices = self.diagonals[:, :, None] * np.eye(self.u.shape[1], dtype=np.float32)
-        matrices[self.own] = unpack(self.covariances)
+    def covariance_matrices(self, rows: slice | np.ndarray = _ALL) -> np.ndarray:
+        matrices, own = (
+            self.diagonals[rows, :, None] * np.eye(self.u.shape[1], dtype=np.float32),
+            self.own[rows],
+        )
+        matrices[own] = unpack(self.covariances[(np.cumsum(self.own) - 1)[rows][own]])
         return matrices
 
     def fit(self) -> Array:
@@ -219,4 +224,4 @@ class Coder:
             own=get(rows.is_open),
             covariances=covariances,
         )
-        return model.method.constraint.confine_codes(coding)
+        return model.method.constraint.confine_codes(coding if self.haste else refined(coding))

@@ -102,7 +102,8 @@ def _code_tempered(model: Model, values: np.ndarray) -> Coding:
     some = coding.influence[:: 1 + len(values) // 64]
     some, apart = some / max(np.abs(some).max(), 1e-30), ~np.eye(len(some), dtype=bool)
     alike = ((some @ some.T) ** 2)[apart].sum() / max((some**2 @ some.T**2)[apart].sum(), 1e-30)
-    factor = np.float32(max(alike - 1, 1))
+    # The fit has taken the likest part out of these residuals, so they understate it. Up to 2 is chance.
+    factor = np.float32(1 + 3 * max(alike - 2, 0))
     return replace(coding, diagonals=coding.diagonals * factor, covariances=coding.covariances * factor)
 
 

@@ -8,7 +8,7 @@ The data's mean is an atom whose code has no variance, or it lies in the span of
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 
@@ -51,6 +51,8 @@ class Model:
     """The same as a sample meets it: less, since the sample has helped to fit its own features."""
     rejected: float = 1.0
     """The usual share of the entries that have no weight."""
+    regimes: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    """If the codes come in regimes, each one's share of the second moments of (1, codes − mean)."""
 
     def __getstate__(self) -> dict[str, object]:
         return {each.name: getattr(self, each.name) for each in fields(self)}  # without what is cached
@@ -64,7 +66,7 @@ class Model:
         return cls(method, atoms, noise, floor, known, np.zeros(rank), *np.zeros((3, rank, rank)))
 
     def with_codes(self, mean: np.ndarray, covariance: np.ndarray) -> Model:
-        return replace(self, mean=mean, covariance=covariance)
+        return replace(self, mean=mean, covariance=covariance, regimes=np.zeros(0))
 
     def combined(self, lift: np.ndarray) -> Model:
         """With atoms that are these combinations of the present ones, and codes yet to be given."""

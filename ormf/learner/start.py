@@ -13,11 +13,13 @@ from ormf.learner.constraints import Constraint
 from ormf.learner.features import Features, fit_features, mended, suspects
 from ormf.learner.fitting import ROUGH, Fit, Samples, refit
 from ormf.learner.model import Method, Model
+from ormf.learner.regimes import fit_regimes
 from ormf.learner.summaries import Summaries
 
 WHOLE = 2**19
 """So many entries are fitted whole. Of more, a part finds the codes."""
 _LEAST_PART = 512
+_SLACK = 0.02  # nats an entry, by which a fit that has not settled understates its evidence
 _PER_ATOM = 8  # samples and features that finding an atom takes
 
 
@@ -37,7 +39,7 @@ def _grow(
 ) -> tuple[Coding, np.ndarray]:
     """A coding under the mean and up to `most` other atoms, and the strengths of what it leaves.
 
-    Each round adds what recurs in the residual and refits, and is undone unless the evidence gains by it.
+    Each round adds what recurs in the residual and refits, and is undone if the evidence loses by it.
     """
     coding, best = code(samples.first_model(method), samples.values), np.inf
     residual, strengths, is_wide = growth.Residual.of(coding), np.zeros(0), False
@@ -51,10 +53,11 @@ def _grow(
             trial = refit(residual.grown(codes[:, :count]), samples, tolerance).coding
             if (model := growth.pruned(trial)).rank < trial.model.rank:
                 trial = code(model, samples.values, HASTE)
-            if (price := growth.cost(trial)) < best:
-                gain = (best - price) / max(trial.weights.sum(), 1) if trial.model.rank > rank else 0
+            price = growth.cost(trial) / max(np.count_nonzero(trial.z == trial.z), 1)
+            if price < best + _SLACK:
+                gain = best + _SLACK - price if trial.model.rank > rank else 0
                 coding, best, residual = trial, price, growth.Residual.of(trial)
-        is_worthwhile = gain > 0.3 * tolerance
+        is_worthwhile = gain > (tolerance / 2 if tolerance >= ROUGH else 0)
         if is_wide and not is_worthwhile:
             return coding, strengths
         is_wide = not is_worthwhile
@@ -110,12 +113,12 @@ def start(
     rng: np.random.Generator,
     is_all: bool = True,
 ) -> Start:
-    """From the `distinct` rows of `values`, on the CPU. `is_all` says that no more learning will follow."""
+    """From the `distinct` rows of `values`, on the CPU. Unless the fit `is_all` that there is, it may be rough."""
     on_cpu, n_features = replace(method, device=Device()), values.shape[1]
     is_small = len(distinct) * n_features <= WHOLE and len(distinct) < 4096
     height, tolerance = (
         len(distinct) if is_small else _LEAST_PART,
-        ROUGH / 6 if is_small and is_all else ROUGH,
+        ROUGH / 12 if is_small and is_all else ROUGH,
     )
     width = n_features if is_small else max(2 * _LEAST_PART, WHOLE // 2 // len(distinct))
     # The more atoms there turn out to be, the more samples and features it takes.
@@ -151,4 +154,6 @@ def start(
     evidence = np.r_[np.hypot(found / (np.sqrt(len(rows)) + np.sqrt(model.known.sum())), 1), strengths[:4]]
     if width < n_features:
         model, summaries = fit_features(coding, values if len(rows) == len(values) else values[rows])
+    elif is_all:
+        model = replace(model, regimes=fit_regimes(coding))
     return Start(replace(model, method=method), summaries, rows, loss, evidence)

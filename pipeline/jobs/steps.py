@@ -23,7 +23,7 @@ from ormf.settings import LearnerSettings
 if TYPE_CHECKING:
     from ormf.pipeline.jobs.matrix import MatrixJob
 
-_LONGEST_STRIDE = 64
+_LONGEST_STRIDE = 64  # for two threads of a cluster, or for any number here
 _ENOUGH = 256  # samples for each atom, which leave it an error of a sixteenth of the noise
 _THINNEST = 8
 
@@ -94,7 +94,9 @@ def _digest(learner: Learner, job: MatrixJob, start: int, stop: int, batch: Any)
     if misfits.surprise(learner.model, learner.summaries).max() > learner.threshold:
         return _Calm(None, 0, is_cut=True)
     factor = count / batch.shape[0]
-    misfits = replace(misfits, rows=misfits.rows[:0].copy(), losses=np.zeros(0), count=count, sums=misfits.sums * factor)
+    misfits = replace(
+        misfits, rows=misfits.rows[:0].copy(), losses=np.zeros(0), count=count, sums=misfits.sums * factor
+    )
     return _Calm(Digest(digest.summaries * factor, misfits, digest.loss * factor), 1)
 
 
@@ -107,7 +109,7 @@ def through(job: MatrixJob, learner: Learner, ranges: list[Range]) -> Generator[
                 learner = _step(learner, batch, samples == ranges[-1])
                 yield samples[1], learner
         return
-    done = 0
+    done, longest = 0, _LONGEST_STRIDE * (max(executor.width // 2, 1) if executor.is_remote else 1)
     while done < len(ranges):
         # The last minibatch tests the model, and what is left of it waits for the next run's samples.
         count = min(job.stride, len(ranges) - done - 1)
@@ -115,7 +117,7 @@ def through(job: MatrixJob, learner: Learner, ranges: list[Range]) -> Generator[
             work = Work(partial(_read, job.pilot), partial(_digest, learner))
             calm = executor.total(job, work, ranges[done : done + count])
             learner, count = learner.advance(calm.digest) if calm.digest else learner, calm.count
-            job.stride = 1 if calm.is_cut else min(2 * job.stride, max(_LONGEST_STRIDE, 2 * executor.width))
+            job.stride = 1 if calm.is_cut else min(2 * job.stride, longest)
         else:
             is_last, count = done + 1 == len(ranges), 1
             learner = executor.run(job, partial(_read_and_step, learner, job.pilot, ranges[done], is_last))

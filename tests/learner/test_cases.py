@@ -186,3 +186,23 @@ def test_threads_may_share_a_model_and_it_keeps_no_samples():
         shared = list(pool.map(model.transform, pieces))
     np.testing.assert_array_equal(np.vstack(shared), np.vstack([model.transform(piece) for piece in pieces]))
     assert len(pickle.dumps(model)) < 1.01 * size < data.nbytes / 20
+
+
+def test_regimes_fill_the_gaps_of_a_narrow_table():
+    rng = np.random.default_rng(0)
+    atoms = rng.normal(size=(5, 12))
+    clean = (3 * rng.normal(size=(6, 5))[rng.integers(6, size=2000)] + rng.normal(0, 0.1, (2000, 5))) @ atoms
+    is_gap = rng.random(clean.shape) < 0.5
+    data = np.where(is_gap, np.nan, clean + rng.normal(0, 0.2, clean.shape))
+    mean, covariance = clean.mean(axis=0), np.cov(clean.T)
+    best_linear = [
+        mean
+        + covariance[:, ~gap]
+        @ np.linalg.solve((covariance + 0.04 * np.eye(12))[~gap][:, ~gap], (row - mean)[~gap])
+        for row, gap in zip(data, is_gap, strict=True)
+    ]
+    ours, linear = (
+        np.sqrt(np.mean((fill - clean)[is_gap] ** 2))
+        for fill in (low_rank(ORMF().fit(data), data), best_linear)
+    )
+    assert ours < 0.75 * linear
