@@ -130,9 +130,9 @@ def support(coding: Coding) -> np.ndarray:
     return (by_feature.sum(axis=1) - by_feature.max(axis=1)) * by_sample / max(chance, 1e-30)
 
 
-def pruned(coding: Coding) -> Model:
+def pruned(coding: Coding, least: float = 1) -> Model:
     """The model as its mean, and the directions of its frame that the samples support."""
-    lift = np.vstack([coding.frame.origin, coding.frame.lift[support(coding) > 1]])
+    lift = np.vstack([coding.frame.origin, coding.frame.lift[support(coding) > least]])
     is_mean = np.arange(len(lift)) == 0
     return coding.model.combined(lift).with_codes(is_mean * 1.0, np.diag(~is_mean * 1.0))
 

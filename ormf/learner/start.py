@@ -20,6 +20,7 @@ WHOLE = 2**19
 """So many entries are fitted whole. Of more, a part finds the codes."""
 _LEAST_PART = 512
 _SLACK = 0.02  # nats an entry, by which a fit that has not settled understates its evidence
+_BEYOND_DOUBT = 6  # the support that a direction of pure noise has before it is shrunk
 _PER_ATOM = 8  # samples and features that finding an atom takes
 
 
@@ -51,7 +52,10 @@ def _grow(
         count = min(int((found > (growth.CLEAR if is_wide else 1)).sum()), room)
         if count or best == np.inf:
             trial = refit(residual.grown(codes[:, :count]), samples, tolerance).coding
-            if (model := growth.pruned(trial)).rank < trial.model.rank:
+            # Beside a clear direction a faint one cannot be judged, so it waits for the next round.
+            if (
+                model := growth.pruned(trial, _BEYOND_DOUBT if found[0] > growth.CLEAR else 1)
+            ).rank < trial.model.rank:
                 trial = code(model, samples.values, HASTE)
             price = growth.cost(trial) / max(np.count_nonzero(trial.z == trial.z), 1)
             if price < best + _SLACK:

@@ -126,6 +126,10 @@ class Job(ABC, Generic[OptionsT]):
         """The same job with its features divided among workers, if there is one."""
         return None
 
+    def rehearsed(self, cost: Cost) -> Cost:
+        """For a dry run: the cost with the disk and time that a trial on a few samples shows."""
+        return cost
+
     def read(self, start: int, stop: int, limit: int) -> Any:
         """What `encode` needs of the input, up to sample `limit`. It runs ahead, on another thread."""
         return self.source.read(start, stop)

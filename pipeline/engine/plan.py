@@ -41,6 +41,8 @@ class Cost:
     disk_per_sample: float
     seconds_per_sample: float
     """On one core."""
+    fixed_disk: float = 0.0
+    fixed_seconds: float = 2.0
 
 
 def size_text(n_bytes: float) -> str:

@@ -202,15 +202,20 @@ class Preparation:
         raise too_large(min(peaks), self.budget, self.budget < memory_budget(self.options.memory))
 
     def describe(self) -> Outcome:
-        layout, cost, new = self.input.layout, self.new_job().cost(self.plan), self.n_new
+        layout, job, new = self.input.layout, self.new_job(), self.n_new
+        job.plan, cost = self.plan, job.cost(self.plan)
+        cost = job.rehearsed(cost) if self.options.dry_run and new else cost
         width = self.cluster.width if self.cluster else thread_count()
-        disk, seconds = new * cost.disk_per_sample, 2 + new * cost.seconds_per_sample / width
+        disk, seconds = (
+            cost.fixed_disk + new * cost.disk_per_sample,
+            cost.fixed_seconds + new * cost.seconds_per_sample / width,
+        )
         facts = {
             "Input": f"samples {shape_text(layout.samples)}, features {shape_text(layout.features)}, {layout.dtype}",
             "New samples": f"{new:,}, in minibatches of {self.plan.batch:,}",
             "Peak memory": f"{size_text(self.peak)} of the {size_text(self.budget)} allowed",
             "Disk": f"about {size_text(disk)}, depending on the outliers",
-            "Time": f"about {seconds:.0f} s" if seconds < 120 else f"about {seconds / 60:,.0f} min",
+            "Time": f"about {max(seconds, 1):.0f} s" if seconds < 120 else f"about {seconds / 60:,.0f} min",
         }
         if self.reader is not self.source:
             facts["Scratch space"] = (
