@@ -80,6 +80,14 @@ def test_a_model_is_applied_to_frames_that_it_has_not_seen(tmp_path):
     assert np.mean(xr.open_zarr(tmp_path / "out.zarr")["mask"].values != truth) < 0.005
 
 
+def test_a_few_frames_are_added_at_a_time(tmp_path):
+    frames, truth, _ = shoot("pan", 44)
+    for count in (40, 41, 44):
+        np.save(tmp_path / "pan.npy", frames[:count])
+        pipeline.separate(tmp_path / "pan.npy", tmp_path / "out.zarr")
+    assert np.mean(xr.open_zarr(tmp_path / "out.zarr")["mask"].values[40:] != truth[40:]) < 0.01
+
+
 def test_a_run_that_is_stopped_at_every_step_gives_the_same_store(tmp_path):
     np.save(tmp_path / "pan.npy", shoot("pan", 90)[0])
     pipeline.separate(tmp_path / "pan.npy", tmp_path / "whole.zarr")

@@ -163,6 +163,9 @@ class SegmentLearner:
         sample = self.footage.continuation(background, start, stop, settings.samples, last, scene.thumbnail)
         if sample is None:
             return None
+        if scene.path and sample.path:  # the next canvas may want frames from before this segment
+            earlier = replace(scene.path, start=start - len(scene.path.found))
+            sample = replace(sample, path=earlier.joined(sample.path))
         pictures, n_frames, age = sample.pictures, sample.stop - start, scene.age
         if (age == _UNSEEN).any() and (shown := (age == _UNSEEN) & (pictures[:, 0] != GAP)).any():
             background = plate.repaint(background, pictures, background.code(pictures), shown)

@@ -120,7 +120,7 @@ def repaint(background: Background, pictures: np.ndarray, codes: np.ndarray, sho
     values = pictures[..., where][:, :, None]
     relit = _relit(grid, values, np.maximum(codes @ gain_of_atom, 0.05))
     chosen = _near_median(relit, shown[:, where][:, None] & (values != GAP).all(axis=1))
-    painted = chosen.any(axis=0)
+    painted = np.asarray(chosen.any(axis=0))
     where[where] = painted[0]
     atoms = background.atoms.copy()
     atoms[..., where] = gain_of_atom[:, None, None] * (_mean(relit, chosen)[:, painted] + grid.bias)

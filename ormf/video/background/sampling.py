@@ -205,6 +205,8 @@ class Footage:
             grid = self._fit_grid(first, horizon)
             sample = self.sample(grid, first, horizon, count, moments=True)
             n_still = len(sample.indices) if is_fixed else self._count_still(sample, sample.pictures[0])
+            if before and not is_fixed and furthest - start < _SHORTEST:  # too few to tell that it stopped
+                n_still = 0
             indices, thumbs = sample.indices[: n_still + 1], thumbnails.of(sample.pictures[: n_still + 1])
             change = cuts.first_transition(grid, indices, thumbs, partial(self.pictures, grid), self.n_frames)
             if not change and n_still == len(sample.indices):
@@ -234,10 +236,12 @@ class Footage:
             key = camera.Key(self.pictures(grid, np.array([first]))[0])
             return self._track(grid, range(first, horizon), key, np.eye(3), _is_one_sample)
 
-        if before and start >= len(before.found):
+        if before and start:
             behind = np.linalg.inv(before.transforms[-1]) @ before.transforms
             first = start - np.count_nonzero(camera.widths(behind[::-1], grid.shape) <= _WIDEST_BEHIND)
-            before = replace(before, start=start - len(behind), transforms=behind).between(int(first), start)
+            before = replace(before, start=start - len(behind), transforms=behind).between(
+                max(int(first), 0), start
+            )
             # Those frames may have been deleted since, or belong to another recording.
             ends = self.read_rows(np.array([before.start, start - 1]))
             if list(map(checksum, ends)) == before.checksums[[0, -1]].tolist():
