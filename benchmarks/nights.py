@@ -131,7 +131,7 @@ def main(nights: int, root: Path) -> None:
         began = time.monotonic()
         alerts = run_until_done(project, rng, float(np.median(durations)), tally)
         durations.append(time.monotonic() - began)
-        tally[event or "quiet"] += 1
+        tally[str(event) or "quiet"] += 1
         if event in ("corrupt", "bad cell"):
             assert any(path(night).name in alert for alert in alerts), f"no alert on night {night}: {event}"
         elif event == "incident":

@@ -112,6 +112,10 @@ class Run:
             loop.job.close()
             loop.writer.close()
 
+    def keep_alerts(self) -> None:
+        """They could not be passed on, so the next run is to raise them again."""
+        self._has_alerted = False
+
     def close(self) -> None:
         with self._resources:
             self._close_loop()
@@ -181,7 +185,7 @@ class Run:
         if prepared.intake and is_behind:
             prepared.intake.take_probe()
             adoption.adopt(prepared, writer)
-        job.plan, model = prepared.plan, prepared.model and Model.at(prepared.model)
+        job.plan, model = prepared.plan, Model.at(prepared.model) if prepared.model else None
         job.chunk_features = writer.schema.chunk_features
         if not record.run:
             adoption.take_note(prepared, record)

@@ -26,17 +26,44 @@ def test_only_new_rows_are_taken_and_old_rows_stay(tmp_path):
     second = load(output)
     for name in ("codes", "outliers", "outlier_score"):
         np.testing.assert_array_equal(second[name][:700], first[name])
-    np.testing.assert_array_equal(second.dictionary_version, np.arange(1500) >= 700)
-    assert np.vecdot(*second.dictionary_history.values).min() > 0.99
+    assert second.sizes["version"] == 1  # more of the same changes too little
     assert relative_error(rebuilt(second), TRUTH.clean) < 0.005
 
-    factorize(source, output, reencode=True)
-    factorize(source, output)
-    third = load(output)
-    assert (third.dictionary_version == 1).all()
-    assert relative_error(rebuilt(third), TRUTH.clean) < 0.005
-    assert len(list((output / "outliers").iterdir())) == 4  # three chunks and the metadata
-    verify(output)
+
+def test_encoding_again_puts_all_rows_under_the_latest_dictionary(tmp_path):
+    truth, output = plant(n=1200, d=120, by_class=True, outliers=0.02), tmp_path / "out.zarr"
+    for stop in (600, 1200):
+        factorize(truth.data[:stop], output)
+    np.testing.assert_array_equal(load(output).dictionary_version, np.arange(1200) >= 600)
+    n_files = len(list((output / "outliers").iterdir()))
+    factorize(truth.data, output, reencode=True)
+    factorize(truth.data, output)
+    assert (load(output).dictionary_version == 1).all()
+    assert relative_error(rebuilt(load(output)), truth.clean) < 0.01
+    assert len(list((output / "outliers").iterdir())) == n_files
+    verify(output, truth.data)
+
+
+def test_the_model_takes_up_a_new_sensor(tmp_path):
+    table, output = pd.DataFrame(TRUTH.data).add_prefix("s"), tmp_path / "out.zarr"
+    factorize(table.iloc[:500, 2:], output)
+    assert factorize(table.iloc[:500, 1:], output).figures["corrected_samples"] == 500  # with its history
+    table.iloc[:500, 0] = np.nan
+    assert factorize(table, output).figures["new_samples"] == 1000
+    found = open_result(output).low_rank.to_pandas()[table.columns].values
+    assert np.isnan(found[:500, 0]).all()
+    assert relative_error(found[500:, :2], TRUTH.clean[500:, :2]) < 0.01
+    verify(output, table)
+
+
+def test_many_small_runs_leave_a_store_like_one_runs(tmp_path):
+    for stop in range(300, 1501, 60):
+        factorize(TRUTH.data[:stop], tmp_path / "many.zarr")
+    factorize(TRUTH.data, tmp_path / "one.zarr")
+    files = (snapshot(tmp_path / name).items() for name in ("many.zarr", "one.zarr"))
+    many, one = (sum(len(data) for name, data in each if not name.endswith(".npz")) for each in files)
+    assert many < 1.25 * one
+    assert len(list((tmp_path / "many.zarr").glob("state/*/state.npz"))) == 1
 
 
 def test_rows_that_are_not_written_yet_wait(tmp_path):

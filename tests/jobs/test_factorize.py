@@ -96,6 +96,23 @@ def test_a_signal_in_the_last_features_alone_is_found(tmp_path, noise):
     assert relative_error(rebuilt(result)[:, -150:], small.clean) < 0.01
 
 
+def test_float64_on_a_large_offset_keeps_its_detail(tmp_path):
+    small = plant(n=400, d=40, rank=2, outliers=0)
+    data = 1e9 + small.data.astype(np.float64)
+    data[123, 7] += 20
+    factorize(data, tmp_path / "out.zarr")
+    result = open_result(tmp_path / "out.zarr")
+    assert result.outliers[123, 7] == pytest.approx(20, abs=0.1)
+    assert relative_error(result.low_rank.values - 1e9, small.clean) < 0.01
+    verify(tmp_path / "out.zarr", data)
+
+
+def test_more_atoms_than_features_are_refused(tmp_path):
+    with pytest.raises(OrmfError, match="2,?000"):
+        factorize(TRUTH.data[:500, :40], tmp_path / "out.zarr", rank=2000)
+    assert not (tmp_path / "out.zarr").exists()
+
+
 def test_infinities_are_reported(tmp_path):
     data = TRUTH.data.copy()
     data[3, :7] = np.inf
@@ -155,8 +172,8 @@ def test_verify_names_what_is_wrong(tmp_path):
     zarr.open_array(output / "outliers", mode="r+")[0] = 5
     with pytest.raises(OrmfError, match="differ from the input, the first at 0"):
         verify(output)
-    (output / "outliers" / "c.1.0").unlink()
+    (output / "outliers" / "c.0.0").unlink()
     chunk = output / "codes" / "c.0.0"
     chunk.write_bytes(chunk.read_bytes()[:50] + b"?" + chunk.read_bytes()[51:])
-    with pytest.raises(OrmfError, match=r"codes/c\.0\.0 is corrupted, outliers/c\.1\.0 is missing"):
+    with pytest.raises(OrmfError, match=r"codes/c\.0\.0 is corrupted, outliers/c\.0\.0 is missing"):
         verify(output)
