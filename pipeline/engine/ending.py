@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import numpy as np
 
 from ormf.pipeline.engine import figures
@@ -34,13 +36,15 @@ def end_run(prepared: Preparation, place: Place, record: Record, own_alerts: lis
     encoded, new = found["new_samples"], record.n_samples - run.get("samples", run["first"])
     found |= {"new_samples": new, "corrected_samples": encoded - new}
     # A fault of the input is an alert when it is first seen, and then a note for as long as it lasts.
-    faults, told = run.get("faults", []), record.input.get("faults", [])
+    # It is known by its words without the input's folder, which may move.
+    folder, told = re.sub(r"[^/]*([*?[].*)?$", "", prepared.input.identity), record.input.get("faults", [])
+    faults = {fault.replace(folder, ""): fault for fault in run.get("faults", ())}
     found["alerts"] = [
-        *(fault for fault in faults if fault not in told),
+        *(fault for key, fault in faults.items() if key not in told),
         *(found["alerts"] if own_alerts is None else own_alerts),
     ]
-    record.input["faults"] = faults if encoded else list(dict.fromkeys([*told, *faults]))
-    notes = [*run.get("notes", ()), *prepared.notes, *(fault for fault in faults if fault in told)]
+    record.input["faults"] = list(faults if encoded else dict.fromkeys([*told, *faults]))
+    notes = [*run.get("notes", ()), *prepared.notes, *(faults[key] for key in told if key in faults)]
     notes += [f"{found['infinite']:,} infinite value(s) were taken as gaps"] * bool(found["infinite"])
     notes += doubts(Stored(place, record)) if encoded else []
     labels = [_label(prepared.source, record.order, row) for row, _ in found["unusual"]]

@@ -114,7 +114,8 @@ class Preparation:
         source, model = self.input, self._model
         if not source.layout.n_features:
             raise OrmfError("The input has no features; check --var and --sample-dim.")
-        if (least := library_bytes() + _LEAST_FEATURE_BYTES * source.layout.n_features) > 4 * self.budget:
+        # Before the job is made, which may itself allocate for each feature.
+        if (least := _LEAST_FEATURE_BYTES * source.layout.n_features) > 4 * max(self.budget, library_bytes()):
             raise OrmfError(
                 f"A sample has {source.layout.n_features:,} features, which take at least {size_text(least)} of "
                 f"memory, and {size_text(self.budget)} is allowed; check --sample-dim, or give fewer features."

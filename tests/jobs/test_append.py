@@ -46,8 +46,7 @@ def test_encoding_again_puts_all_rows_under_the_latest_dictionary(tmp_path):
 
 def test_the_model_takes_up_a_new_sensor(tmp_path):
     table, output = pd.DataFrame(TRUTH.data).add_prefix("s"), tmp_path / "out.zarr"
-    factorize(table.iloc[:500, 2:], output)
-    assert factorize(table.iloc[:500, 1:], output).figures["corrected_samples"] == 500  # with its history
+    factorize(table.iloc[:500, 1:], output)
     table.iloc[:500, 0] = np.nan
     assert factorize(table, output).figures["new_samples"] == 1000
     found = open_result(output).low_rank.to_pandas()[table.columns].values

@@ -162,9 +162,12 @@ def test_a_corrupt_file_is_set_aside_until_it_is_mended(folder, output, commit_o
     (alert,) = copy(folder, output).alerts
     assert "2.zarr" in alert
     assert learned(output) == numbers(0, 40) + numbers(60, 80)
+    if where == "head":
+        project = folder.parent.rename(folder.parent.with_name("moved"))
+        folder, output = project / folder.name, project / output.name
     again = copy(folder, output)
     assert not again.alerts
-    assert alert in again.notes
+    assert any("2.zarr" in note for note in again.notes)
     write(2)
     mended = copy(folder, output)
     assert (counts(mended), mended.alerts) == ((20, 0), ())
