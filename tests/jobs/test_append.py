@@ -9,7 +9,7 @@ from planted import plant, relative_error
 from stores import grow, load, rebuilt, save, snapshot
 
 from ormf import OrmfError
-from ormf.pipeline import factorize, verify
+from ormf.pipeline import factorize, open_result, verify
 from ormf.pipeline.store.places import place_of
 
 TRUTH = plant(n=1500, d=120)
@@ -46,7 +46,8 @@ def test_encoding_again_puts_all_rows_under_the_latest_dictionary(tmp_path):
 
 def test_the_model_takes_up_a_new_sensor(tmp_path):
     table, output = pd.DataFrame(TRUTH.data).add_prefix("s"), tmp_path / "out.zarr"
-    factorize(table.iloc[:500, 1:], output)
+    factorize(table.iloc[:500, 2:], output)
+    assert factorize(table.iloc[:500, 1:], output).figures["corrected_samples"] == 500  # with its history
     table.iloc[:500, 0] = np.nan
     assert factorize(table, output).figures["new_samples"] == 1000
     found = open_result(output).low_rank.to_pandas()[table.columns].values

@@ -108,7 +108,7 @@ def test_float64_on_a_large_offset_keeps_its_detail(tmp_path):
 
 
 def test_more_atoms_than_features_are_refused(tmp_path):
-    with pytest.raises(OrmfError, match="2,?000"):
+    with pytest.raises(OrmfError, match="2,000"):
         factorize(TRUTH.data[:500, :40], tmp_path / "out.zarr", rank=2000)
     assert not (tmp_path / "out.zarr").exists()
 
