@@ -1,12 +1,14 @@
 """SIGKILL runs at random moments under a live reader, and compare the end with an undisturbed run's."""
 
 import argparse
+import itertools
 import multiprocessing
 import random
 import tempfile
 from pathlib import Path
 from typing import Any
 
+import dask.threaded
 import numpy as np
 import xarray as xr
 import zarr
@@ -20,6 +22,7 @@ OPTIONS = {"rank": 4, "half_life": 400}
 
 
 def serve_run(source: str, output: Path, started: Any) -> None:
+    dask.threaded.pools.clear()  # their threads did not come through the fork
     ormf.pipeline.engine.loop.COMMIT_SECONDS = 0
     started.set()
     factorize(source, output, **OPTIONS)
@@ -61,12 +64,12 @@ def main(wanted_kills: int, folder: Path) -> None:
         reader.start()
         for night in range(NIGHTS):
             array.append(data[night * ROWS_A_NIGHT : (night + 1) * ROWS_A_NIGHT])
-            while True:
+            for attempt in itertools.count(1):  # each is given longer, so that a slow machine ends too
                 started = context.Event()
                 run = context.Process(target=serve_run, args=(source, output, started))
                 run.start()
                 started.wait()
-                run.join(rng.uniform(0, 0.4))
+                run.join(rng.uniform(0, 0.2 * attempt))
                 run.kill()
                 run.join()
                 if run.exitcode == 0:
