@@ -8,14 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ormf.kernels import fused
 from ormf.kernels.threads import map_pieces
 from ormf.learner.coding import Coding
 from ormf.learner.fitting import ROUGH, Fit, Samples, refit
 from ormf.learner.growth import feature_costs
 from ormf.learner.model import Model, joined, with_part
+from ormf.learner.solvers import MOSTLY
 from ormf.learner.summaries import Summaries
 
 _GROSS = 10  # noise levels
+_SWEEPS = 7
 _BLOCK_ENTRIES = 2**19
 
 
@@ -38,7 +41,24 @@ class Features(NamedTuple):
         return cls(replace(joined(models), uncertainty=uncertainty, doubt=doubt), joined(summaries))
 
 
-def _regressed(coding: Coding, samples: Samples) -> Model:
+def _sharpened(
+    residual: np.ndarray, design: np.ndarray, slopes: np.ndarray, noise: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The change in the atoms, and the noise levels, after some sweeps of coding with the roles of samples and
+    features exchanged. A sweep costs a tenth as much as a pass of the three steps."""
+    z, (count, rank) = np.array((residual / noise).T, np.float32, order="C"), design.shape
+    design, slopes = (each.T.astype(np.float32, order="C") for each in (design, slopes))
+    u, clip = np.zeros((len(z), rank), np.float32), np.full(len(z), 2.5, np.float32)
+    weights, no_variance, limits = np.zeros_like(z), np.zeros_like(z[:1]), (1e-4, 1e3, 0.4, 1.0)
+    for _ in range(_SWEEPS):
+        influence, weights, sums = fused.weigh(z, u @ design, weights, no_variance, clip, 2.5)
+        step = influence @ slopes / np.maximum(sums[:, 1:2] / count, MOSTLY)
+        clip = fused.narrow(clip, sums, np.vecdot(step, step), clip < 0, limits)[0]
+        u += step
+    return u.T * noise, clip * noise
+
+
+def _regressed(coding: Coding, samples: Samples, is_sharp: bool = False) -> Model:
     """Least squares about the medians, since outliers on one side would move the means."""
     known, trust, root = coding.model, coding.trust / coding.trust.sum(), coding.model.root
     apart = np.nan_to_num(np.clip(samples.values, *samples.extremes) - samples.centre, copy=False)
@@ -46,7 +66,11 @@ def _regressed(coding: Coding, samples: Samples) -> Model:
     slopes = np.linalg.pinv((design.T * trust) @ design, hermitian=True) @ (design.T * trust)
     atoms = slopes @ apart - np.outer(slopes.sum(axis=1), trust @ apart)
     noise = np.maximum(np.maximum(np.linalg.norm(atoms, axis=0), samples.scale), samples.floor)
-    atoms = np.linalg.solve(root, atoms + np.outer(slopes.sum(axis=1), samples.centre))
+    atoms += np.outer(slopes.sum(axis=1), samples.centre)
+    if is_sharp and len(design) > 8 * len(atoms) and np.mean(samples.values == samples.values) > 0.95:
+        change, noise = _sharpened(samples.values - design @ atoms, design, slopes, noise)
+        atoms, noise = atoms + change, np.maximum(noise, samples.floor)
+    atoms = np.linalg.solve(root, atoms)
     model = Model.certain(known.method, atoms, noise, samples.floor, samples.known)
     return model.with_codes(known.mean, known.covariance)
 
@@ -95,7 +119,7 @@ def fit_features(coding: Coding, values: np.ndarray) -> Features:
 
     def fit_block(block: slice) -> tuple[Features, np.ndarray]:
         samples = Samples.of(values[:, block])
-        fit = refit(_regressed(coding, samples), samples, ROUGH / 3, coder=coding.carried_to)
+        fit = refit(_regressed(coding, samples, True), samples, ROUGH / 3, coder=coding.carried_to)
         return Features(fit.coding.model, fit.summaries), suspects(fit)
 
     parts, flags = zip(*map_pieces(fit_block, _blocks(values.shape[1], len(values))), strict=True)

@@ -12,7 +12,7 @@ _ROWS, _ENTRIES = 128, 1024
 
 def set_aside(values: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """The rows and columns of at most one in a hundred of the entries."""
-    rows = rng.choice(len(values), min(len(values), _ROWS, max(2**20 // values.shape[1], 8)), replace=False)
+    rows = rng.choice(len(values), min(len(values), _ROWS, max(2**19 // values.shape[1], 4)), replace=False)
     count = min(_ENTRIES, values.size // 100, len(rows) * max(values.shape[1] // 10, 1))
     rows, columns = np.resize(rows, count), rng.integers(values.shape[1], size=count)
     is_observed = np.isfinite(values[rows, columns]) & (np.isfinite(values[:256, columns]).sum(axis=0) > 4)

@@ -93,14 +93,16 @@ def distinct_rows(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 def some_features(liveliness: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """Some of the liveliest, in case the signal is in few, and the rest at random."""
-    keys = np.where(liveliness > 0, rng.random(len(liveliness)), 2)
-    keys[np.argsort(-liveliness, kind="stable")[: count // 4]] = -1
-    return np.sort(np.argsort(keys, kind="stable")[:count])
+    keys = np.where(liveliness > 0, 0, 1) + rng.random(len(liveliness))
+    if count >= len(keys):
+        return np.arange(len(keys))
+    keys[np.argpartition(-liveliness, count // 4)[: count // 4]] = -1
+    return np.sort(np.argpartition(keys, count)[:count])
 
 
 def liveliness(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """How much each feature varies. The root keeps a few outliers from deciding it."""
-    some = values[_spread_over(rows, 24)].astype(np.result_type(values, np.float32)) / 2
+    some = values[_spread_over(rows, 16)].astype(np.result_type(values, np.float32)) / 2
     steps = np.sqrt(np.abs(some - np.fmax.reduce(np.where(np.isfinite(some), some, np.nan))))
     return np.sum(steps, axis=0, where=np.isfinite(steps)) + np.isfinite(some).any(axis=0) * np.float32(1e-30)
 

@@ -9,10 +9,9 @@ from itertools import islice
 from operator import add
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-import dask.threaded
-
 from ormf.kernels.threads import limit_threads, thread_count
 from ormf.pipeline.engine.overlap import Range
+from ormf.pipeline.sources.threads import compute
 
 if TYPE_CHECKING:
     from ormf.pipeline.engine.job import Encoded, Job, Learned
@@ -85,7 +84,7 @@ class Executor:
             graph["read", k] = task(partial(work.read, job, start, stop), 0), *earlier
             graph["compute", k] = task(partial(work.compute, job, start, stop), 1), ("read", k)
             graph["merge", k] = (add, ("merge", k - 1), ("compute", k)) if k else ("compute", 0)
-        result: T = dask.threaded.get(graph, ("merge", len(ranges) - 1), num_workers=self.threads)
+        result: T = compute(graph, ("merge", len(ranges) - 1), self.threads)
         return result
 
     def learn(self, loop: Loop, start: int, stop: int) -> Generator[Learned]:

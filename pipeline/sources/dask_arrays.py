@@ -11,7 +11,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import dask.threaded
 import numpy as np
 from dask.optimization import cull
 
@@ -19,6 +18,7 @@ from ormf.errors import OrmfError
 from ormf.pipeline.sources.arrays import ArraySource, copy_values
 from ormf.pipeline.sources.boxes import Box, within
 from ormf.pipeline.sources.fields import Field
+from ormf.pipeline.sources.threads import compute
 
 # Optimising any part of a graph takes time in proportion to all of it. With a bounded number of
 # windows, a pass stays linear, and only one window's tasks are in memory.
@@ -60,7 +60,7 @@ class DaskSource(ArraySource):
                 ("place", *block): (partial(self._place, block, box, target), (name, *block))
                 for block in blocks
             }
-            dask.threaded.get(graph | placing, list(placing), num_workers=self.threads)
+            compute(graph | placing, list(placing), self.threads)
 
     def _optimised(self, window: int) -> dict[Any, Any]:
         if self._window[0] != window:

@@ -1,6 +1,8 @@
-"""Decoding several pieces of one read at once."""
+"""dask's threaded scheduler, for graphs and for the pieces of one read."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import dask.threaded
 from dask.system import CPU_COUNT
@@ -10,6 +12,12 @@ THREADS = min(CPU_COUNT, 4)
 IN_FLIGHT_BYTES = 96 << 20
 
 
+def compute(graph: dict[Any, Any], keys: Any, threads: int) -> Any:
+    """On a pool that lives for this call. The one that dask keeps would hang a forked child."""
+    with ThreadPoolExecutor(threads, thread_name_prefix="ormf-dask") as pool:
+        return dask.threaded.get(graph, keys, pool=pool)
+
+
 def in_threads(tasks: Sequence[Callable[[], None]], threads: int) -> None:
     """Run the tasks on dask's threads, whichever scheduler the user has set for other work."""
     if threads == 1 or len(tasks) == 1:
@@ -17,4 +25,4 @@ def in_threads(tasks: Sequence[Callable[[], None]], threads: int) -> None:
             task()
         return
     graph = {("read", number): (task,) for number, task in enumerate(tasks)}
-    dask.threaded.get(graph, list(graph), num_workers=threads)
+    compute(graph, list(graph), threads)
