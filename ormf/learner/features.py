@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -75,6 +75,19 @@ def _regressed(coding: Coding, samples: Samples, is_sharp: bool = False) -> Mode
     return model.with_codes(known.mean, known.covariance)
 
 
+def _carrier(coding: Coding) -> Callable[[Model, np.ndarray], Coding]:
+    """A few features cannot tell the prior of their atoms, so those that gave the codes have a say in it."""
+    known = coding.model
+    scaled = known.atoms / known.noise
+    prior = (scaled @ scaled.T + known.uncertainty) / max(known.known.sum(), 1)
+
+    def carry(model: Model, values: np.ndarray) -> Coding:
+        uncertainty = model.uncertainty + prior * min(len(model.noise), model.rank)
+        return coding.carried_to(replace(model, uncertainty=uncertainty), values)
+
+    return carry
+
+
 def suspects(fit: Fit) -> np.ndarray:
     """The features that have not settled, or whose gross outliers the codes foretell: their atoms are wrong."""
     coding = fit.coding
@@ -102,14 +115,14 @@ def mended(coding: Coding, values: np.ndarray, features: Features, which: np.nda
         )
         lowest[~best.model.known] = np.inf
         for noise in (np.maximum(first.noise, np.ptp(samples.extremes / 4, axis=0)), first.noise / 3):
-            trial = refit(replace(first, noise=noise), samples, ROUGH / 12, 12, True, coding.carried_to)
+            trial = refit(replace(first, noise=noise), samples, ROUGH, 8, True, carry)
             costs = feature_costs(trial.coding)
             is_better = costs < lowest - 0.03 * len(values)
             best = best.with_part(is_better, Features(trial.coding.model, trial.summaries).select(is_better))
             lowest = np.minimum(lowest, costs)
         return best
 
-    chosen = np.flatnonzero(which)
+    chosen, carry = np.flatnonzero(which), _carrier(coding)
     parts = map_pieces(mend, _blocks(len(chosen), len(values)))
     return features.with_part(chosen, Features.side_by_side(parts)) if parts else features
 
@@ -119,8 +132,9 @@ def fit_features(coding: Coding, values: np.ndarray) -> Features:
 
     def fit_block(block: slice) -> tuple[Features, np.ndarray]:
         samples = Samples.of(values[:, block])
-        fit = refit(_regressed(coding, samples, True), samples, ROUGH / 3, coder=coding.carried_to)
+        fit = refit(_regressed(coding, samples, True), samples, ROUGH / 3, coder=carry)
         return Features(fit.coding.model, fit.summaries), suspects(fit)
 
+    carry = _carrier(coding)
     parts, flags = zip(*map_pieces(fit_block, _blocks(values.shape[1], len(values))), strict=True)
     return mended(coding, values, Features.side_by_side(parts), np.concatenate(flags))

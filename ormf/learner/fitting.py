@@ -126,7 +126,7 @@ def refit(
     for passes in range(_MOST_PASSES):
         coding = coder(model, samples.values)
         summaries = summarise(coding)
-        model = update(model, summaries, OwnGrams.of(coding, is_exact))[0]
+        model = update(coding.model, summaries, OwnGrams.of(coding, is_exact))[0]
         model, is_lopsided = _narrowed(model, coding, summaries, samples)
         change = np.log(model.noise / coding.model.noise)
         is_falling = change < -0.4
