@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
+from scipy.sparse import csr_array, issparse
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags, check_array, check_random_state, gen_batches
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ormf.device import find_device
 from ormf.kernels.threads import serial_blas
-from ormf.learner import Learner, start_learner
-from ormf.learner.sizes import minibatch_size, pilot_rows, pilot_size
+from ormf.learner import Learner, start_learner, with_noise_for
+from ormf.learner.batches import in_dense_pieces, stacked, values_per_sample
+from ormf.learner.sizes import glance_size, minibatch_size, pilot_rows, pilot_size
 from ormf.settings import LearnerSettings
 
 
@@ -24,6 +27,7 @@ class ORMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     Parameters
     ----------
     n_components : the rank. By default it is chosen from the data.
+    noise : "gaussian"; "poisson", for counts, under which sparse X stays sparse; or "auto", to choose from the data.
     nonneg : keep atoms and codes non-negative.
     sparsity : the L1 penalty on codes, in noise levels. By default none, unless atoms outnumber features.
     exact : (λ1, λ2), to run the published algorithm with these penalties.
@@ -37,6 +41,7 @@ class ORMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     ----------
     components_ : the dictionary, with an atom in each row.
     n_components_ : its rank.
+    noise_model_ : "gaussian" or "poisson".
     noise_ : each feature's noise level.
     rank_evidence_ : singular values of the first samples, scaled so that noise alone reaches 1.
     history_ : the loss, outlier share and dictionary change of each minibatch of the last call.
@@ -46,6 +51,7 @@ class ORMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         self,
         n_components: int | None = None,
         *,
+        noise: str = "auto",
         nonneg: bool = False,
         sparsity: float | None = None,
         exact: tuple[float, float] | None = None,
@@ -56,6 +62,7 @@ class ORMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         device: str = "cpu",
     ) -> None:
         self.n_components = n_components
+        self.noise = noise
         self.nonneg = nonneg
         self.sparsity = sparsity
         self.exact = exact
@@ -81,46 +88,64 @@ class ORMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         X = self._validate(X, reset=False)
         with serial_blas():
-            return self._learner.encoder.codes(X)
+            return np.vstack([self._learner.encoder.codes(piece) for piece in self._pieces(X)])
 
-    def decompose(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The codes and the outliers of X. An outlier is the whole residual; other entries are zero."""
+    def decompose(self, X: Any) -> tuple[np.ndarray, Any]:
+        """The codes and the outliers of X. An outlier is the whole residual; other entries are zero.
+
+        The outliers of a sparse X are a sparse array."""
         check_is_fitted(self)
         X = self._validate(X, reset=False)
         with serial_blas():
-            encoding = self._learner.encoder(X)
-        return encoding.codes, encoding.outliers
+            encodings = map(self._learner.encoder, self._pieces(X))
+            pairs = [
+                (each.codes, csr_array(each.outliers) if issparse(X) else each.outliers) for each in encodings
+            ]
+        codes, outliers = zip(*pairs, strict=True)
+        return stacked(codes), stacked(outliers)
+
+    def _pieces(self, X: Any) -> Iterable[Any]:
+        return [X] if self.noise_model_ == "poisson" else in_dense_pieces(X)
 
     def inverse_transform(self, X: Any) -> np.ndarray:
         """The low-rank part that these codes stand for."""
         check_is_fitted(self)
         return np.where(np.isnan(self.noise_), np.nan, check_array(X) @ self.components_)
 
-    def _validate(self, X: Any, reset: bool) -> np.ndarray:
+    def _validate(self, X: Any, reset: bool) -> Any:
         if np.ma.isMaskedArray(X):
             X = np.ma.filled(X.astype(np.result_type(X, np.float32)), np.nan)
         dtypes = [np.float64, np.float32, np.uint8, np.uint16]
-        return np.asarray(
-            validate_data(self, X, reset=reset, dtype=dtypes, order="C", ensure_all_finite=False)
+        X = validate_data(
+            self, X, reset=reset, accept_sparse="csr", dtype=dtypes, order="C", ensure_all_finite=False
         )
+        return csr_array(X) if issparse(X) else np.asarray(X)
 
     def _settings(self) -> LearnerSettings:
         seed = self.random_state
         if not isinstance(seed, int):
             seed = int(check_random_state(seed).randint(2**31))
         return LearnerSettings(
-            self.n_components, self.nonneg, self.sparsity, self.exact, self.half_life, seed
+            self.n_components, self.nonneg, self.sparsity, self.exact, self.half_life, seed, self.noise
         )
 
-    def _learn(self, X: np.ndarray, learner: Learner | None, passes: int) -> None:
+    def _learn(self, X: Any, learner: Learner | None, passes: int) -> None:
         settings = learner.settings if learner else self._settings()
+        n_samples, n_features = X.shape
         if learner is None:
-            settings.check_size(*X.shape)
-        batches = list(gen_batches(len(X), self.batch_size or minibatch_size(settings, X.shape[1])))
-        is_new, curves = np.ones(len(X), bool), []
+            settings.check_size(n_samples, n_features)
+        nonzeros = 0
+        if settings.noise != "gaussian":
+            some = X[pilot_rows(n_samples, glance_size(n_features, issparse(X)), settings.seed)]
+            settings = with_noise_for(settings, some)
+            nonzeros = values_per_sample(some) if settings.noise == "poisson" else 0
+        batches = list(
+            gen_batches(n_samples, self.batch_size or minibatch_size(settings, n_features, nonzeros))
+        )
+        is_new, curves = np.ones(n_samples, bool), []
         with serial_blas():
-            if learner is None or learner.wants_restart(len(X)):
-                rows = pilot_rows(len(X), pilot_size(settings, X.shape[1]), settings.seed)
+            if learner is None or learner.wants_restart(n_samples):
+                rows = pilot_rows(n_samples, pilot_size(settings, n_features, nonzeros), settings.seed)
                 learner = (
                     learner.restarted(X[rows])
                     if learner
@@ -139,10 +164,10 @@ class ORMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         )
         self.n_components_ = self._n_features_out = encoder.rank
         self.history_ = dict(zip(("loss", "outlier_share", "change"), np.transpose(curves), strict=True))
-        self.n_iter_ = passes
+        self.n_iter_, self.noise_model_ = passes, settings.noise
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
         tags.transformer_tags.preserves_dtype = ["float32"]
         return tags

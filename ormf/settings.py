@@ -23,6 +23,8 @@ class LearnerSettings:
     half_life: float | None = None
     """Samples after which a sample counts half. By default nothing is forgotten."""
     seed: int = 0
+    noise: str = "auto"
+    """Or gaussian, or poisson. A learner's own settings have the one that it chose."""
 
     def __post_init__(self) -> None:
         if self.rank is not None and not (isinstance(self.rank, Integral) and self.rank >= 1):
@@ -33,6 +35,10 @@ class LearnerSettings:
             raise OrmfError(f"The half-life must be a positive number of samples, not {self.half_life}.")
         if not (isinstance(self.seed, Integral) and self.seed >= 0):
             raise OrmfError(f"The seed must be a whole number from 0, not {self.seed}.")
+        if self.noise not in ("auto", "gaussian", "poisson"):
+            raise OrmfError(f"The noise must be auto, gaussian or poisson, not {self.noise!r}.")
+        if self.noise == "poisson" and not self.allows_poisson:
+            raise OrmfError("Poisson noise cannot be combined with exact or sparsity; give one or the other.")
         if self.exact is None:
             return
         if len(self.exact) != 2 or not (0 <= self.exact[0] < math.inf and self.exact[1] > 0):
@@ -41,6 +47,10 @@ class LearnerSettings:
             raise OrmfError(
                 "The exact algorithm has no sparsity or half-life setting; give one or the other."
             )
+
+    @property
+    def allows_poisson(self) -> bool:
+        return not (self.exact or self.sparsity)
 
     def check_size(self, n_samples: int, n_features: int) -> None:
         """Atoms may outnumber the features, but each then needs samples of its own."""
@@ -51,8 +61,8 @@ class LearnerSettings:
             )
 
     def sparsity_for(self, n_features: int) -> float:
-        if self.sparsity is not None:
-            return self.sparsity
+        if self.sparsity is not None or self.noise == "poisson":
+            return self.sparsity or 0.0
         # In very few features, what the full penalty leaves over would pass for ever more noise.
         usual = min(_OVERCOMPLETE_SPARSITY, math.sqrt(n_features) / 3)
         return usual if (self.rank or 0) > n_features else 0.0

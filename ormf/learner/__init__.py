@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import math
-
-import numpy as np
+from dataclasses import replace
 
 from ormf.device import Device
-from ormf.kernels.reference import LARGEST
+from ormf.kernels.reference import LARGEST, Array
+from ormf.learner.batches import dense
 from ormf.learner.constraints import Constraint, NonNegative, UnitBall
+from ormf.learner.counts.poisson import Poisson
+from ormf.learner.counts.recognition import are_counts
 from ormf.learner.model import Method
 from ormf.learner.noise import CUTOFF, Huber, NoiseModel
 from ormf.learner.online import Learner, check_pilot
 from ormf.learner.sparse import ExactLearner, SparseLearner
 from ormf.settings import LearnerSettings
 
-__all__ = ["CUTOFF", "Learner", "learner_type", "method_for", "start_learner"]
+__all__ = ["CUTOFF", "Learner", "learner_type", "method_for", "start_learner", "with_noise_for"]
 
 
 def method_for(settings: LearnerSettings, n_features: int, device: Device) -> Method:
+    if settings.noise == "poisson":
+        return Method(Poisson(), Constraint(), Device())  # its steps keep both factors non-negative
     if settings.exact:
         shrink, core = settings.exact[0] / 2, min(settings.exact[1] / 2, LARGEST)
         # With no outliers, the first solution is all but the last.
@@ -38,11 +42,21 @@ def learner_type(settings: LearnerSettings, n_features: int) -> type[Learner]:
     return ExactLearner if settings.exact else SparseLearner if settings.in_ball(n_features) else Learner
 
 
+def with_noise_for(settings: LearnerSettings, samples: Array) -> LearnerSettings:
+    """With the noise model that suits these samples, unless one was given."""
+    if settings.noise != "auto":
+        return settings
+    may_count = settings.allows_poisson and not settings.in_ball(samples.shape[1])
+    return replace(settings, noise="poisson" if may_count and are_counts(samples) else "gaussian")
+
+
 def start_learner(
-    settings: LearnerSettings, pilot: np.ndarray, device: Device | None = None, most: int | None = None
+    settings: LearnerSettings, pilot: Array, device: Device | None = None, most: int | None = None
 ) -> Learner:
     """A learner that has made its first model from `pilot`. `most` is the highest rank that memory allows."""
-    check_pilot(pilot, settings.nonneg)
+    settings = with_noise_for(settings, pilot)
+    pilot = pilot if settings.noise == "poisson" else dense(pilot)
+    check_pilot(pilot, settings.nonneg, settings.noise == "poisson")
     n_features = pilot.shape[1]
     method = method_for(settings, n_features, device or Device())
     return learner_type(settings, n_features).started(

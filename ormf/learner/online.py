@@ -12,19 +12,20 @@ from typing import Self
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
+from scipy.sparse import issparse
 
 from ormf.errors import OrmfError
 from ormf.kernels.reference import Array
 from ormf.kernels.threads import map_pieces
 from ormf.learner import holdout
-from ormf.learner.coding import HASTE, Coder
+from ormf.learner.batches import stacked
+from ormf.learner.coding import HASTE
 from ormf.learner.encoding import Encoder
 from ormf.learner.model import Method, Model, with_unknown_features
-from ormf.learner.review import LEAST_SURPRISE, Misfits, review
-from ormf.learner.sizes import held_size, row_blocks
-from ormf.learner.start import distinct_rows, start
-from ormf.learner.summaries import Summaries, summarise
-from ormf.learner.update import update
+from ormf.learner.review import LEAST_SURPRISE, Misfits
+from ormf.learner.sizes import held_like
+from ormf.learner.steps import Steps, Summariser, steps_of
+from ormf.learner.summaries import Summaries
 from ormf.settings import LearnerSettings
 
 
@@ -71,20 +72,17 @@ class Learner:
     def digest(self, batch: Array, is_new: np.ndarray | None = None) -> Digest:
         """Steps 1 and 2. Samples that are not new have been learned before, and are left out."""
         batch = batch if is_new is None or is_new.all() else batch[is_new]
-        coder = self._coder
-
-        def digest_block(rows: slice) -> tuple[Summaries, np.ndarray]:
-            coding = coder(batch[rows, ...])
-            return summarise(coding), coding.loss
-
-        summaries, losses = zip(*map_pieces(digest_block, row_blocks(batch.shape, coder.device)), strict=True)
+        steps, summarise = self._steps, self._summariser
+        batch = steps.prepared(batch)
+        pieces = map_pieces(lambda rows: summarise(batch[rows, ...]), steps.blocks(self.model, batch))
+        summaries, losses = zip(*pieces, strict=True)
         total, loss = reduce(add, summaries), np.concatenate(losses)
-        return Digest(total, Misfits.of(self.model, batch, loss, total), float(loss.sum()))
+        return Digest(total, steps.misfits(self.model, batch, loss, total), float(loss.sum()))
 
     def advance(self, digest: Digest) -> Self:
         """Step 3."""
         n_new = digest.misfits.count
-        model, summaries = update(self.model, self._weighted_sum(digest))
+        model, summaries = self._steps.update(self.model, self._weighted_sum(digest))
         observed, weight = max(digest.summaries.observed.sum(), 1e-300), digest.summaries.weight.sum()
         moved, size = (np.vecdot(each, each) for each in (model.atoms - self.model.atoms, model.atoms))
         change = np.sqrt(np.mean(moved / np.maximum(size, 1e-300)))
@@ -100,16 +98,16 @@ class Learner:
     def take(self, digest: Digest) -> Self:
         """`advance`, unless the samples bring something new: the model then grows from those that fit worst."""
         misfits = self.misfits + digest.misfits
-        learner, surprise = self.advance(digest), misfits.surprise(self.model, self.summaries)
+        learner, surprise = self.advance(digest), self._steps.surprise(self.model, self.summaries, misfits)
         threshold = max(0.9 * self.threshold, LEAST_SURPRISE)
         if surprise.max() > self.threshold:
-            grown = review(self.model, self.summaries, misfits, surprise, self.most, self._rng())
+            grown = self._steps.review(self.model, self.summaries, misfits, surprise, self.most, self._rng())
             if grown:
                 learner = replace(learner, model=grown[0], summaries=grown[1])
                 misfits = misfits.without_sums()
             else:  # what nothing can be done about is looked into again only if it gets worse
                 threshold = 2 * min(float(surprise.max()), 1e6)
-        if misfits.count >= held_size(len(self.model.noise)):
+        if misfits.count >= held_like(misfits.rows):
             misfits = Misfits.none(len(self.model.noise))
         return replace(learner, misfits=misfits, threshold=threshold)
 
@@ -121,13 +119,17 @@ class Learner:
     def _rng(self) -> np.random.Generator:
         return np.random.default_rng([self.settings.seed, self.n_seen])
 
+    @property
+    def _steps(self) -> Steps:
+        return steps_of(self.model.method)
+
     @cached_property
-    def _coder(self) -> Coder:
-        return Coder(self.model, 0.0 if self.settings.exact else HASTE)
+    def _summariser(self) -> Summariser:
+        return self._steps.summariser(self.model, 0.0 if self.settings.exact else HASTE)
 
     @cached_property
     def encoder(self) -> Encoder:
-        return Encoder(self.model, max(self.model.rank, self.least))
+        return self._steps.encoder_type(self.model, max(self.model.rank, self.least))
 
     @property
     def counts_pilot(self) -> bool:
@@ -136,34 +138,40 @@ class Learner:
 
     def wants_restart(self, n_new: int) -> bool:
         """While it still holds every sample, it starts again each time that their number has doubled."""
-        is_young = self.n_seen == len(self.misfits.rows) < held_size(len(self.model.noise))
+        is_young = self.n_seen == self.misfits.rows.shape[0] < held_like(self.misfits.rows)
         return is_young and self.counts_pilot and self.n_seen + n_new >= 2 * self.started_from
 
     @classmethod
-    def started(cls, settings: LearnerSettings, method: Method, pilot: np.ndarray, most: int) -> Self:
-        rng = np.random.default_rng(settings.seed)
-        entries = holdout.set_aside(pilot, rng)
-        first = start(method, holdout.hidden(pilot, entries), distinct_rows(pilot, rng), most, rng)
+    def started(cls, settings: LearnerSettings, method: Method, pilot: Array, most: int) -> Self:
+        rng, steps, count = np.random.default_rng(settings.seed), steps_of(method), pilot.shape[0]
+        pilot = steps.prepared(pilot)
+        entries = steps.set_aside(pilot, rng)
+        hidden = holdout.hidden(pilot, entries) if entries else pilot
+        first = steps.start(method, hidden, settings.rank, most, rng, whole=pilot)
         misfits = Misfits.none(pilot.shape[1])
         learner = cls(
             settings, first.model, first.summaries, misfits, most, settings.rank or 0, evidence=first.evidence
         )
-        is_new = np.ones(len(pilot), bool)
+        is_new = np.ones(count, bool)
         is_new[first.rows] = False
         if len(first.rows) > 64 and is_new.any():
-            learner = learner.step(holdout.hidden(pilot, entries), is_new)
-        if len(pilot) < held_size(pilot.shape[1]) and learner.counts_pilot:
-            misfits = replace(misfits, rows=pilot.copy(), losses=np.zeros(len(pilot)), count=len(pilot))
-        errors, seen = holdout.errors(learner.model, pilot, entries), len(pilot) * learner.counts_pilot
+            learner = learner.step(hidden, is_new)
+        if count < held_like(pilot) and learner.counts_pilot:
+            misfits = replace(misfits, rows=pilot.copy(), losses=np.zeros(count), count=count)
+        errors = holdout.errors(learner.model, pilot, entries) if entries else learner.held_out
+        seen = count * learner.counts_pilot
         curves = np.array([first.loss, learner.model.rejected, 0.0])
         return replace(
-            learner, misfits=misfits, n_seen=seen, started_from=len(pilot), held_out=errors, curves=curves
+            learner, misfits=misfits, n_seen=seen, started_from=count, held_out=errors, curves=curves
         )
 
-    def restarted(self, pilot: np.ndarray) -> Self:
+    def restarted(self, pilot: Array) -> Self:
         """From the held samples and these, with each atom in the place and sign of the one that it is most like."""
         fresh = self.started(
-            self.settings, self.model.method, np.vstack([self.misfits.rows, pilot]), self.most
+            self.settings,
+            self.model.method,
+            stacked([self.misfits.rows, self._steps.prepared(pilot)]),
+            self.most,
         )
         old, new = (each.model.atoms / fresh.model.noise for each in (self, fresh))
         turn = (
@@ -178,9 +186,11 @@ class Learner:
         """From now on, its dictionary has no fewer atoms than at present."""
         return replace(self, least=max(self.least, self.model.rank))
 
-    def tested(self, batch: np.ndarray) -> Self:
+    def tested(self, batch: Array) -> Self:
         """With its errors on some entries of samples that it has not learned yet, if there are enough."""
-        errors = holdout.errors(self.model, batch, holdout.set_aside(batch, self._rng()))
+        if not (entries := self._steps.set_aside(batch, self._rng())):
+            return self
+        errors = holdout.errors(self.model, batch, entries)
         return self if np.isnan(errors[0]) else replace(self, held_out=errors)
 
     def with_features(self, count: int) -> Self:
@@ -201,7 +211,9 @@ def _matching(old: np.ndarray, new: np.ndarray) -> np.ndarray:
     return turn
 
 
-def check_pilot(pilot: np.ndarray, nonneg: bool) -> None:
+def check_pilot(pilot: Array, nonneg: bool, are_counts: bool = False) -> None:
+    if issparse(pilot):
+        pilot = np.r_[pilot.data, np.zeros(int(pilot.nnz < np.prod(pilot.shape)))]
     values = pilot.ravel()[:: 1 + 2 * (pilot.size // 200_000)]
     values = values[np.isfinite(values)].astype(np.float64)
     if not len(values) and not np.isfinite(pilot).any():
@@ -211,6 +223,10 @@ def check_pilot(pilot: np.ndarray, nonneg: bool) -> None:
     if len(values) and np.median(np.abs(values)) > np.finfo(np.float32).max:
         raise OrmfError(
             "The values are too large for results in float32, which ends at 3.4e38; scale them down."
+        )
+    if are_counts and len(values) and (share := np.mean(values < 0)) > 0.01:
+        raise OrmfError(
+            f"{share:.0%} of the values are negative, so they are not counts; give noise gaussian."
         )
     if nonneg and len(values):
         # Noise and outliers may dip below zero. Data whose body does has no non-negative factors.

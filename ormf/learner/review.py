@@ -9,10 +9,11 @@ import numpy as np
 from ormf.device import Device
 from ormf.kernels.reference import Array
 from ormf.learner import growth
+from ormf.learner.batches import stacked, widened
 from ormf.learner.coding import HASTE, code
 from ormf.learner.features import Features, fit_features
 from ormf.learner.model import Model
-from ormf.learner.sizes import held_size
+from ormf.learner.sizes import held_like
 from ormf.learner.start import WHOLE, distinct_rows, some_features, start
 from ormf.learner.summaries import Summaries, summarise
 from ormf.learner.update import update
@@ -25,7 +26,7 @@ LEAST_SURPRISE = 7.0
 class Misfits:
     """Of `count` samples, those with the largest losses, and sums over all."""
 
-    rows: np.ndarray
+    rows: Array
     losses: np.ndarray
     count: int
     sums: np.ndarray
@@ -52,22 +53,21 @@ class Misfits:
         return float(self.sums[0].sum())
 
     def worst(self) -> Misfits:
-        kept = np.sort(np.argsort(-self.losses, kind="stable")[: held_size(self.rows.shape[1])])
+        kept = np.sort(np.argsort(-self.losses, kind="stable")[: held_like(self.rows)])
         return replace(self, rows=self.rows[kept], losses=self.losses[kept])
 
     def __add__(self, other: Misfits) -> Misfits:
         if not self.count:
             return other
         first, second = self.worst(), other.worst()
-        rows, losses = np.concatenate([first.rows, second.rows]), np.r_[first.losses, second.losses]
+        rows, losses = stacked([first.rows, second.rows]), np.r_[first.losses, second.losses]
         return Misfits(rows, losses, self.count + other.count, self.sums + other.sums).worst()
 
     def without_sums(self) -> Misfits:
         return replace(self, sums=0 * self.sums)
 
     def with_features(self, count: int) -> Misfits:
-        rows = np.hstack([self.rows, np.full((len(self.rows), count), np.nan, np.float32)])
-        return replace(self, rows=rows, sums=np.pad(self.sums, ((0, 0), (0, count))))
+        return replace(self, rows=widened(self.rows, count), sums=np.pad(self.sums, ((0, 0), (0, count))))
 
     def surprise(self, model: Model, summaries: Summaries) -> np.ndarray:
         """By how many standard deviations each feature fits these samples worse than earlier ones."""

@@ -3,28 +3,54 @@
 from __future__ import annotations
 
 import numpy as np
+from scipy.sparse import issparse
 
 from ormf.device import Device
+from ormf.kernels.reference import Array
+from ormf.learner.batches import values_per_sample
 from ormf.settings import LearnerSettings
 
 _MINIBATCH_ENTRIES = 2**21
+_GLANCE = 256
+SPARSE_VALUES, _SPARSE_SAMPLES = 2**20, 2**15
 
 
-def minibatch_size(settings: LearnerSettings, n_features: int) -> int:
-    """Enough to hide the cost of an update."""
+def _sparse_samples(n_values: int, nonzeros: int) -> int:
+    return int(np.clip(n_values // nonzeros, 32, _SPARSE_SAMPLES))
+
+
+def minibatch_size(settings: LearnerSettings, n_features: int, nonzeros: int = 0) -> int:
+    """Enough to hide the cost of an update. `nonzeros` are those in a sample, if it is learned as a sparse one."""
     most = 256 if settings.in_ball(n_features) else 8192  # sparse coding needs many steps
     size = int(np.clip(_MINIBATCH_ENTRIES // n_features, 32, most))
+    size = _sparse_samples(max(SPARSE_VALUES, 8 * n_features), nonzeros) if nonzeros else size
     # A dictionary that follows a drift has to move several times in one half-life.
     return min(size, max(32, int(settings.half_life / 4))) if settings.half_life else size
 
 
-def pilot_size(settings: LearnerSettings, n_features: int) -> int:
+def pilot_size(settings: LearnerSettings, n_features: int, nonzeros: int = 0) -> int:
     """How many samples the start may draw on."""
+    if nonzeros:
+        return max(_sparse_samples(SPARSE_VALUES, nonzeros), 32 * (settings.rank or 16))
     usual = int(
         np.clip(_MINIBATCH_ENTRIES // n_features, 1024, 1024 if settings.in_ball(n_features) else 4096)
     )
     return max(
         min(usual, 16 * _MINIBATCH_ENTRIES // n_features), 64, 12 * min(settings.rank or 0, 4 * n_features)
+    )
+
+
+def glance_size(n_features: int, is_sparse: bool) -> int:
+    """How many samples the noise model is chosen from."""
+    return _GLANCE if is_sparse else int(np.clip(_MINIBATCH_ENTRIES // n_features, 16, _GLANCE))
+
+
+def held_like(rows: Array) -> int:
+    """`held_size` for samples such as these."""
+    return (
+        _sparse_samples(SPARSE_VALUES, values_per_sample(rows))
+        if issparse(rows)
+        else held_size(rows.shape[1])
     )
 
 

@@ -7,8 +7,10 @@ from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_array, issparse
 
 from ormf.device import Device
+from ormf.errors import OrmfError
 from ormf.learner import learner_type, method_for
 from ormf.learner.model import Model
 from ormf.learner.online import Learner
@@ -19,12 +21,18 @@ from ormf.settings import LearnerSettings
 Arrays = dict[str, np.ndarray]
 
 _NOT_STORED = ("settings", "method")
+_SPARSE_PARTS = ("data", "indices", "indptr", "shape")
 
 
 def to_arrays(part: Any, prefix: str = "") -> Arrays:
     arrays: Arrays = {}
+    if isinstance(part, Learner):
+        arrays["settings.is_poisson"] = np.array(part.settings.noise == "poisson")
     for name in (each.name for each in fields(part) if each.name not in _NOT_STORED):
         value = getattr(part, name)
+        if issparse(value):
+            arrays |= {f"{prefix}{name}.{each}": np.asarray(getattr(value, each)) for each in _SPARSE_PARTS}
+            continue
         arrays |= (
             to_arrays(value, f"{prefix}{name}.")
             if is_dataclass(value)
@@ -39,20 +47,33 @@ def values_under(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, Any
     return {name: each if each.ndim else each.item() for name, each in found.items() if "." not in name}
 
 
+def _keeping(settings: LearnerSettings, noise: str) -> LearnerSettings:
+    if settings.noise not in ("auto", noise):
+        raise OrmfError(
+            f"The stored model has {noise} noise, not {settings.noise}; leave --noise out, "
+            "or give --overwrite to start over."
+        )
+    return replace(settings, noise=noise)
+
+
 def from_arrays(settings: LearnerSettings, device: Device, arrays: Arrays) -> Learner:
-    n_features = len(arrays["model.noise"])
+    settings = _keeping(settings, "poisson" if arrays.get("settings.is_poisson") else "gaussian")
+    n_features, misfits = len(arrays["model.noise"]), values_under("misfits.", arrays)
+    if "rows" not in misfits:
+        *parts, shape = (arrays[f"misfits.rows.{each}"] for each in _SPARSE_PARTS)
+        misfits["rows"] = csr_array(tuple(parts), tuple(shape))
     return learner_type(settings, n_features)(
         settings,
         Model(method_for(settings, n_features, device), **values_under("model.", arrays)),
         Summaries(**values_under("summaries.", arrays)),
-        Misfits(**values_under("misfits.", arrays)),
+        Misfits(**misfits),
         **values_under("", arrays),
     )
 
 
 def from_format_1(settings: LearnerSettings, device: Device, old: Arrays, most: int) -> Learner:
     """That format kept means where this one keeps sums, with codes in a `unit`, and had no priors."""
-    unit, n_steps, n_seen = old["scalars"][:3]
+    settings, (unit, n_steps, n_seen) = _keeping(settings, "gaussian"), old["scalars"][:3]
     atoms, noise, floor, presence = (
         old[name].astype(np.float64) for name in ("atoms", "noise", "floor", "presence")
     )

@@ -1,0 +1,77 @@
+"""A minibatch is a dense array or a CSR matrix, with a sample in each row."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+import numpy as np
+import scipy.sparse
+from scipy.sparse import csr_array, issparse
+
+from ormf.kernels.reference import Array
+
+_BLOCK_VALUES = 2**18
+
+
+def dense(batch: Array) -> Array:
+    return batch.toarray() if issparse(batch) else batch
+
+
+def in_dense_pieces(batch: Array) -> Iterator[Array]:
+    """A dense batch as it is, and a sparse one some samples at a time."""
+    if not issparse(batch):
+        yield batch
+        return
+    step = max(8 * _BLOCK_VALUES // batch.shape[1], 1)
+    for first in range(0, batch.shape[0], step):
+        yield batch[first : first + step].toarray()
+
+
+def compressed(batch: Array) -> csr_array:
+    """As the kernels take it: float32, with each entry once and in order, and no stored zeros."""
+    with np.errstate(over="ignore"):
+        matrix = csr_array(batch, dtype=np.float32)
+    if not (matrix.has_canonical_format and matrix.data.all()):
+        matrix = matrix.copy()
+        matrix.sum_duplicates()
+        matrix.eliminate_zeros()
+    if matrix.nnz < 2**31:
+        matrix.indices, matrix.indptr = (
+            each.astype(np.int32, copy=False) for each in (matrix.indices, matrix.indptr)
+        )
+    return matrix
+
+
+def only_counts(matrix: csr_array) -> csr_array:
+    """With a gap for each value that cannot be a count."""
+    return with_values(matrix, np.where((matrix.data >= 0) & (matrix.data < np.inf), matrix.data, np.nan))
+
+
+def values_per_sample(batch: Array) -> int:
+    """How many are not zero, at least 1."""
+    return int((batch.nnz if issparse(batch) else np.count_nonzero(batch)) // max(batch.shape[0], 1) + 1)
+
+
+def stacked(batches: Sequence[Array]) -> Array:
+    if any(map(issparse, batches)):
+        return scipy.sparse.vstack([csr_array(each) for each in batches], format="csr")
+    return np.concatenate(batches) if len(batches) > 1 else batches[0]
+
+
+def widened(batch: Array, count: int) -> Array:
+    """With more features. They are gaps, except in a sparse batch, which had no counts of them."""
+    if issparse(batch):
+        return csr_array((batch.data, batch.indices, batch.indptr), (batch.shape[0], batch.shape[1] + count))
+    return np.hstack([batch, np.full((len(batch), count), np.nan, np.float32)])
+
+
+def with_values(matrix: csr_array, values: np.ndarray) -> csr_array:
+    return csr_array((values, matrix.indices, matrix.indptr), matrix.shape)
+
+
+def sparse_blocks(batch: csr_array) -> list[slice]:
+    """An even number of ranges with as many values each, or one. They do not depend on the number of threads."""
+    count = 2 * round(batch.nnz / max(_BLOCK_VALUES, 16 * batch.shape[1]) / 2 + 0.25)
+    edges = np.searchsorted(batch.indptr, np.arange(1, count) * (batch.nnz / max(count, 1)))
+    return [slice(*ends) for ends in pairwise(np.unique([0, *edges, batch.shape[0]]).tolist())]

@@ -1,0 +1,1 @@
+"""The three steps, the start and growth under Poisson noise, on matrices that stay sparse."""

@@ -1,0 +1,178 @@
+"""The three steps for counts.
+
+    x[i, j] has the mean codes[i] · atoms[:, j], and noise[j] times that as its variance
+
+`floor` is the size of one count, and so the `noise` of a Poisson feature. Coding shares each count out among the
+atoms, under a Dirichlet prior. B is then what each atom was given of each feature, and A the sum of its codes.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from operator import add
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from ormf.kernels.counts import code_counts, events_per_count
+from ormf.kernels.threads import map_pieces
+from ormf.learner.batches import sparse_blocks, with_values
+from ormf.learner.model import Model
+from ormf.learner.summaries import Summaries
+
+_CODE_PRIOR = 1.0  # events that the average lends to each sample
+_ATOM_PRIOR = 1.0  # to each feature's atoms
+_NOISE_PRIOR = 10.0  # and to its dispersion
+_LEAST_RATE, _MOST_COUNT = 1e-12, 1e12
+_SWEEPS, _CODE_TOLERANCE = 200, 1e-3
+_WARM_SWEEPS, _ATOM_TOLERANCE, _NOISE_EVERY = 2, 3e-4, 5
+
+
+@dataclass(frozen=True)
+class CountCoding:
+    """All in counts, whatever the size of one."""
+
+    counts: csr_array
+    codes: np.ndarray
+    rates: np.ndarray
+    """The fit at each stored entry."""
+    kept: np.ndarray
+    """Each stored entry, less most of a burst."""
+    sums: np.ndarray
+    """See `code_counts`."""
+
+    def by_sample(self, entries: np.ndarray) -> np.ndarray:
+        return np.asarray(with_values(self.counts, entries.astype(np.float64)).sum(axis=1))
+
+
+class CountCoder:
+    """Steps 1 and 2 under one model. It is safe to call from several threads."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.unit = model, float(model.floor[0])
+        self.dispersion = (model.noise / self.unit).astype(np.float32)
+        self.worth, self.atoms = events_per_count(self.dispersion), np.maximum(model.atoms, _LEAST_RATE)
+        self.features = np.vstack([self.atoms, self.dispersion, self.worth], dtype=np.float32).T.copy()
+        self.exposure = (self.atoms @ self.worth).astype(np.float32)
+        events = model.mean * self.exposure + 1e-30
+        self.shares = (events / events.sum() + 1 / model.rank).astype(np.float32) / 2
+
+    def __call__(
+        self, batch: csr_array, codes: np.ndarray | None = None, sweeps: int = _SWEEPS
+    ) -> CountCoding:
+        """From these `codes`, if any are given."""
+        codes = np.zeros((batch.shape[0], self.model.rank), np.float32) if codes is None else codes.copy()
+        values = np.minimum(batch.data, min(_MOST_COUNT * self.unit, 1e38)) / np.float32(self.unit)
+        if not self.model.known.all():
+            values[~self.model.known[batch.indices]] = np.nan
+        fixed = self.features, self.exposure, _CODE_PRIOR * self.shares
+        limits = sweeps, _CODE_TOLERANCE, self.model.method.noise_model.cutoff
+        found = code_counts(batch.indptr, batch.indices, values, *fixed, codes, limits)
+        return CountCoding(with_values(batch, values), codes, *found)
+
+    def summarise(self, coding: CountCoding) -> Summaries:
+        """`freedom` is the sum of the rates."""
+        sums, atoms, unit, known = coding.sums.T.copy(), self.atoms, self.unit, self.model.known
+        (gaps, bursts, unseen, squares), codes = sums[-4:], coding.codes.astype(np.float64) * unit
+        count, total, moments = len(codes), codes.sum(axis=0), codes.T @ codes
+        squares = np.maximum(squares * unit**2 + np.einsum("kj,kj->j", moments @ atoms, atoms), 0)
+        slope, observed = sums[:-4], (count - gaps) * known
+        slope *= unit / self.worth
+        slope -= total[:, None]
+        slope *= atoms
+        scatter, rates = (
+            moments - np.outer(total, total) / count,
+            np.maximum(total @ atoms - unseen * unit, 0),
+        )
+        return Summaries(
+            count * 1.0, total / count, scatter, slope, observed, observed - bursts, squares, rates
+        )
+
+    @cached_property
+    def _usual_deviances(self) -> tuple[np.ndarray, np.ndarray]:
+        """About what chance gives a sample like the mean, against its number of events. Both are logarithms."""
+        profile, depths = (self.shares / self.exposure) @ self.atoms * self.worth, np.arange(0.0, 30, 2)
+        rates = (np.exp(depth) * profile for depth in depths)
+        return depths, np.log([np.sum(2 * each * np.log1p(0.5 / each)) for each in rates])
+
+    def deviances(self, coding: CountCoding) -> np.ndarray:
+        """Each sample's, with its bursts."""
+        counts, worth = coding.counts.data, self.worth[coding.counts.indices]
+        # A count where there has never been one is as surprising as one in a million.
+        surprises = counts * (np.log(counts / np.maximum(coding.rates, 1e-6) + 1e-30) - 1)
+        entries, events = np.where(np.isnan(counts), -coding.rates, surprises), coding.codes @ self.exposure
+        return np.asarray(np.maximum(2 * (coding.by_sample(entries * worth) + events), 0))
+
+    def losses(self, coding: CountCoding) -> np.ndarray:
+        """Each sample's deviance, over what is usual at its depth."""
+        usual = np.interp(np.log1p(coding.codes @ self.exposure), *self._usual_deviances)
+        return np.asarray(self.deviances(coding) / np.exp(usual))
+
+
+def _exposure(summaries: Summaries) -> np.ndarray:
+    """Each feature's A. A feature that is all bursts still learns from them."""
+    return np.outer(summaries.mean, np.maximum(summaries.weight, 0.1 * summaries.observed))
+
+
+def moved(summaries: Summaries, change: np.ndarray) -> Summaries:
+    """The same summaries for atoms that have moved by `change`."""
+    return replace(summaries, slope=summaries.slope - _exposure(summaries) * change)
+
+
+def update(model: Model, summaries: Summaries) -> tuple[Model, Summaries]:
+    """Step 3. Also returns the summaries, for the new atoms."""
+    if not summaries.mean.any():
+        return model, summaries
+    exposure = _exposure(summaries)
+    given = np.maximum(summaries.slope + exposure * model.atoms, 0)
+    # A rare feature is drawn towards having the same share in all atoms. Its total stays as it is.
+    totals, lent = given.sum(axis=0), _ATOM_PRIOR * model.floor
+    atoms = given + np.outer(summaries.mean / summaries.mean.sum(), lent)
+    atoms *= totals / (totals + lent)
+    atoms = np.divide(atoms, exposure, out=model.atoms.copy(), where=exposure > 0)
+    rates, lent = summaries.freedom + 1e-300, _NOISE_PRIOR * model.floor
+    usual = np.median((summaries.squares / rates)[rates >= rates.mean() / 2])
+    changed = replace(
+        model,
+        atoms=atoms,
+        noise=np.maximum((summaries.squares + lent * usual) / (rates + lent), model.floor),
+        mean=summaries.mean,
+        covariance=summaries.scatter / summaries.count,
+        rejected=1 - float(summaries.weight.sum() / summaries.observed.sum()),
+    )
+    return changed, replace(summaries, slope=given - exposure * atoms)
+
+
+def refit(
+    model: Model, counts: csr_array, passes: int, past: Summaries | None = None
+) -> tuple[Model, Summaries]:
+    """The three steps on samples at hand, with momentum, until the atoms hardly move. `past` sums up other samples.
+
+    The dispersions hold still for some passes at a time, or they and the momentum would swing each other up.
+    """
+    blocks, first, ahead, run = [counts[rows] for rows in sparse_blocks(counts)], model, model, 0
+    codes: dict[int, np.ndarray] = {}
+    for number in range(passes):
+
+        def summarise(block: int, coder: CountCoder = CountCoder(ahead)) -> Summaries:  # noqa: B008
+            coding = coder(blocks[block], codes.get(block), _WARM_SWEEPS if block in codes else 12)
+            codes[block] = coding.codes
+            return coder.summarise(coding)
+
+        summaries = reduce(add, map_pieces(summarise, range(len(blocks))))
+        summaries = summaries + moved(past, ahead.atoms - first.atoms) if past else summaries
+        last, (model, summaries) = model, update(ahead, summaries)
+        step = model.atoms - last.atoms
+        metric = step / (model.atoms + last.atoms + 1e-300) / model.noise
+        gone, along = (summaries.mean @ np.vecdot(metric, each) for each in (step, model.atoms - ahead.atoms))
+        run, is_noise_due = (
+            run + 1 if along > 0 else 0,
+            number < _NOISE_EVERY or not (number + 1) % _NOISE_EVERY,
+        )
+        # A step is small beside the atoms' own error, which is 1 for each of their entries.
+        if number > _NOISE_EVERY < run + 3 and gone * summaries.count < _ATOM_TOLERANCE * model.atoms.size:
+            break
+        atoms = np.maximum(model.atoms + step * (run / (run + 3)), model.atoms / 2)
+        ahead = replace(model, atoms=atoms, noise=model.noise if is_noise_due else ahead.noise)
+    return model, summaries

@@ -1,0 +1,113 @@
+"""Counts under a dictionary that is frozen. Atoms sum to 1, so a code is the counts that came from its atom."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_array, issparse
+
+from ormf.kernels.reference import Array
+from ormf.kernels.threads import map_pieces
+from ormf.learner.batches import compressed, only_counts, sparse_blocks, stacked, with_values
+from ormf.learner.counts.em import CountCoder, CountCoding
+from ormf.learner.encoding import Encoder, Encoding
+
+_NEGLIGIBLE = 0.01  # deviance that a sample loses, in all
+
+
+@dataclass(frozen=True)
+class CountEncoder(Encoder):
+    """The outliers of a sparse batch are sparse."""
+
+    @cached_property
+    def _counter(self) -> CountCoder:
+        return CountCoder(self.model)
+
+    @cached_property
+    def _lengths(self) -> np.ndarray:
+        return np.asarray(self._counter.atoms.sum(axis=1))
+
+    @cached_property
+    def dtype(self) -> type[np.floating]:
+        return np.float32
+
+    @property
+    def noise(self) -> np.ndarray:
+        """At each feature's mean."""
+        model = self.model
+        levels = np.sqrt(model.noise * (model.mean @ self._counter.atoms + _NEGLIGIBLE * model.floor))
+        return np.where(model.known, levels, np.nan).astype(np.float32)
+
+    def gauged(self, *_: Any, **__: Any) -> Encoder:
+        return self
+
+    def serves_for(self, later: Encoder) -> bool:
+        old, new = self.model, later.model
+        if (self.rank, old.atoms.shape) != (later.rank, new.atoms.shape) or (old.known != new.known).any():
+            return False
+        apart = (np.sqrt(self.dictionary) - np.sqrt(later.dictionary))[: new.rank] ** 2 @ (1 / new.noise)
+        return bool(4 * (new.mean * new.atoms.sum(axis=1)) @ apart < _NEGLIGIBLE)
+
+    def _depths(self, coding: CountCoding, is_burst: np.ndarray) -> np.ndarray:
+        """What to multiply each sample's codes by, so that its fit has its total, less its bursts.
+
+        Unless it is far off, a total is drawn to the mean as far as totals differ only by chance."""
+        model, unit, is_gap = self.model, self._counter.unit, np.isnan(coding.counts.data) | is_burst
+        whole = coding.codes @ self._lengths + 1e-30
+        fitted = np.maximum(whole - coding.by_sample(coding.rates * is_gap), 1e-4 * whole)
+        total = coding.by_sample(np.where(is_gap, 0, coding.counts.data))
+        if unit == 1:  # scaling may have evened the totals out already
+            mean, variance = model.mean @ self._lengths, self._lengths @ model.covariance @ self._lengths
+            expected, pull = mean * fitted / whole, mean / max(variance, mean, 1e-300)
+            apart = 2 * (np.sqrt(total) - np.sqrt(expected)) / model.method.noise_model.cutoff
+            total += (expected - total) * (total > 0) * pull / (1 + apart**8)
+        return np.asarray(total / fitted)
+
+    def _encode(self, values: csr_array) -> tuple[np.ndarray, csr_array, np.ndarray, dict[str, float]]:
+        coder, unit, known = self._counter, self._counter.unit, self.model.known
+        coding, given = coder(only_counts(values)), values.data.astype(np.float64)
+        is_seen = np.isfinite(given) & known[values.indices]
+        is_outlier = is_seen & ((coding.kept < coding.counts.data) | (given < 0))
+        factors = self._depths(coding, is_outlier) * unit
+        codes, fit = (
+            coding.codes * factors[:, None],
+            coding.rates * np.repeat(factors, np.diff(values.indptr)),
+        )
+        outliers = with_values(values, np.where(is_outlier, given - fit, 0).astype(np.float32)).copy()
+        outliers.eliminate_zeros()
+        # The sums over all entries as if they were zeros, put right at those that are stored.
+        means, regular = self.model.mean @ self.model.atoms, is_seen & ~is_outlier
+        gram, mean = self._gram, means[values.indices]
+        totals = {
+            "observed": len(codes) * known.sum() - np.sum(~is_seen & known[values.indices]),
+            "outliers": outliers.nnz,
+            "infinite": np.isinf(given).sum(),
+            "residual": np.vdot(codes @ gram, codes) - fit @ fit + np.sum((given - fit)[regular] ** 2),
+            "variation": len(codes) * means @ means - mean @ mean + np.sum((given - mean)[regular] ** 2),
+            "outlier_mass": np.abs(outliers.data).sum(dtype=np.float64),
+            "mass": np.abs(given[is_seen]).sum(),
+        }
+        return codes, outliers, np.sqrt(coder.losses(coding)), totals
+
+    @cached_property
+    def _gram(self) -> np.ndarray:
+        return self.model.atoms @ self.model.atoms.T
+
+    def _pieces(self, batch: Array) -> list[tuple[np.ndarray, csr_array, np.ndarray, dict[str, float]]]:
+        values = compressed(batch)
+        return map_pieces(lambda rows: self._encode(values[rows]), sparse_blocks(values))
+
+    def codes(self, batch: Array) -> np.ndarray:
+        return self._stored(np.vstack([piece[0] for piece in self._pieces(batch)]))
+
+    def __call__(self, batch: Array) -> Encoding:
+        codes, outliers, scores, totals = zip(*self._pieces(batch), strict=True)
+        return Encoding(
+            self._stored(np.vstack(codes)),
+            stacked(outliers) if issparse(batch) else stacked(outliers).toarray(),
+            np.concatenate(scores).astype(np.float32),
+            {name: float(sum(each[name] for each in totals)) for name in totals[0]},
+        )
