@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
@@ -11,10 +10,11 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils import Tags, check_array, check_random_state, gen_batches
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from ormf.batches import values_per_sample
 from ormf.device import find_device
 from ormf.kernels.threads import serial_blas
 from ormf.learner import Learner, start_learner, with_noise_for
-from ormf.learner.batches import in_dense_pieces, stacked, values_per_sample
+from ormf.learner.counts.encoding import encode
 from ormf.learner.sizes import glance_size, minibatch_size, pilot_rows, pilot_size
 from ormf.settings import LearnerSettings
 
@@ -88,7 +88,8 @@ class ORMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         X = self._validate(X, reset=False)
         with serial_blas():
-            return np.vstack([self._learner.encoder.codes(piece) for piece in self._pieces(X)])
+            encoder = self._learner.encoder
+            return encode(encoder, X).codes if issparse(X) else encoder.codes(X)
 
     def decompose(self, X: Any) -> tuple[np.ndarray, Any]:
         """The codes and the outliers of X. An outlier is the whole residual; other entries are zero.
@@ -97,15 +98,8 @@ class ORMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         X = self._validate(X, reset=False)
         with serial_blas():
-            encodings = map(self._learner.encoder, self._pieces(X))
-            pairs = [
-                (each.codes, csr_array(each.outliers) if issparse(X) else each.outliers) for each in encodings
-            ]
-        codes, outliers = zip(*pairs, strict=True)
-        return stacked(codes), stacked(outliers)
-
-    def _pieces(self, X: Any) -> Iterable[Any]:
-        return [X] if self.noise_model_ == "poisson" else in_dense_pieces(X)
+            encoding = encode(self._learner.encoder, X)
+        return encoding.codes, encoding.outliers
 
     def inverse_transform(self, X: Any) -> np.ndarray:
         """The low-rank part that these codes stand for."""

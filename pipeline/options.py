@@ -79,6 +79,9 @@ class StoreOptions(Options):
 
 @dataclass(frozen=True)
 class FactorizeOptions(StoreOptions, LearningOptions):
+    noise: str = option(
+        "auto", "the noise model: poisson is for counts (default: auto)", "auto|gaussian|poisson"
+    )
     nonneg: bool = option(False, "keep atoms and codes non-negative")
     half_life: float | None = option(None, "follow drifting data: samples after which one counts half", "N")
     sparsity: float | None = option(None, "make codes sparse, with this penalty in noise levels (try 1)", "X")

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from ormf.batches import dense
 from ormf.device import Device
 from ormf.kernels.reference import LARGEST, Array
-from ormf.learner.batches import dense
 from ormf.learner.constraints import Constraint, NonNegative, UnitBall
 from ormf.learner.counts.poisson import Poisson
 from ormf.learner.counts.recognition import are_counts

@@ -30,3 +30,10 @@ def start_bytes(n_samples: int, n_features: int, rank: int, itemsize: int, threa
     part = min(n_samples, max(512, 40 * rank)) * min(n_features, max(1024, 32 * rank))
     fitted = max(2 * part, threads * 2 * min(n_samples * n_features, 2**19))
     return n_samples * n_features * (itemsize + 2 * max(itemsize, 4)) + _block_bytes(fitted, rank)
+
+
+def sparse_bytes(n_samples: int, n_features: int, rank: int, nonzeros: int, is_start: bool = False) -> int:
+    """To read sparse samples and to digest or encode them, with room for some to be deeper than the average.
+    The start also holds twice as many directions as it needs, several times over."""
+    directions = 6 * 8 * (n_samples + n_features) * 2 * rank * is_start
+    return 120 * n_samples * nonzeros + 24 * n_samples * rank + 8 * 8 * n_features * (rank + 4) + directions

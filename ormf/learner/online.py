@@ -14,11 +14,11 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 from scipy.sparse import issparse
 
+from ormf.batches import stacked
 from ormf.errors import OrmfError
 from ormf.kernels.reference import Array
 from ormf.kernels.threads import map_pieces
 from ormf.learner import holdout
-from ormf.learner.batches import stacked
 from ormf.learner.coding import HASTE
 from ormf.learner.encoding import Encoder
 from ormf.learner.model import Method, Model, with_unknown_features
@@ -98,7 +98,7 @@ class Learner:
     def take(self, digest: Digest) -> Self:
         """`advance`, unless the samples bring something new: the model then grows from those that fit worst."""
         misfits = self.misfits + digest.misfits
-        learner, surprise = self.advance(digest), self._steps.surprise(self.model, self.summaries, misfits)
+        learner, surprise = self.advance(digest), self.surprise(misfits)
         threshold = max(0.9 * self.threshold, LEAST_SURPRISE)
         if surprise.max() > self.threshold:
             grown = self._steps.review(self.model, self.summaries, misfits, surprise, self.most, self._rng())
@@ -110,6 +110,10 @@ class Learner:
         if misfits.count >= held_like(misfits.rows):
             misfits = Misfits.none(len(self.model.noise))
         return replace(learner, misfits=misfits, threshold=threshold)
+
+    def surprise(self, misfits: Misfits) -> np.ndarray:
+        """By how many standard deviations each feature fits these samples worse than earlier ones."""
+        return self._steps.surprise(self.model, self.summaries, misfits)
 
     def _weighted_sum(self, digest: Digest) -> Summaries:
         half_life = self.settings.half_life

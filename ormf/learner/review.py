@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ormf.batches import stacked, widened
 from ormf.device import Device
 from ormf.kernels.reference import Array
 from ormf.learner import growth
-from ormf.learner.batches import stacked, widened
 from ormf.learner.coding import HASTE, code
 from ormf.learner.features import Features, fit_features
 from ormf.learner.model import Model

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 from scipy.sparse import issparse
 
+from ormf.batches import values_per_sample
 from ormf.device import Device
 from ormf.kernels.reference import Array
-from ormf.learner.batches import values_per_sample
 from ormf.settings import LearnerSettings
 
 _MINIBATCH_ENTRIES = 2**21

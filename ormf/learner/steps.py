@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ormf.batches import dense
 from ormf.kernels.reference import Array
 from ormf.learner import holdout
-from ormf.learner.batches import dense
 from ormf.learner.coding import Coder
 from ormf.learner.encoding import Encoder
 from ormf.learner.model import Method, Model

@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from scipy.sparse import csr_array
 
+from ormf.batches import stacked
 from ormf.errors import OrmfError
 from ormf.pipeline.sources import Source, open_source
 from ormf.pipeline.sources.base import ALL_FEATURES, Indices, Wrapper
@@ -88,6 +90,14 @@ class Arranged(Wrapper):
         if self.checksums and out.shape[1] == self.layout.n_features:
             self.checksums.note(start, out)
         return out
+
+    def read_sparse(self, start: int, stop: int) -> csr_array:
+        read_gaps, width = super().read_sparse, self.layout.n_features
+        pieces = [
+            read_gaps(first, end) if offset is None else self.source.read_sparse(first + offset, end + offset)
+            for first, end, offset in self.pieces(start, stop, self.layout.line)
+        ]
+        return stacked([each if each.shape[1] == width else each[:, :width] for each in pieces])
 
     def read_rows(self, indices: Indices) -> np.ndarray:
         rows, line = np.asarray(indices, np.int64), self.layout.line

@@ -32,6 +32,8 @@ class Plan:
     pilot: int = 0
     """Samples that are held at once to learn from."""
     max_rank: int = 0
+    nonzeros: int = 0
+    """The values in a sample, on average, if samples are read as sparse."""
 
 
 @dataclass(frozen=True)

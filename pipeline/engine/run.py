@@ -181,11 +181,12 @@ class Run:
 
     def _open_loop(self, record: Record, is_behind: bool) -> Loop:
         prepared, job = self.prepared, self.prepared.new_job()
+        job.plan = prepared.plan
         writer = Writer(self.place, record, Schema(prepared.source.layout, record, job.variables()))
         if prepared.intake and is_behind:
             prepared.intake.take_probe()
             adoption.adopt(prepared, writer)
-        job.plan, model = prepared.plan, Model.at(prepared.model) if prepared.model else None
+        model = Model.at(prepared.model) if prepared.model else None
         job.chunk_features = writer.schema.chunk_features
         if not record.run:
             adoption.take_note(prepared, record)

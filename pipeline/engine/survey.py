@@ -10,10 +10,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import count
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from ormf.batches import dense
 from ormf.pipeline import events
 from ormf.pipeline.engine.arranged import Span, first_steps
 from ormf.pipeline.engine.overlap import batches
@@ -161,15 +163,16 @@ class Survey:
             return _EVERYTHING
         return Ranges((piece.step, piece.step + piece.length) for piece in pieces if not piece.is_learned)
 
-    def _read(self, part: Part, piece: Piece) -> np.ndarray:
+    def _read(self, part: Part, piece: Piece) -> Any:
         if self._reader.needs_restaging:
             self._reader = self._scratch.enter_context(Restaged(self.source, None))
         start = (self.firsts[part.name] + piece.step) * self.line
-        return self._reader.read(start, start + piece.length * self.line)
+        read = self._reader.read_sparse if self._reader.nonzeros else self._reader.read
+        return read(start, start + piece.length * self.line)
 
-    def _agrees(self, piece: Piece, rows: np.ndarray) -> np.ndarray:
+    def _agrees(self, piece: Piece, rows: Any) -> np.ndarray:
         steps = slice(piece.stored, piece.stored + piece.length)
-        return agrees(self.commit, steps, rows[:, : self.commit.record.n_features])
+        return agrees(self.commit, steps, dense(rows[:, : self.commit.record.n_features]))
 
     def _changed(self, part: Part, pieces: list[Piece], suspects: Ranges) -> tuple[Ranges, Ranges]:
         """The stored steps that must be encoded again, and those of them that have not just gained features."""
@@ -187,16 +190,16 @@ class Survey:
                     changed += Ranges.where(differs | has_gained, block.stored)
         return Ranges(changed), Ranges(differing)
 
-    def _differences(self, block: Piece, rows: np.ndarray, names: int) -> tuple[np.ndarray, np.ndarray]:
+    def _differences(self, block: Piece, rows: Any, names: int) -> tuple[np.ndarray, np.ndarray]:
         """By checksums where the rows are read as they were then, and otherwise by the result itself."""
-        form, stored = Form(*block.form), np.full(len(rows), checksums.UNKNOWN)
+        form, stored = Form(*block.form), np.full(rows.shape[0], checksums.UNKNOWN)
         if checksums.NAME in self.commit and (form.names, form.dtype) == (names, rows.dtype.name):
             array = self.commit.record.array(self.commit.place, checksums.NAME)
             stored = array.read(block.stored, block.stored + block.length).ravel()
         differs, is_unknown = stored != checksums.of_rows(rows[:, : form.width]), stored == checksums.UNKNOWN
         if is_unknown.any():
             differs[is_unknown] = ~self._agrees(block, rows)[is_unknown, : form.width].all(axis=1)
-        has_gained = np.isfinite(rows[:, form.width :]).any(axis=1) & (
+        has_gained = np.isfinite(dense(rows[:, form.width :])).any(axis=1) & (
             "model" not in self.commit.record.settings
         )
         return differs.reshape(block.length, -1).any(axis=1), has_gained.reshape(block.length, -1).any(axis=1)

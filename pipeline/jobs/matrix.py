@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect
 from collections.abc import Generator, Iterator
 from contextlib import closing
@@ -13,25 +14,26 @@ import numpy as np
 
 from ormf.device import Device, find_device
 from ormf.errors import OrmfError
-from ormf.learner import Learner, state
+from ormf.learner import Learner, state, with_noise_for
+from ormf.learner.counts.encoding import encode
 from ormf.learner.encoding import Encoder
-from ormf.learner.memory import model_bytes, start_bytes, step_bytes
+from ormf.learner.memory import model_bytes, sparse_bytes, start_bytes, step_bytes
 from ormf.learner.model import Model
 from ormf.learner.shards import rejoined
-from ormf.learner.sizes import minibatch_size, pilot_rows, pilot_size
+from ormf.learner.sizes import glance_size, minibatch_size, pilot_rows, pilot_size
 from ormf.pipeline.engine.job import Encoded, Job, Learned
 from ormf.pipeline.engine.overlap import WriteBehind, batches
 from ormf.pipeline.engine.plan import Cost, Plan
 from ormf.pipeline.jobs import steps
 from ormf.pipeline.options import FactorizeOptions
 from ormf.pipeline.sources import Source
-from ormf.pipeline.store import checksums
+from ormf.pipeline.store import checksums, listed
 from ormf.pipeline.store.arrays import Slot
 from ormf.pipeline.store.schema import FEATURES, USUAL_VARIABLES, Variable
 from ormf.pipeline.store.states import StateFolder
 from ormf.settings import LearnerSettings
 
-_CHUNK_ENTRIES = 2**20
+_CHUNK_ENTRIES, _SPARSE_CHUNK_FEATURES = 2**20, 2**16
 _PLANNED_RANK = 32  # a higher one takes the memory that the plan leaves
 
 
@@ -39,12 +41,14 @@ class MatrixJob(Job[FactorizeOptions]):
     kind = "matrix"
     options_type = FactorizeOptions
     is_divisible = True
+    usual_noise = "auto"
 
     def __init__(self, source: Source, options: FactorizeOptions) -> None:
         super().__init__(source, options)
         exact: Any = options.exact and tuple(map(float, options.exact))  # a store keeps them as text
+        noise = self.usual_noise if options.noise == "auto" else options.noise
         self.chosen = LearnerSettings(
-            options.rank, options.nonneg, options.sparsity, exact, options.half_life, options.seed
+            options.rank, options.nonneg, options.sparsity, exact, options.half_life, options.seed, noise
         )
         self.chosen.check_size(source.layout.n_samples, source.layout.n_features)
         self.device = find_device(options.device)
@@ -59,33 +63,44 @@ class MatrixJob(Job[FactorizeOptions]):
         """The minibatches that the next step may take."""
 
     def settings(self) -> dict[str, Any]:
-        """As text for the penalties, since JSON has no infinity."""
-        settings = asdict(self.chosen)
+        """As text for the penalties, since JSON has no infinity. The noise model is kept with the state."""
+        settings = {name: value for name, value in asdict(self.chosen).items() if name != "noise"}
         return settings | {"exact": settings["exact"] and [repr(penalty) for penalty in settings["exact"]]}
+
+    def _nonzeros(self) -> int:
+        """The values in a sample, if it is to be read as sparse: those of a sparse input under Poisson noise."""
+        source, count = self.source, min(self.source.layout.n_samples, glance_size(1, is_sparse=True))
+        if not (source.nonzeros and count) or self.chosen.noise == "gaussian":
+            return 0
+        if self.chosen.noise == "poisson" or self.budget < 0:
+            return source.nonzeros  # too little memory is refused before anything is loaded
+        return source.nonzeros * (
+            with_noise_for(self.chosen, source.read_sparse(0, count)).noise == "poisson"
+        )
 
     def plans(self) -> Iterator[Plan]:
         layout, given, chunk = self.source.layout, self.chosen.rank, self.source.chunk_samples
+        nonzeros = self._nonzeros()
         batch, pilot = (
-            minibatch_size(self.chosen, layout.n_features),
-            pilot_size(self.chosen, layout.n_features),
+            size(self.chosen, layout.n_features, nonzeros) for size in (minibatch_size, pilot_size)
         )
-        chunk_features = max(_CHUNK_ENTRIES // batch, 1024)
+        chunk_features = _SPARSE_CHUNK_FEATURES if nonzeros else max(_CHUNK_ENTRIES // batch, 1024)
         for shrink in (1, 2, 4, 8, 16):
             # Minibatches of whole chunks can be read side by side.
             unit = (
-                chunk
+                math.lcm(chunk, layout.line)
                 if steps.may_merge(self.chosen, layout.n_features) and chunk <= 4 * batch // shrink**2
                 else layout.line
             )
             samples = max(batch // shrink // unit, 1) * unit
             rank = given or min(layout.n_features, max(_PLANNED_RANK // shrink, _PLANNED_RANK // 4))
-            yield Plan(samples, samples, chunk_features, 1, max(pilot // shrink, 3 * rank), rank)
+            yield Plan(samples, samples, chunk_features, 1, max(pilot // shrink, 3 * rank), rank, nonzeros)
 
     @classmethod
     def sharded(cls, options: FactorizeOptions) -> type[Job[Any]] | None:
         from ormf.pipeline.jobs.sharded import ShardedJob
 
-        return None if options.exact or options.sparsity else ShardedJob
+        return None if options.exact or options.sparsity or options.noise == "poisson" else ShardedJob
 
     @property
     def features_held(self) -> int:
@@ -99,6 +114,13 @@ class MatrixJob(Job[FactorizeOptions]):
             min(plan.pilot, layout.n_samples),
             layout.dtype.itemsize,
         )
+        if plan.nonzeros:
+            nonzeros = max(plan.nonzeros, self.source.nonzeros)
+            work = max(
+                sparse_bytes(pilot, n_features, rank, nonzeros, True),
+                lanes * sparse_bytes(batch, n_features, rank, nonzeros),
+            )
+            return model_bytes(n_features, rank) + work
         # A lane holds a minibatch, the next, its outliers, and a chunk of them on its way to the store.
         lane = batch * n_features * (2 * size + 4) + 8 * min(batch * n_features, _CHUNK_ENTRIES)
         lane += step_bytes(batch, n_features, rank, self.executor.threads // lanes)
@@ -125,6 +147,9 @@ class MatrixJob(Job[FactorizeOptions]):
 
     def cost(self, plan: Plan) -> Cost:
         n_features, rank = self.source.layout.n_features, max(self.known_rank or 0, plan.max_rank)
+        if plan.nonzeros:
+            seconds = plan.nonzeros * (100 + 15 * (self.chosen.rank or 10)) * 1e-9
+            return Cost(self._peak(plan, rank, self._lanes(plan)), 16 + 4 * (self.chosen.rank or 10), seconds)
         return Cost(
             memory=self._peak(plan, rank, self._lanes(plan)),
             disk_per_sample=0.05 * n_features + 4 * min(rank, 10),  # at 1% outliers
@@ -141,9 +166,14 @@ class MatrixJob(Job[FactorizeOptions]):
         assert self.learner is not None
         return self.learner.encoder.rank
 
-    def variables(self) -> dict[str, Variable]:
+    def variables(self) -> dict[str, Variable | None]:
         description = "noise level of each feature; NaN where it was never observed"
-        found = {"noise_history": Variable("version", (FEATURES,), "float32", description, in_units=True)}
+        found: dict[str, Variable | None] = {
+            "noise_history": Variable("version", (FEATURES,), "float32", description, in_units=True)
+        }
+        if self.plan.nonzeros:
+            description = "each sample's outliers, as feature:residual with spaces between"
+            found |= {"outliers": None, listed.NAME: Variable("sample", (), "string", description, True)}
         if self.encoder and self.encoder.dtype == np.float64:
             found |= {
                 name: replace(USUAL_VARIABLES[name], dtype="float64")
@@ -155,6 +185,7 @@ class MatrixJob(Job[FactorizeOptions]):
         assert self.learner is not None
         return {
             "rank_evidence": [float(f"{strength:.4g}") for strength in self.learner.evidence],
+            "noise": self.learner.settings.noise,
             "outlier_cutoff": self._frozen.model.method.noise_model.cutoff,
             "held_out": None if np.isnan(self.learner.held_out).any() else self.learner.held_out.tolist(),
             "supported_rank": self._frozen.model.rank,
@@ -196,10 +227,15 @@ class MatrixJob(Job[FactorizeOptions]):
         slots["dictionary_history"].write(self._frozen.dictionary[None])
         slots["noise_history"].write(self._frozen.noise[None])
 
+    def read(self, start: int, stop: int, limit: int) -> Any:
+        return (self.source.read_sparse if self.plan.nonzeros else self.source.read)(start, stop)
+
     def encode(self, start: int, stop: int, batch: Any) -> Encoded:
-        encoding = self._frozen(batch)
+        encoding = encode(self._frozen, batch)
         values = {"codes": encoding.codes, "outlier_score": encoding.score, "outliers": encoding.outliers}
-        if self.is_twin:
+        if self.plan.nonzeros:
+            values[listed.NAME] = listed.as_lists(values.pop("outliers"))
+        if self.is_twin or self.plan.nonzeros:
             values["checksum"] = checksums.of_rows(batch)
         return Encoded(start, stop, values, encoding.totals)
 
@@ -240,7 +276,7 @@ class MatrixJob(Job[FactorizeOptions]):
         self.is_learning = bool(segment["is_learning"])
         if older := state.values_under("model.", segment):
             model = Model(model.method, **older)
-        self.encoder = Encoder(model, rank) if rank else None
+        self.encoder = type(self.learner.encoder)(model, rank) if rank else None
 
 
 def load_learner(

@@ -137,6 +137,7 @@ class ShardedJob(MatrixJob):
     is_sharded = True
     executor: Cluster
     shards: list[Any]
+    usual_noise = "gaussian"
 
     @property
     def features_held(self) -> int:

@@ -34,8 +34,10 @@ def may_merge(settings: LearnerSettings, n_features: int) -> bool:
 
 
 def begin(learner: Learner | None, rows: np.ndarray, most: int, job: MatrixJob) -> Learner:
-    pilot = job.source.read_rows(rows)
-    return learner.restarted(pilot) if learner else start_learner(job.chosen, pilot, job.device, most)
+    is_sparse = job.plan.nonzeros > 0
+    pilot = job.source.read_sparse_rows(rows) if is_sparse else job.source.read_rows(rows)
+    settings = replace(job.chosen, noise="poisson") if is_sparse else job.chosen
+    return learner.restarted(pilot) if learner else start_learner(settings, pilot, job.device, most)
 
 
 def _read(pilot: np.ndarray, job: MatrixJob, start: int, stop: int) -> Any:
@@ -43,7 +45,7 @@ def _read(pilot: np.ndarray, job: MatrixJob, start: int, stop: int) -> Any:
     is_new = ~np.isin(np.arange(start, stop), pilot[slice(*np.searchsorted(pilot, [start, stop]))])
     if not is_new.any():
         return None
-    batch = job.source.read(start, stop)
+    batch = job.read(start, stop, stop)
     return batch if is_new.all() else batch[is_new]
 
 
@@ -91,7 +93,7 @@ def _digest(learner: Learner, job: MatrixJob, start: int, stop: int, batch: Any)
         batch = batch[np.random.default_rng(start).choice(count, count // thinning, replace=False)]
     digest = learner.digest(batch)
     misfits = digest.misfits
-    if misfits.surprise(learner.model, learner.summaries).max() > learner.threshold:
+    if learner.surprise(misfits).max() > learner.threshold:
         return _Calm(None, 0, is_cut=True)
     factor = count / batch.shape[0]
     misfits = replace(

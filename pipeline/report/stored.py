@@ -59,7 +59,7 @@ class Stored(Commit):
 
     @property
     def units(self) -> str:
-        return str(self.record.arrays["outliers"]["attributes"].get("units", ""))
+        return str(self.record.array(self.place, "outliers").metadata["attributes"].get("units", ""))
 
     @property
     def is_drawn(self) -> bool:

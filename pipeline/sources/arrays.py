@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from scipy.sparse import csr_array
 
+from ormf.batches import canonical
 from ormf.errors import OrmfError
 from ormf.pipeline.sources.base import ALL_FEATURES, Indices, Layout, Source, runs
 from ormf.pipeline.sources.boxes import (
@@ -27,6 +29,7 @@ from ormf.pipeline.sources.boxes import (
 from ormf.pipeline.sources.fields import Field, coordinate, decoded, default_dims, described, sample_axes
 from ormf.pipeline.sources.files import reading
 from ormf.pipeline.sources.threads import IN_FLIGHT_BYTES, THREADS, in_threads
+from ormf.pipeline.sources.views import SparseView
 
 # A band is all the chunks that hold a sample. A larger one than this is not kept between reads.
 BAND_BYTES = 256 << 20
@@ -76,6 +79,8 @@ class ArraySource(Source):
         if not self.layout.n_features or not self.layout.line:
             raise OrmfError(f"{label} is empty: its shape is {shape}; give an input that holds values")
 
+        if isinstance(self._values, SparseView) and len(axes) == 1:
+            self.nonzeros = self._values.n_values // max(self.layout.n_samples, 1) + 1
         self.chunks = tuple(max(chunk, 1) for chunk in stored.chunks or _pages(stored, axes[0]))
         if any(min(self.chunks[axis], shape[axis]) > 1 for axis in axes):
             self.chunk_samples = max(1, min(self.chunks[axes[0]], shape[axes[0]])) * self.layout.line
@@ -122,6 +127,12 @@ class ArraySource(Source):
         out, features = self._allocate(start, stop, features)
         self.read_into(out, start, features)
         return out
+
+    def read_sparse(self, start: int, stop: int) -> csr_array:
+        if not self.nonzeros:
+            return super().read_sparse(start, stop)
+        with self.turns, reading(self.label):
+            return canonical(csr_array(self._values.samples(start, stop), dtype=self.layout.dtype))
 
     def read_into(self, out: np.ndarray, start: int, features: slice) -> None:
         """Fill `out`, whose rows may lie apart, with the samples from `start`."""

@@ -12,7 +12,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from scipy.sparse import csr_array
 
+from ormf.batches import stacked
 from ormf.recycling import Recycler
 
 if TYPE_CHECKING:
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 
 ALL_FEATURES = slice(None)
 ALL_STEPS = 2**62
+_DENSE_VALUES = 2**21
 
 # After this long without a write, an input that looks unfinished is taken as it stands.
 QUIET_SECONDS = 600.0
@@ -116,6 +119,8 @@ class Source(ABC):
     """How many samples are stored together, so that reading one of them decodes them all."""
     chunk_features: int | None = None
     """How many neighbouring features are stored together, where a range of them can be read alone."""
+    nonzeros: int = 0
+    """Where `read_sparse` takes no longer than its values do: those in a sample, on average, and at least 1."""
     overhead_bytes: int = 0
     """The most memory that `read` holds besides its result: decoders, caches and chunks in flight."""
     notes: tuple[str, ...] = ()
@@ -156,6 +161,16 @@ class Source(ABC):
         for run in runs(rows - np.arange(len(rows))):
             out[run] = self.read(int(rows[run.start]), int(rows[run.stop - 1]) + 1)
         return out
+
+    def read_sparse(self, start: int, stop: int) -> csr_array:
+        """What `read` gives, as CSR with each entry once and in order."""
+        step = max(_DENSE_VALUES // self.layout.n_features, 1)
+        return stacked([csr_array(self.read(at, min(at + step, stop))) for at in range(start, stop, step)])
+
+    def read_sparse_rows(self, indices: Indices) -> csr_array:
+        rows = np.asarray(indices, dtype=np.int64)
+        spans = (rows[run] for run in runs(rows - np.arange(len(rows))))
+        return stacked([self.read_sparse(int(each[0]), int(each[-1]) + 1) for each in spans])
 
     def stamps(self) -> np.ndarray | None:
         """Rows of a first step, an end, and a number that changes when those steps are written. None if unknown."""

@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
+from scipy.sparse import csr_array
 
+from ormf.batches import stacked
 from ormf.errors import OrmfError
 from ormf.pipeline.sources.base import ALL_FEATURES, QUIET_SECONDS, Indices, Layout, Part, Source, runs
 from ormf.pipeline.sources.files import File, UnreadableError, natural_order
@@ -198,6 +200,7 @@ class JoinedSource(Source):
             raise OrmfError(f"{label} got shorter while it was read; run again")
         if names and not self._is_counted:
             self._columns.add(source.layout)
+        self.nonzeros = max(self.nonzeros, source.nonzeros)
         self.chunk_samples = max(self.chunk_samples, source.chunk_samples)
         self.overhead_bytes = max(self.overhead_bytes, source.overhead_bytes)
         self.needs_restaging |= source.needs_restaging
@@ -224,6 +227,14 @@ class JoinedSource(Source):
             at = self._starts[number] + first - start
             out[at : at + len(piece)] = piece
         return out
+
+    def read_sparse(self, start: int, stop: int) -> csr_array:
+        with self._lock:
+            pieces = [
+                self._source(self.parts[number].name).read_sparse(a, b)
+                for number, a, b in self._pieces(start, stop)
+            ]
+        return stacked(pieces).astype(self.layout.dtype, copy=False)
 
     def read_rows(self, indices: Indices) -> np.ndarray:
         rows = np.asarray(indices, dtype=np.int64)

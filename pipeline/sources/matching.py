@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from scipy.sparse import csr_array, hstack
 
+from ormf.batches import canonical
 from ormf.pipeline.sources.base import ALL_FEATURES, Indices, Layout, Source, Wrapper
 
 
@@ -106,6 +108,7 @@ class Matched(Wrapper):
         self.layout = replace(layout, dtype=np.dtype(np.float32)) if has_gaps else layout
         self.chunk_features, self.names = None, digest_of_names(source.layout)
         self.absent = tuple(name for name in feature_names(layout) or () if name not in own)
+        self.nonzeros = source.nonzeros and source.nonzeros + len(self.absent)
 
     def _arranged(self, rows: np.ndarray, features: slice) -> np.ndarray:
         taken = self._taken[features]
@@ -119,6 +122,12 @@ class Matched(Wrapper):
 
     def read_rows(self, indices: Indices) -> np.ndarray:
         return self._arranged(self.source.read_rows(indices), ALL_FEATURES)
+
+    def read_sparse(self, start: int, stop: int) -> csr_array:
+        rows = self.source.read_sparse(start, stop).astype(self.layout.dtype)
+        if self.absent:  # they all take this last column
+            rows = hstack([rows, csr_array(np.full((stop - start, 1), np.nan, rows.dtype))], format="csr")
+        return canonical(rows[:, self._taken])
 
     def sample_coords(self, start: int, stop: int) -> dict[str, xr.Variable]:
         return self.source.sample_coords(start, stop)

@@ -59,9 +59,8 @@ def _sparse(matrix: Any, request: Request) -> Source:
         raise OrmfError(f"The input is a sparse array of shape {matrix.shape}; reshape it to a matrix")
     by_rows = sparse.along_rows(default_dims(2), request.sample_dims, _LABEL)
     ready = matrix.format == ("csr" if by_rows else "csc")
-    held_bytes = 0 if ready else matrix.nnz * sparse.CONVERSION_BYTES_PER_VALUE
-    stored = Field(sparse.loaded(matrix.shape, matrix.dtype, lambda: matrix, by_rows), held_bytes=held_bytes)
-    return open_array(stored, request, _LABEL)
+    stored = sparse.loaded(matrix.shape, matrix.dtype, matrix.nnz, lambda: matrix, by_rows)
+    return open_array(replace(stored, held_bytes=0) if ready else stored, request, _LABEL)
 
 
 def _labelled(array: xr.DataArray) -> Field:

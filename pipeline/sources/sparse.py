@@ -1,8 +1,9 @@
-"""Sparse matrices, made dense a tile at a time."""
+"""Sparse matrices, whose samples are read as they are stored, or made dense a tile at a time."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import scipy.sparse
 from ormf.pipeline.sources.arrays import BAND_BYTES
 from ormf.pipeline.sources.boxes import TILE_BYTES, Box
 from ormf.pipeline.sources.fields import Field, sample_axes
-from ormf.pipeline.sources.views import View, deferred, transposed
+from ormf.pipeline.sources.views import SparseView, View, deferred, transposed
 
 # Changing a matrix's format holds it twice, with 8 bytes for each value and for each of up to two indices.
 CONVERSION_BYTES_PER_VALUE = 40
@@ -23,10 +24,15 @@ def along_rows(dims: Sequence[str], sample_dims: Sequence[str], label: str) -> b
     return sample_axes(dims, sample_dims, label) == [0]
 
 
-def loaded(shape: Sequence[int], dtype: Any, load: Callable[[], Any], by_rows: bool) -> View:
+def loaded(shape: Sequence[int], dtype: Any, n_values: int, load: Callable[[], Any], by_rows: bool) -> Field:
     """A SciPy matrix of any format, converted to the one whose samples are cheap to slice."""
     matrix = deferred(shape, dtype, lambda: load().asformat("csr" if by_rows else "csc"))
-    return View(shape, dtype, lambda box: matrix[box].toarray())
+
+    def samples(first: int, end: int) -> Any:
+        return matrix[slice(first, end), slice(None)] if by_rows else matrix[slice(None), slice(first, end)].T
+
+    view = SparseView(View(shape, dtype, lambda box: matrix[box].toarray()), n_values, samples)
+    return Field(view, held_bytes=n_values * CONVERSION_BYTES_PER_VALUE)
 
 
 def compressed(
@@ -55,9 +61,9 @@ def compressed(
 
     conversion_bytes = data.shape[0] * CONVERSION_BYTES_PER_VALUE + 8 * (n_major + n_minor)
     if stored_by_rows != by_rows and conversion_bytes <= BAND_BYTES // 2:
-        return Field(loaded(shape, data.dtype, whole, by_rows), held_bytes=conversion_bytes)
+        return replace(loaded(shape, data.dtype, data.shape[0], whole, by_rows), held_bytes=conversion_bytes)
     view = View((n_major, n_minor), data.dtype, read)
     held_bytes = max(_TILE_BYTES, n_minor * CONVERSION_BYTES_PER_VALUE)
-    if stored_by_rows:
-        return Field(view, chunks=(1, n_minor), held_bytes=held_bytes)
-    return Field(transposed(view), chunks=(n_minor, 1), held_bytes=held_bytes)
+    view, chunks = (view, (1, n_minor)) if stored_by_rows else (transposed(view), (n_minor, 1))
+    view = SparseView(view, data.shape[0], lines) if stored_by_rows == by_rows else view
+    return Field(view, chunks=chunks, held_bytes=held_bytes)

@@ -23,6 +23,14 @@ class View:
         return self._read(tuple(sides))
 
 
+class SparseView(View):
+    """Of a matrix that can also give a range of its samples as a SciPy matrix, with a sample in each row."""
+
+    def __init__(self, view: View, n_values: int, samples: Callable[[int, int], Any]) -> None:
+        super().__init__(view.shape, view.dtype, view.__getitem__)
+        self.n_values, self.samples = n_values, samples
+
+
 def transposed(array: Any) -> View:
     return View(array.shape[::-1], array.dtype, lambda box: array[box[::-1]].T)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import google_crc32c
 import numpy as np
 
@@ -16,7 +18,23 @@ _WEIGHTS = np.random.RandomState(0).randint(
 _WINDOW = 2**21
 
 
-def of_rows(rows: np.ndarray) -> np.ndarray:
+def _of_sparse_rows(rows: Any) -> np.ndarray:
+    from ormf.kernels.crc import byte_factors, products
+
+    size = rows.dtype.itemsize
+    if (n_bytes := rows.shape[1] * size) <= _SHORT_ROW_BYTES:
+        return of_rows(rows.toarray())
+    words = rows.data.view(f"u{min(size, 4)}").astype(np.uint32, copy=False)
+    factors = byte_factors(n_bytes).reshape(-1, size)[:, ::4].take(rows.indices, axis=0).ravel()
+    running = np.r_[np.uint32(0), np.bitwise_xor.accumulate(products(words, factors))]
+    ends = running[rows.indptr * max(size // 4, 1)]
+    return np.maximum(ends[1:] ^ ends[:-1] ^ np.uint32(google_crc32c.value(bytes(n_bytes))), UNKNOWN + 1)
+
+
+def of_rows(rows: Any) -> np.ndarray:
+    """A CSR matrix gives what its dense rows would."""
+    if not isinstance(rows, np.ndarray):
+        return _of_sparse_rows(rows)
     data = np.ascontiguousarray(rows).view(np.uint8)
     if data.shape[1] > _SHORT_ROW_BYTES:
         sums = np.fromiter(map(google_crc32c.value, data), np.uint32, len(data))

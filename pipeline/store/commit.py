@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from ormf.pipeline.store import listed
 from ormf.pipeline.store.places import Place, place_of
 from ormf.pipeline.store.record import Record, require_record
 from ormf.video.background import views
@@ -88,13 +89,13 @@ class Commit:
         return array if is_ordered else _Ordered(array, self.record.order)
 
     def get(self, name: str) -> Any:
-        return self[name] if name in self.record.arrays else None
+        return self[name] if name in self else None
 
     def __contains__(self, name: str) -> bool:
-        return name in self.record.arrays
+        return name in self.record.arrays or (name == "outliers" and listed.NAME in self.record.arrays)
 
     def sizes(self, name: str) -> dict[str, int]:
-        metadata = self.record.arrays[name]
+        metadata = self.record.array(self.place, name).metadata
         shape = metadata["shape"]
         if self.record.runs_along_samples(name):
             shape = [self.record.n_steps, *shape[1:]]

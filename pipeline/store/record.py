@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from ormf.errors import OrmfError
+from ormf.pipeline.store import listed
 from ormf.pipeline.store.arrays import StoredArray
 from ormf.pipeline.store.atomic import UNFINISHED
 from ormf.pipeline.store.places import RECORD, ROOT, Place
@@ -77,6 +78,8 @@ class Record:
         return GROUP | {"attributes": attributes, "consolidated_metadata": members}
 
     def array(self, place: Place, name: str) -> StoredArray:
+        if name == "outliers" and listed.NAME in self.arrays:
+            return listed.ListedOutliers.of(place, self.arrays)
         return StoredArray(place, name, self.arrays[name])
 
     @property
@@ -115,7 +118,7 @@ class Record:
         return {name for name in (self.position.state, self.position.frozen_state, files) if name}
 
     def runs_along_samples(self, name: str) -> bool:
-        return self.arrays[name].get("dimension_names", [])[:1] == [self.sample_dim]
+        return name == "outliers" or self.arrays[name].get("dimension_names", [])[:1] == [self.sample_dim]
 
 
 def _parse(data: bytes | None, place: Place) -> dict[str, Any] | None:

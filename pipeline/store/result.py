@@ -13,6 +13,7 @@ import xarray as xr
 from zarr.storage import WrapperStore
 
 from ormf.pipeline.report.notebook import Result
+from ormf.pipeline.store import listed
 from ormf.pipeline.store.commit import Commit, rebuild, stored_steps
 from ormf.pipeline.store.places import ROOT
 from ormf.pipeline.store.publishing import shared_root
@@ -65,6 +66,14 @@ def _low_rank(result: xr.Dataset, commit: Commit) -> tuple[Any, ...]:
     return dims, values, codes.attrs | {"long_name": "the regular part: codes times their dictionary"}
 
 
+def _outliers(commit: Commit) -> tuple[Any, ...]:
+    array = commit.record.array(commit.place, "outliers")
+    values = da.from_array(
+        array.open(), array.chunks, name=False, fancy=False, meta=np.empty((0, 0), np.float32)
+    )
+    return array.metadata["dimension_names"], values, array.metadata["attributes"]
+
+
 def open_result(path: str | os.PathLike[str]) -> Result:
     """The result as it stood at its last commit, read lazily and in the input's order, with `low_rank` added."""
     commit = Commit.at(path)
@@ -74,6 +83,8 @@ def open_result(path: str | os.PathLike[str]) -> Result:
     for name in {"dictionary", "dictionary_history", "outliers"} & set(result):
         if result[name].dtype.itemsize < 4:
             result[name] = result[name].astype(np.float32)
+    if listed.NAME in result:
+        result["outliers"] = _outliers(commit)
     result["low_rank"] = _low_rank(result, commit)
     if not record.is_in_order:
         result = result.isel({result["codes"].dims[0]: stored_steps(record.order, np.arange(record.n_steps))})

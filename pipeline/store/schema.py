@@ -141,7 +141,8 @@ class Schema:
                 axes += [
                     (self.stored_name(each), layout.features[each], feature_chunks[each]) for each in names
                 ]
-        row_bytes = math.prod(max(chunk, 1) for _, _, chunk in axes) * np.dtype(variable.dtype).itemsize
+        itemsize = 8 if variable.dtype == "string" else np.dtype(variable.dtype).itemsize
+        row_bytes = math.prod(max(chunk, 1) for _, _, chunk in axes) * itemsize
         narrow = min(_NARROW_CHUNK, _NARROW_CHUNK_BYTES // row_bytes)
         if variable.along == "sample":
             rows = self.plan.chunk_samples if is_wide else narrow

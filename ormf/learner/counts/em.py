@@ -15,9 +15,9 @@ from operator import add
 import numpy as np
 from scipy.sparse import csr_array
 
+from ormf.batches import sparse_blocks, with_values
 from ormf.kernels.counts import code_counts, events_per_count
 from ormf.kernels.threads import map_pieces
-from ormf.learner.batches import sparse_blocks, with_values
 from ormf.learner.model import Model
 from ormf.learner.summaries import Summaries
 

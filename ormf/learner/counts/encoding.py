@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from scipy.sparse import csr_array, issparse
 
+from ormf.batches import compressed, dense, in_dense_pieces, only_counts, sparse_blocks, stacked, with_values
 from ormf.kernels.reference import Array
 from ormf.kernels.threads import map_pieces
-from ormf.learner.batches import compressed, only_counts, sparse_blocks, stacked, with_values
 from ormf.learner.counts.em import CountCoder, CountCoding
 from ormf.learner.encoding import Encoder, Encoding
 
@@ -20,8 +20,6 @@ _NEGLIGIBLE = 0.01  # deviance that a sample loses, in all
 
 @dataclass(frozen=True)
 class CountEncoder(Encoder):
-    """The outliers of a sparse batch are sparse."""
-
     @cached_property
     def _counter(self) -> CountCoder:
         return CountCoder(self.model)
@@ -66,7 +64,7 @@ class CountEncoder(Encoder):
             total += (expected - total) * (total > 0) * pull / (1 + apart**8)
         return np.asarray(total / fitted)
 
-    def _encode(self, values: csr_array) -> tuple[np.ndarray, csr_array, np.ndarray, dict[str, float]]:
+    def _encode(self, values: csr_array) -> Encoding:
         coder, unit, known = self._counter, self._counter.unit, self.model.known
         coding, given = coder(only_counts(values)), values.data.astype(np.float64)
         is_seen = np.isfinite(given) & known[values.indices]
@@ -90,24 +88,41 @@ class CountEncoder(Encoder):
             "outlier_mass": np.abs(outliers.data).sum(dtype=np.float64),
             "mass": np.abs(given[is_seen]).sum(),
         }
-        return codes, outliers, np.sqrt(coder.losses(coding)), totals
+        return Encoding(
+            self._stored(codes), outliers, np.sqrt(coder.losses(coding)).astype(np.float32), totals
+        )
 
     @cached_property
     def _gram(self) -> np.ndarray:
         return self.model.atoms @ self.model.atoms.T
 
-    def _pieces(self, batch: Array) -> list[tuple[np.ndarray, csr_array, np.ndarray, dict[str, float]]]:
+    def _blocks(self, batch: Array) -> list[Encoding]:
         values = compressed(batch)
         return map_pieces(lambda rows: self._encode(values[rows]), sparse_blocks(values))
 
     def codes(self, batch: Array) -> np.ndarray:
-        return self._stored(np.vstack([piece[0] for piece in self._pieces(batch)]))
+        return np.vstack([each.codes for each in self._blocks(batch)])
 
     def __call__(self, batch: Array) -> Encoding:
-        codes, outliers, scores, totals = zip(*self._pieces(batch), strict=True)
-        return Encoding(
-            self._stored(np.vstack(codes)),
-            stacked(outliers) if issparse(batch) else stacked(outliers).toarray(),
-            np.concatenate(scores).astype(np.float32),
-            {name: float(sum(each[name] for each in totals)) for name in totals[0]},
-        )
+        encoding = _joined(self._blocks(batch))
+        return encoding if issparse(batch) else replace(encoding, outliers=dense(encoding.outliers))
+
+
+def _joined(parts: list[Encoding]) -> Encoding:
+    codes, outliers, score = (
+        stacked([getattr(each, name) for each in parts]) for name in ("codes", "outliers", "score")
+    )
+    return Encoding(
+        codes,
+        outliers,
+        score,
+        {name: float(sum(each.totals[name] for each in parts)) for name in parts[0].totals},
+    )
+
+
+def encode(encoder: Encoder, batch: Array) -> Encoding:
+    """Of a dense or a sparse batch, under any noise model. The outliers are sparse if the batch is."""
+    if isinstance(encoder, CountEncoder) or not issparse(batch):
+        return encoder(batch)
+    parts = map(encoder, in_dense_pieces(batch))
+    return _joined([replace(each, outliers=cast(Any, csr_array(each.outliers))) for each in parts])

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ormf.batches import compressed, only_counts, sparse_blocks
 from ormf.kernels.reference import Array
-from ormf.learner.batches import compressed, only_counts, sparse_blocks
 from ormf.learner.counts import em, growth
 from ormf.learner.counts.encoding import CountEncoder
 from ormf.learner.counts.start import start
 from ormf.learner.model import Method, Model
 from ormf.learner.noise import NoiseModel
+from ormf.learner.sizes import SPARSE_VALUES
 from ormf.learner.start import Start
 from ormf.learner.steps import Steps, Summariser
 from ormf.learner.summaries import Summaries
@@ -50,7 +51,10 @@ class Poisson(NoiseModel, Steps):
         rng: np.random.Generator,
         whole: Array,
     ) -> Start:
-        return start(method, pilot, rank, most, rng)
+        rows = np.arange(
+            0, pilot.shape[0], 1 + pilot.nnz // max(2 * SPARSE_VALUES, 32 * (rank or 16) * pilot.shape[1])
+        )
+        return replace(start(method, pilot[rows], rank, most, rng), rows=rows)
 
     def set_aside(self, values: Array, rng: np.random.Generator) -> None:
         """A thousand entries would be nearly all zeros, and tell nothing."""

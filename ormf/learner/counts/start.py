@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.sparse import csr_array
 
-from ormf.learner.batches import with_values
+from ormf.batches import with_values
 from ormf.learner.counts.em import CountCoder, refit
 from ormf.learner.model import Method, Model
 from ormf.learner.start import Start

@@ -53,8 +53,7 @@ def _whole(
     dtype = np.dtype(_DTYPES.get(kind, object))
     if kind in ("sparse", "logical") and len(shape) == 2:  # either may be sparse
         count = min(math.prod(shape), file.n_bytes * _SPARSE_VALUES_PER_BYTE)
-        matrix = sparse.loaded(shape, dtype, lambda: scipy.sparse.coo_array(load()), _by_rows(request))
-        return Field(matrix, held_bytes=count * sparse.CONVERSION_BYTES_PER_VALUE)
+        return sparse.loaded(shape, dtype, count, lambda: scipy.sparse.coo_array(load()), _by_rows(request))
     held_bytes = 2 * math.prod(shape) * dtype.itemsize  # as read, and as array
     return Field(deferred(shape, dtype, load), held_bytes=held_bytes)
 

@@ -116,6 +116,5 @@ def _sparse(file: File, archive: zipfile.ZipFile, fields: dict[str, Field], requ
             with file.open() as handle:
                 return scipy.sparse.load_npz(handle)
 
-        stored = Field(sparse.loaded(shape, data.dtype, load, by_rows))
-        stored.held_bytes = math.prod(data.shape) * sparse.CONVERSION_BYTES_PER_VALUE
+        stored = sparse.loaded(shape, data.dtype, math.prod(data.shape), load, by_rows)
     return ArraySource(stored, file.label, request.sample_dims, threads=1)

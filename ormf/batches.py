@@ -4,21 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import scipy.sparse
 from scipy.sparse import csr_array, issparse
 
-from ormf.kernels.reference import Array
-
 _BLOCK_VALUES = 2**18
 
 
-def dense(batch: Array) -> Array:
+def dense(batch: Any) -> Any:
     return batch.toarray() if issparse(batch) else batch
 
 
-def in_dense_pieces(batch: Array) -> Iterator[Array]:
+def in_dense_pieces(batch: Any) -> Iterator[Any]:
     """A dense batch as it is, and a sparse one some samples at a time."""
     if not issparse(batch):
         yield batch
@@ -28,14 +27,19 @@ def in_dense_pieces(batch: Array) -> Iterator[Array]:
         yield batch[first : first + step].toarray()
 
 
-def compressed(batch: Array) -> csr_array:
-    """As the kernels take it: float32, with each entry once and in order, and no stored zeros."""
-    with np.errstate(over="ignore"):
-        matrix = csr_array(batch, dtype=np.float32)
+def canonical(matrix: csr_array) -> csr_array:
+    """With each entry once and in order, and no stored zeros."""
     if not (matrix.has_canonical_format and matrix.data.all()):
         matrix = matrix.copy()
         matrix.sum_duplicates()
         matrix.eliminate_zeros()
+    return matrix
+
+
+def compressed(batch: Any) -> csr_array:
+    """As the kernels take it."""
+    with np.errstate(over="ignore"):
+        matrix = canonical(csr_array(batch, dtype=np.float32))
     if matrix.nnz < 2**31:
         matrix.indices, matrix.indptr = (
             each.astype(np.int32, copy=False) for each in (matrix.indices, matrix.indptr)
@@ -48,18 +52,20 @@ def only_counts(matrix: csr_array) -> csr_array:
     return with_values(matrix, np.where((matrix.data >= 0) & (matrix.data < np.inf), matrix.data, np.nan))
 
 
-def values_per_sample(batch: Array) -> int:
+def values_per_sample(batch: Any) -> int:
     """How many are not zero, at least 1."""
     return int((batch.nnz if issparse(batch) else np.count_nonzero(batch)) // max(batch.shape[0], 1) + 1)
 
 
-def stacked(batches: Sequence[Array]) -> Array:
+def stacked(batches: Sequence[Any]) -> Any:
+    if len(batches) == 1:
+        return batches[0]
     if any(map(issparse, batches)):
         return scipy.sparse.vstack([csr_array(each) for each in batches], format="csr")
-    return np.concatenate(batches) if len(batches) > 1 else batches[0]
+    return np.concatenate(batches)
 
 
-def widened(batch: Array, count: int) -> Array:
+def widened(batch: Any, count: int) -> Any:
     """With more features. They are gaps, except in a sparse batch, which had no counts of them."""
     if issparse(batch):
         return csr_array((batch.data, batch.indices, batch.indptr), (batch.shape[0], batch.shape[1] + count))
