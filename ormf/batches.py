@@ -65,13 +65,6 @@ def stacked(batches: Sequence[Any]) -> Any:
     return np.concatenate(batches)
 
 
-def widened(batch: Any, count: int) -> Any:
-    """With more features. They are gaps, except in a sparse batch, which had no counts of them."""
-    if issparse(batch):
-        return csr_array((batch.data, batch.indices, batch.indptr), (batch.shape[0], batch.shape[1] + count))
-    return np.hstack([batch, np.full((len(batch), count), np.nan, np.float32)])
-
-
 def with_values(matrix: csr_array, values: np.ndarray) -> csr_array:
     return csr_array((values, matrix.indices, matrix.indptr), matrix.shape)
 

@@ -95,7 +95,7 @@ def code_counts(
         longest = max(longest, indptr[i + 1] - indptr[i] + _LANES)
     local, work = np.zeros((rank, longest), np.float32), np.ones((5, longest), np.float32)
     own, rates, kept = np.empty((4, rank), np.float32), np.empty_like(values), np.empty_like(values)
-    sums = np.zeros((len(features), rank + 4))
+    sums = np.zeros((len(features), rank + 5))
     for i in range(len(codes)):
         span, row = slice(indptr[i], indptr[i + 1]), codes[i]
         for k in range(rank):
@@ -158,8 +158,8 @@ def _add(
     rates: np.ndarray,
     kept: np.ndarray,
 ) -> None:
-    """For each feature: the codes summed by events over rate; and then gaps, bursts, rates in gaps, and what the
-    stored entries add to the squared residuals of a matrix of zeros. A gap counts as just what was expected."""
+    """For each feature: the codes summed by events over rate; and then gaps, bursts, rates in gaps, what the
+    stored entries add to the squared residuals of a matrix of zeros, and kept counts. A gap is just as expected."""
     rank = len(codes)
     for p in range(len(values)):
         j, count, rate, ratio = np.uint32(indices[p]), work[_KEPT, p], work[_RATES, p], work[_RATIOS, p]
@@ -168,8 +168,9 @@ def _add(
             count, ratio = rate, features[j, rank + 1]
             sums[j, rank] += 1
             sums[j, rank + 2] += rate
-        elif count < values[p]:
-            sums[j, rank + 1] += 1
+        else:
+            sums[j, rank + 1] += count < values[p]
+            sums[j, rank + 4] += count
         sums[j, rank + 3] += count * (count - rate - rate)
         for k in range(rank):
             sums[j, k] += ratio * codes[k]

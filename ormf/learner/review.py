@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.sparse import issparse
 
-from ormf.batches import stacked, widened
+from ormf.batches import stacked
 from ormf.device import Device
 from ormf.kernels.reference import Array
 from ormf.learner import growth
@@ -67,7 +68,10 @@ class Misfits:
         return replace(self, sums=0 * self.sums)
 
     def with_features(self, count: int) -> Misfits:
-        return replace(self, rows=widened(self.rows, count), sums=np.pad(self.sums, ((0, 0), (0, count))))
+        if issparse(self.rows):  # so many gaps would fill them up
+            return Misfits.none(self.rows.shape[1] + count)
+        rows = np.hstack([self.rows, np.full((len(self.rows), count), np.nan, np.float32)])
+        return replace(self, rows=rows, sums=np.pad(self.sums, ((0, 0), (0, count))))
 
     def surprise(self, model: Model, summaries: Summaries) -> np.ndarray:
         """By how many standard deviations each feature fits these samples worse than earlier ones."""

@@ -127,6 +127,8 @@ def describe_store(record: Record) -> dict[str, str]:
             facts["Dictionary"] += f"; the data supports {details['supported_rank']}, and the others are zero"
         if details.get("is_short_of_memory"):
             facts["Dictionary"] += "; more --memory would allow more atoms"
+    if details.get("noise") == "poisson":
+        facts["Noise"] = "Poisson, as for counts"
     if share is not None:
         facts["Explained"] = f"{share:.2%} of the variance about the mean, outliers aside"
     if details.get("held_out"):

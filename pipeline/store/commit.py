@@ -89,7 +89,7 @@ class Commit:
         return array if is_ordered else _Ordered(array, self.record.order)
 
     def get(self, name: str) -> Any:
-        return self[name] if name in self else None
+        return self[name] if name in self.record.arrays else None
 
     def __contains__(self, name: str) -> bool:
         return name in self.record.arrays or (name == "outliers" and listed.NAME in self.record.arrays)

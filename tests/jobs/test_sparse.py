@@ -1,4 +1,3 @@
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,7 +8,7 @@ from stores import KillAfter, Killed, assert_same_arrays, load, rebuilt
 
 from ormf import OrmfError
 from ormf.learner import sizes
-from ormf.pipeline import apply, events, export, factorize, open_result, report, verify
+from ormf.pipeline import apply, events, export, factorize, open_result, verify, write_report
 from ormf.pipeline.engine import loop
 from ormf.pipeline.sources import open_source
 from ormf.pipeline.sources.arrays import ArraySource
@@ -55,14 +54,15 @@ def test_a_sparse_file_is_never_made_dense(tmp_path, monkeypatch, form):
 def test_listed_outliers_are_reported_and_exported(tmp_path):
     output = tmp_path / "out.zarr"
     factorize(saved(tmp_path / "in.npz", COUNTS), output)
-    report(output, tmp_path / "report.html")
+    write_report(output, tmp_path / "report.html")
     export(output, tmp_path / "outliers.csv")
     table = pd.read_csv(tmp_path / "outliers.csv")
     assert len(table) == TRUTH.is_outlier.sum()
     np.testing.assert_allclose(table["value"], TRUTH.data[table.iloc[:, 0], table.iloc[:, 1]], rtol=1e-4)
     export(output, tmp_path / "cleaned.csv")
     assert (
-        relative_error(pd.read_csv(tmp_path / "cleaned.csv").values[:, -300:].sum(), TRUTH.clean.sum()) < 0.02
+        relative_error(pd.read_csv(tmp_path / "cleaned.csv").values[:, -600:-300].sum(), TRUTH.clean.sum())
+        < 0.02
     )
 
 

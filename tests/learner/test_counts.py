@@ -131,7 +131,7 @@ def not_counts():
 
 
 @pytest.mark.parametrize(
-    ("name", "data"), not_counts(), ids=lambda each: each if isinstance(each, str) else ""
+    ("name", "data"), list(not_counts()), ids=lambda each: each if isinstance(each, str) else ""
 )
 def test_other_whole_numbers_keep_gaussian_noise(name, data):
     assert with_noise_for(LearnerSettings(), data).noise == "gaussian"

@@ -24,6 +24,7 @@ from ormf.learner.summaries import Summaries
 _CODE_PRIOR = 1.0  # events that the average lends to each sample
 _ATOM_PRIOR = 1.0  # to each feature's atoms
 _NOISE_PRIOR = 10.0  # and to its dispersion
+_BRAKE = 8.0  # rates that are a tenth too high halve the dispersion
 _LEAST_RATE, _MOST_COUNT = 1e-12, 1e12
 _SWEEPS, _CODE_TOLERANCE = 200, 1e-3
 _WARM_SWEEPS, _ATOM_TOLERANCE, _NOISE_EVERY = 2, 3e-4, 5
@@ -74,17 +75,19 @@ class CountCoder:
     def summarise(self, coding: CountCoding) -> Summaries:
         """`freedom` is the sum of the rates."""
         sums, atoms, unit, known = coding.sums.T.copy(), self.atoms, self.unit, self.model.known
-        (gaps, bursts, unseen, squares), codes = sums[-4:], coding.codes.astype(np.float64) * unit
+        (gaps, bursts, unseen, squares, kept), codes = sums[-5:], coding.codes.astype(np.float64) * unit
         count, total, moments = len(codes), codes.sum(axis=0), codes.T @ codes
         squares = np.maximum(squares * unit**2 + np.einsum("kj,kj->j", moments @ atoms, atoms), 0)
-        slope, observed = sums[:-4], (count - gaps) * known
+        rates = np.maximum(total @ atoms - unseen * unit, 1e-300)
+        # Too high a dispersion inflates the rates, and their residuals would then raise it further.
+        inflation = 1 - unit * (kept + 2 * np.sqrt(kept + 1)) / np.maximum(rates, unit)
+        most = rates * self.model.noise * np.exp(-_BRAKE * np.maximum(inflation, 0))
+        squares = np.where(inflation > 0, np.minimum(squares, most), squares)
+        slope, observed = sums[:-5], (count - gaps) * known
         slope *= unit / self.worth
         slope -= total[:, None]
         slope *= atoms
-        scatter, rates = (
-            moments - np.outer(total, total) / count,
-            np.maximum(total @ atoms - unseen * unit, 0),
-        )
+        scatter = moments - np.outer(total, total) / count
         return Summaries(
             count * 1.0, total / count, scatter, slope, observed, observed - bursts, squares, rates
         )

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.sparse import csr_array
 
+from ormf.batches import with_values
 from ormf.learner.counts.em import CountCoder, refit
 from ormf.learner.counts.start import start
 from ormf.learner.model import Model
@@ -50,6 +51,9 @@ def _with_features(model: Model, rows: csr_array, which: np.ndarray) -> Model:
 def _with_atoms(model: Model, rows: csr_array, most: int, rng: np.random.Generator) -> Model:
     """Half of the rows are fitted by themselves. An atom of theirs is added if some of the others clearly need it."""
     fresh, others = start(model.method, rows[::2], None, most, rng).model, rows[1::2]
+    # How badly a burst is fitted must not decide.
+    coding = CountCoder(model.extended(fresh.atoms, np.zeros(fresh.rank)))(others)
+    others = with_values(others, np.where(coding.kept < coding.counts.data, np.nan, others.data))
     before = _deviances(model, others)
     for atom in fresh.atoms[np.argsort(-fresh.mean)] * model.known:
         if model.rank == most or not atom.any():

@@ -22,7 +22,7 @@ def are_counts(samples: Array) -> bool:
         if 2 * len(values) < np.prod(samples.shape):
             return True
         samples = samples[: 2**22 // samples.shape[1] + 1].toarray()
-    if (values % 1).any():
+    if (values % 1).any() or values.max() < 2:
         return False
     return _are_rare_events(samples, values) or _have_poisson_noise(samples)
 

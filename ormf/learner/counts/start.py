@@ -83,9 +83,9 @@ def _strengths(matrix: csr_array, count: int, rng: np.random.Generator) -> tuple
         np.maximum(whole - np.cumsum(parts, axis=1) + parts, 1e-6 * whole)
         for whole, parts in ((squares.sum(axis=0)[:, None], explained), (1, axes**2))
     )
-    chance, by_sample = np.sum(axes**2 * left / spare, axis=0) + 1e-300, squares @ axes**2 + 1e-150
+    chance, by_sample = np.sum(axes**2 * left / spare, axis=0) + 1e-300, squares @ axes**2
     strengths = gram.diagonal() / chance - 1
-    return strengths, strengths * by_sample.sum(axis=0) / np.linalg.norm(by_sample, axis=0) / np.sqrt(2)
+    return strengths, strengths * by_sample.sum(axis=0) / np.sqrt(2 * np.sum(by_sample**2, axis=0) + 1e-300)
 
 
 def _found_rank(matrix: csr_array, most: int, rng: np.random.Generator) -> tuple[int, np.ndarray]:
