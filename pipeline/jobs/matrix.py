@@ -25,6 +25,7 @@ from ormf.pipeline.engine.job import Encoded, Job, Learned
 from ormf.pipeline.engine.overlap import WriteBehind, batches
 from ormf.pipeline.engine.plan import Cost, Plan
 from ormf.pipeline.jobs import steps
+from ormf.pipeline.jobs.rehearsal import rehearse
 from ormf.pipeline.options import FactorizeOptions
 from ormf.pipeline.sources import Source
 from ormf.pipeline.store import checksums, listed
@@ -93,7 +94,7 @@ class MatrixJob(Job[FactorizeOptions]):
                 else layout.line
             )
             samples = max(batch // shrink // unit, 1) * unit
-            rank = given or min(layout.n_features, max(_PLANNED_RANK // shrink, _PLANNED_RANK // 4))
+            rank = given or min(layout.n_features, max(_PLANNED_RANK // shrink, _PLANNED_RANK // 2))
             yield Plan(samples, samples, chunk_features, 1, max(pilot // shrink, 3 * rank), rank, nonzeros)
 
     @classmethod
@@ -155,6 +156,9 @@ class MatrixJob(Job[FactorizeOptions]):
             disk_per_sample=0.05 * n_features + 4 * min(rank, 10),  # at 1% outliers
             seconds_per_sample=n_features * 25e-9 + 5e-6,
         )
+
+    def rehearsed(self, cost: Cost) -> Cost:
+        return cost if self.plan.nonzeros else rehearse(self, cost)
 
     @property
     def _frozen(self) -> Encoder:

@@ -79,6 +79,8 @@ class _Calm:
 def _thinning(learner: Learner, batch: Any) -> int:
     """One sample in so many is enough, once every feature has been seen so often that its atoms are all but exact."""
     known = learner.model.known
+    if learner.settings.noise == "poisson":  # a rare feature is observed in every sample, and counted in few
+        return 1
     if not isinstance(batch, np.ndarray) or np.isfinite(batch[:, ~known]).any():
         return 1
     enough = learner.summaries.weight[known].min() // (_ENOUGH * (learner.model.rank + 1))
