@@ -122,11 +122,12 @@ def scale(*sizes: str) -> None:
                 usage = os.wait4(process.pid, 0)[2]
             taken, result = time.perf_counter() - began, open_result(output)
             stored = sum(file.stat().st_size for file in output.rglob("*"))
+            score = purity(labels, result.codes[-_PART:].values, result.dictionary.values)
             row(
                 f"{size:,} samples, {sum(nonzeros) / size / 20_000:.2%} non-zero",
                 f"{taken:.1f} s, {usage.ru_utime + usage.ru_stime:.1f} s of CPU",
                 f"peak {usage.ru_maxrss / 1e3:.0f} MB, result {stored / 1e6:.0f} MB",
-                f"rank {result.sizes['atom']}, NMI {purity(labels, result.codes[-_PART:].values, result.dictionary.values):.3f}",
+                f"rank {result.sizes['atom']}, NMI {score:.3f}",
             )
 
 
