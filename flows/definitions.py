@@ -65,16 +65,19 @@ def _through_an_outage(step: Callable[..., T], *arguments: Any, **keywords: Any)
 
 
 def _work(entry: Entry, paths: list[Any], options: dict[str, Any]) -> Outcome:
+    is_published = False
     with ExitStack() as stack:
         with showing_progress(paths[-1]):
             if issubclass(entry.options, StoreOptions):
                 run = _through_an_outage(tasks.plan, entry.name, *paths, **options)
-                stack.callback(run.close)  # last, since the store takes that as the receipt for its alerts
+                stack.callback(run.close)
+                stack.callback(lambda: is_published or run.keep_alerts())
                 while (outcome := _through_an_outage(tasks.learn_and_encode, run)) is None:
                     pass
             else:
                 outcome = _through_an_outage(tasks.run_whole_job, entry.name, *paths, **options)
         outcome = tasks.publish(entry.name, outcome)
+        is_published = publishing.UNRECORDED not in outcome.notes
     _finished.get([]).append(outcome)
     return outcome
 

@@ -26,6 +26,7 @@ from ormf.pipeline.store.places import Folder, place_of
 
 ALERT_EVENT = "ormf.run.unusual"
 ALERT_TAG = "unusual"
+UNRECORDED = "The Prefect server did not answer, so it lacks this run's record; check it, or PREFECT_API_URL."
 
 
 def as_text(text: str) -> str:
@@ -66,8 +67,7 @@ def with_report(outcome: Outcome) -> Outcome:
 
 
 def unrecorded(outcome: Outcome) -> Outcome:
-    note = "The Prefect server did not answer, so it lacks this run's record; check it, or PREFECT_API_URL."
-    return outcome if note in outcome.notes else replace(outcome, notes=(*outcome.notes, note))
+    return outcome if UNRECORDED in outcome.notes else replace(outcome, notes=(*outcome.notes, UNRECORDED))
 
 
 def artifact_key(output: Any, what: str) -> str:

@@ -19,6 +19,7 @@ from pathlib import Path
 import cloudpickle
 import httpx
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
 from markdown_it import MarkdownIt
@@ -92,6 +93,15 @@ def fail_once(monkeypatch, owner, name, at_call):
     monkeypatch.setattr(owner, name, flaky)
 
 
+def write_day(folder, day, has_bad_cell=False):
+    table = pd.DataFrame(plant(n=1000, d=12, outliers=0).data[500 * day : 500 * (day + 1)], dtype=object)
+    if has_bad_cell:
+        table.iloc[300, 5] = "Bad Input"
+    folder.mkdir(exist_ok=True)
+    table.add_prefix("pump ").to_csv(folder / f"day{day}.csv", index=False)
+    os.utime(folder / f"day{day}.csv", (day, day))  # long finished
+
+
 @pytest.fixture(autouse=True)
 def retry_at_once(monkeypatch):
     for task in (tasks.plan, tasks.learn_and_encode):
@@ -143,12 +153,12 @@ def test_runs_leave_a_log_and_artifacts_with_a_history(server, tmp_path):
 def test_a_refusal_is_one_line_and_is_not_retried(server, tmp_path):
     source = save(tmp_path / "in.zarr", TRUTH.data)
     state = ormf.flows.factorize(source, tmp_path / "out.zarr", memory="1MB", return_state=True)
-    with pytest.raises(OrmfError, match="needs") as refusal:
+    with pytest.raises(OrmfError, match="memory") as refusal:
         state.result()
     (plan,) = tasks_of(server, state, last="plan")
     assert (plan["state_type"], plan["run_count"]) == ("FAILED", 1)
     assert str(refusal.value) in state.message
-    assert "needs" in log_of(server, state)
+    assert "memory" in log_of(server, state)
     assert "Traceback" not in log_of(server, state)
 
 
@@ -193,16 +203,16 @@ def test_the_documented_automation_sends_an_alert_on(server, tmp_path):
             self.send_response(200)
             self.end_headers()
 
-    data = plant(n=900, d=120, outliers=0).data
-    data[800:830] += 5
-    source, output = save(tmp_path / "in.zarr", data[:600]), tmp_path / "Zoë's & co.zarr"
+    source, output = tmp_path / "days", tmp_path / "Zoë's & co.zarr"
+    write_day(source, 0)
     with HTTPServer(("127.0.0.1", 0), Receiver) as receiver:
         threading.Thread(target=receiver.handle_request, daemon=True).start()
         exec(example("Automation").replace("https://example.com", f"http://127.0.0.1:{receiver.server_port}"))
         quiet = ormf.flows.factorize(source, output, return_state=True)
-        grow(source, data[600:])
+        write_day(source, 1, has_bad_cell=True)
         unusual = ormf.flows.factorize(source, output, return_state=True)
         alerts = unusual.result().alerts
+        assert "Bad Input" in " ".join(alerts)
         assert received.get(timeout=120)["text"].splitlines() == [
             f"ormf found something unusual in {output}:",
             *alerts,
@@ -214,7 +224,21 @@ def test_the_documented_automation_sends_an_alert_on(server, tmp_path):
     ]
     assert f"Unusual: {alerts[0]}" in log_of(server, unusual)
     (event,) = wait_for(lambda: ask(server, "events", filter={"event": {"name": [ALERT_EVENT]}})["events"])
-    assert 800 <= event["payload"]["unusual"][0][0] < 830
+    assert (event["payload"]["alerts"], event["payload"]["new_samples"]) == (list(alerts), 500)
+
+
+def test_an_alert_that_an_outage_swallowed_is_raised_by_the_next_run(server, tmp_path, monkeypatch):
+    def out(*_):
+        raise httpx.ConnectError("out")
+
+    source, output = tmp_path / "days", tmp_path / "out.zarr"
+    write_day(source, 0)
+    ormf.pipeline.factorize(source, output)
+    write_day(source, 1, has_bad_cell=True)
+    monkeypatch.setattr(publishing, "announce", out)
+    alerts = ormf.flows.factorize(source, output).alerts
+    assert alerts
+    assert ormf.pipeline.factorize(source, output).alerts == alerts
 
 
 def test_memory_is_level_over_200_tasks(server, tmp_path, commit_often):
