@@ -1,28 +1,50 @@
-"""The learner as a scikit-learn estimator, for data that fits in memory or arrives in pieces."""
+"""The learner as a scikit-learn estimator, for an array in memory or on disk, or one that arrives in pieces."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 from scipy.sparse import csr_array, issparse
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, OutlierMixin, TransformerMixin
 from sklearn.utils import Tags, check_array, check_random_state, gen_batches
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from ormf.batches import values_per_sample
+from ormf.batches import stacked, values_per_sample
 from ormf.device import find_device
+from ormf.errors import OrmfError
 from ormf.kernels.threads import serial_blas
 from ormf.learner import Learner, start_learner, with_noise_for
 from ormf.learner.counts.encoding import encode
+from ormf.learner.encoding import Encoder
+from ormf.learner.model import matrix_root
+from ormf.learner.scoring import Gauge, gauge_size
 from ormf.learner.sizes import glance_size, minibatch_size, pilot_rows, pilot_size
 from ormf.settings import LearnerSettings
 
 
-class ORMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+@dataclass(frozen=True)
+class _OnDisk:
+    """An array whose rows are read, and checked, only when they are asked for."""
+
+    array: Any
+    check: Callable[[Any], Any]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.array.shape[0], self.array.shape[1]
+
+    def __getitem__(self, rows: slice | np.ndarray) -> Any:
+        return self.check(np.asanyarray(self.array[rows]))
+
+
+class ORMF(ClassNamePrefixFeaturesOutMixin, OutlierMixin, TransformerMixin, BaseEstimator):
     """Online robust matrix factorization: X ≈ codes @ components_ + outliers.
 
-    NaN, infinite and masked entries are gaps: they are left out, and filled in by the low-rank part.
+    NaN, infinite and masked entries are gaps: they are left out, and filled in by the low-rank part. A memmap, or a
+    dask, zarr or HDF5 array, is read a minibatch at a time.
 
     Parameters
     ----------
@@ -32,6 +54,8 @@ class ORMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     sparsity : the L1 penalty on codes, in noise levels. By default none, unless atoms outnumber features.
     exact : (λ1, λ2), to run the published algorithm with these penalties.
     half_life : the number of samples after which a sample counts half. By default nothing is forgotten.
+    contamination : the share of the samples that `predict` is to call outliers; or "auto", for those whose scores
+        lie far above the rest, and at least one in a thousand.
     batch_size : samples in a minibatch.
     max_iter : passes that `fit` makes over the data.
     random_state : the seed.
@@ -42,6 +66,9 @@ class ORMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     components_ : the dictionary, with an atom in each row.
     n_components_ : its rank.
     noise_model_ : "gaussian" or "poisson".
+    explained_variance_ratio_ : the share of the variance, outliers aside, along each principal axis of the low-rank
+        part, the largest first. The axes span the atoms, and are not in their order.
+    offset_ : the value of `score_samples` below which a sample is an outlier.
     noise_ : each feature's noise level.
     rank_evidence_ : singular values of the first samples, scaled so that noise alone reaches 1.
     history_ : the loss, outlier share and dictionary change of each minibatch of the last call.
@@ -56,6 +83,7 @@ class ORMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         sparsity: float | None = None,
         exact: tuple[float, float] | None = None,
         half_life: float | None = None,
+        contamination: float | str = "auto",
         batch_size: int | None = None,
         max_iter: int = 1,
         random_state: Any = 0,
@@ -67,6 +95,7 @@ class ORMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         self.sparsity = sparsity
         self.exact = exact
         self.half_life = half_life
+        self.contamination = contamination
         self.batch_size = batch_size
         self.max_iter = max_iter
         self.random_state = random_state
@@ -75,6 +104,8 @@ class ORMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def fit(self, X: Any, y: Any = None) -> Self:
         """Learn a dictionary from the samples in the rows of X."""
         self._learn(self._validate(X, reset=True), None, self.max_iter)
+        if not self._learner.is_young:
+            self._learner = self._learner.without_samples()
         return self
 
     def partial_fit(self, X: Any, y: Any = None) -> Self:
@@ -85,21 +116,41 @@ class ORMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     def transform(self, X: Any) -> np.ndarray:
         """The codes of X."""
-        check_is_fitted(self)
-        X = self._validate(X, reset=False)
-        with serial_blas():
-            encoder = self._learner.encoder
-            return encode(encoder, X).codes if issparse(X) else encoder.codes(X)
+
+        def codes(batch: Any) -> np.ndarray:
+            return encode(self._encoder, batch).codes if issparse(batch) else self._encoder.codes(batch)
+
+        return np.vstack(self._each_batch(codes, X))
 
     def decompose(self, X: Any) -> tuple[np.ndarray, Any]:
         """The codes and the outliers of X. An outlier is the whole residual; other entries are zero.
 
         The outliers of a sparse X are a sparse array."""
+        parts = self._each_batch(lambda batch: encode(self._encoder, batch), X)
+        return stacked([each.codes for each in parts]), stacked([each.outliers for each in parts])
+
+    def score_samples(self, X: Any) -> np.ndarray:
+        """Minus each sample's outlier score: about −1 for an ordinary one, and lower for a less probable one."""
+        return -np.concatenate(
+            self._each_batch(lambda batch: encode(self._encoder, batch).score, X), dtype=float
+        )
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """Negative for an outlier."""
+        return self.score_samples(X) - self.offset_
+
+    def predict(self, X: Any) -> np.ndarray:
+        """−1 for a sample that is an outlier, and 1 for any other."""
+        return np.where(self.decision_function(X) < 0, -1, 1)
+
+    def _each_batch(self, function: Callable[[Any], Any], X: Any) -> list[Any]:
         check_is_fitted(self)
         X = self._validate(X, reset=False)
         with serial_blas():
-            encoding = encode(self._learner.encoder, X)
-        return encoding.codes, encoding.outliers
+            if not isinstance(X, _OnDisk):
+                return [function(X)]
+            size = self.batch_size or minibatch_size(self._learner.settings, X.shape[1])
+            return [function(X[rows]) for rows in gen_batches(X.shape[0], size)]
 
     def inverse_transform(self, X: Any) -> np.ndarray:
         """The low-rank part that these codes stand for."""
@@ -107,6 +158,15 @@ class ORMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         return np.where(np.isnan(self.noise_), np.nan, check_array(X) @ self.components_)
 
     def _validate(self, X: Any, reset: bool) -> Any:
+        is_on_disk = isinstance(X, np.memmap) or (hasattr(X, "chunks") and not isinstance(X, np.ndarray))
+        if is_on_disk and len(X.shape) == 2:
+            if not isinstance(X.shape[0], int):
+                raise OrmfError("The array's length is unknown; call its compute_chunk_sizes() first.")
+            self._checked(np.asanyarray(X[:1]), reset)
+            return _OnDisk(X, lambda rows: self._checked(rows, reset=False))
+        return self._checked(X, reset)
+
+    def _checked(self, X: Any, reset: bool) -> Any:
         if np.ma.isMaskedArray(X):
             X = np.ma.filled(X.astype(np.result_type(X, np.float32)), np.nan)
         dtypes = [np.float64, np.float32, np.uint8, np.uint16]
@@ -125,7 +185,10 @@ class ORMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     def _learn(self, X: Any, learner: Learner | None, passes: int) -> None:
         settings = learner.settings if learner else self._settings()
-        n_samples, n_features = X.shape
+        n_samples, n_features, share = *X.shape, self.contamination
+        if share != "auto" and (isinstance(share, str) or not 0 < share <= 0.5):
+            raise OrmfError(f'The contamination must be "auto", or above 0 and at most 0.5, not {share!r}.')
+        earlier = self._encoder.gauge if learner else Gauge()
         if learner is None:
             settings.check_size(n_samples, n_features)
         nonzeros = 0
@@ -149,16 +212,29 @@ class ORMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             for number, batch in enumerate(batches * passes):
                 learner = learner.step(X[batch], is_new[batch] | (number >= len(batches)))
                 curves.append(learner.curves)
-        self._learner = learner.padded()
-        encoder = self._learner.encoder
+            learner = learner.padded()
+            some = X[pilot_rows(n_samples, gauge_size(n_features), settings.seed)]
+            self._adopt(learner, learner.encoder.gauged(some, False, earlier, learner.share_of(n_samples)))
+            if share != "auto":
+                self.offset_ = -float(
+                    np.quantile(encode(self._encoder, some).score.astype(float), 1 - float(share))
+                )
+        self.history_ = dict(zip(("loss", "outlier_share", "change"), np.transpose(curves), strict=True))
+        self.n_iter_ = passes
+
+    def _adopt(self, learner: Learner, encoder: Encoder) -> None:
+        self._learner, self._encoder, model = learner, encoder, encoder.model
         self.components_, self.noise_, self.rank_evidence_ = (
             encoder.dictionary,
             encoder.noise,
             learner.evidence,
         )
         self.n_components_ = self._n_features_out = encoder.rank
-        self.history_ = dict(zip(("loss", "outlier_share", "change"), np.transpose(curves), strict=True))
-        self.n_iter_, self.noise_model_ = passes, settings.noise
+        self.noise_model_, self.offset_ = learner.settings.noise, -encoder.gauge.limit
+        varying = matrix_root(model.covariance) @ (model.atoms * model.known)
+        variances = np.maximum(np.linalg.eigvalsh(varying @ varying.T)[::-1], 0)
+        total = variances.sum() + np.nansum(self.noise_.astype(float) ** 2)
+        self.explained_variance_ratio_ = np.pad(variances / (total or 1), (0, encoder.rank - model.rank))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -5,13 +5,24 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ormf.pipeline.api import apply, factorize, separate
+    from ormf.pipeline.estimators import load_estimator
     from ormf.pipeline.exports.export import export
     from ormf.pipeline.jobs.images.denoising import denoise
     from ormf.pipeline.report.page import write_report
     from ormf.pipeline.store.result import open_result
     from ormf.pipeline.store.verification import verify
 
-__all__ = ["apply", "denoise", "export", "factorize", "open_result", "separate", "verify", "write_report"]
+__all__ = [
+    "apply",
+    "denoise",
+    "export",
+    "factorize",
+    "load_estimator",
+    "open_result",
+    "separate",
+    "verify",
+    "write_report",
+]
 
 
 def __getattr__(name: str) -> Any:
@@ -20,7 +31,11 @@ def __getattr__(name: str) -> Any:
         from ormf.pipeline.catalog import JOBS, TOOLS
 
         targets = [entry.target for entry in (JOBS | TOOLS).values()]
-        for target in [*targets, "ormf.pipeline.store.result:open_result"]:
+        for target in [
+            *targets,
+            "ormf.pipeline.store.result:open_result",
+            "ormf.pipeline.estimators:load_estimator",
+        ]:
             if target.endswith(f":{name}"):
                 return pkgutil.resolve_name(target)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

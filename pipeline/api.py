@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import os
 from dataclasses import asdict, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ormf.errors import OrmfError
 from ormf.pipeline.catalog import JOBS, job_type
 from ormf.pipeline.engine.run import Run
 from ormf.pipeline.events import Outcome
 from ormf.pipeline.options import StoreOptions
-from ormf.pipeline.store.places import place_of
+from ormf.pipeline.store.places import Place, place_of
 from ormf.pipeline.store.record import require_record
+
+if TYPE_CHECKING:
+    from ormf.estimator import ORMF
 
 Location = str | os.PathLike[str]
 
@@ -26,8 +29,8 @@ def open_run(job: str, *paths: Any, **options: Any) -> Run:
     return Run(learner, input, output, learner.options_type.parse(options))
 
 
-def _open_apply(model: Location, input: Any, output: Location, *, options: dict[str, Any]) -> Run:
-    given, place = StoreOptions.parse(options), place_of(model)
+def _open_apply(model: Location | Place, input: Any, output: Location, *, options: dict[str, Any]) -> Run:
+    given, place = StoreOptions.parse(options), model if isinstance(model, Place) else place_of(model)
     record = require_record(place)
     if (learner := job_type(record.kind)) is None:
         raise OrmfError(
@@ -51,6 +54,12 @@ def separate(input: Any, output: Location, **options: Any) -> Outcome:
     return open_run("separate", input, output, **options).finish()
 
 
-def apply(model: Location, input: Any, output: Location, **options: Any) -> Outcome:
-    """Encode `input` under the latest dictionary of the result at `model`, which is only read."""
-    return open_run("apply", model, input, output, **options).finish()
+def apply(model: Location | ORMF, input: Any, output: Location, **options: Any) -> Outcome:
+    """Encode `input` under the latest dictionary of the result at `model`, which is only read, or under
+    that of a fitted estimator."""
+    if isinstance(model, str | os.PathLike):
+        return open_run("apply", model, input, output, **options).finish()
+    from ormf.pipeline.estimators import as_store  # scikit-learn is slow to import
+
+    with as_store(model) as place:
+        return _open_apply(place, input, output, options=options).finish()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +12,7 @@ from ormf.kernels.reference import Array
 from ormf.kernels.threads import map_pieces
 from ormf.learner.coding import Coder
 from ormf.learner.model import Model
+from ormf.learner.scoring import Gauge, energies, measure
 from ormf.learner.sizes import row_blocks
 
 _NEGLIGIBLE = 0.1
@@ -35,6 +36,11 @@ class Encoder:
 
     model: Model
     rank: int
+    gauge: Gauge = field(default_factory=Gauge)
+
+    def gauged(self, rows: np.ndarray, is_timed: bool, earlier: Gauge, share: float) -> Encoder:
+        """With scores that are about 1 for such `rows`. They stand for this `share` of all that was learned."""
+        return replace(self, gauge=measure(self._coder, rows, is_timed, earlier, share))
 
     @cached_property
     def _coder(self) -> Coder:
@@ -95,26 +101,25 @@ class Encoder:
 
     def __call__(self, batch: Array) -> Encoding:
         model, coder, outliers = self.model, self._coder, np.empty(batch.shape, np.float32)
-        device, cutoff = coder.device, model.method.noise_model.cutoff
+        device, cutoff, scales = coder.device, model.method.noise_model.cutoff, self.gauge.scales(model)
 
         def encode(rows: slice) -> tuple[np.ndarray, ...]:
             values = device.put(batch[rows, ...])
             coding = coder(values)
-            found, sums = device.kernels.split(
-                values, coding.z, coding.fit(), device.put(model.noise), cutoff
-            )
+            fit = coding.fit()
+            score = self.gauge.score(energies(coder, coding, fit, scales))
+            found, sums = device.kernels.split(values, coding.z, fit, device.put(model.noise), cutoff)
             outliers[rows] = device.get(found)
-            return coding.codes, np.vecdot(coding.u, coding.u), device.get(sums)
+            return coding.codes, score, device.get(sums)
 
         pieces = map_pieces(encode, row_blocks(batch.shape, device))
-        codes, distances, sums = map(np.concatenate, zip(*pieces, strict=True))
+        codes, score, sums = map(np.concatenate, zip(*pieces, strict=True))
         unit = float(model.noise.max())
         if sums[:, 6].max() * unit > np.finfo(np.float32).max and np.isinf(outliers).any():
             raise _too_large()
-        score = np.sqrt((sums[:, 3] + distances * bool(coder.fallback)) / np.maximum(sums[:, 0], 1))
         totals = np.delete(sums.sum(axis=0), 3) * [1, 1, 1, unit**2, unit**2, unit, unit]
         named = dict(zip(_TOTALS, totals.tolist(), strict=True))
-        return Encoding(self._stored(codes), outliers, score.astype(np.float32), named)
+        return Encoding(self._stored(codes), outliers, score, named)
 
 
 def _too_large() -> OrmfError:

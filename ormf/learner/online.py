@@ -140,10 +140,21 @@ class Learner:
         """Whether the samples of the start count as learned. Those of a drifting input come again in their turn."""
         return not self.settings.half_life
 
+    @property
+    def is_young(self) -> bool:
+        """Whether it still holds every sample that it has seen."""
+        return self.n_seen == self.misfits.rows.shape[0] < held_like(self.misfits.rows)
+
+    def without_samples(self) -> Self:
+        return replace(self, misfits=Misfits.none(len(self.model.noise)))
+
+    def share_of(self, count: int) -> float:
+        """That the last `count` samples have in what it remembers."""
+        return count / min(max(self.n_seen, 1), 2 * (self.settings.half_life or np.inf))
+
     def wants_restart(self, n_new: int) -> bool:
         """While it still holds every sample, it starts again each time that their number has doubled."""
-        is_young = self.n_seen == self.misfits.rows.shape[0] < held_like(self.misfits.rows)
-        return is_young and self.counts_pilot and self.n_seen + n_new >= 2 * self.started_from
+        return self.is_young and self.counts_pilot and self.n_seen + n_new >= 2 * self.started_from
 
     @classmethod
     def started(cls, settings: LearnerSettings, method: Method, pilot: Array, most: int) -> Self:

@@ -16,6 +16,7 @@ from ormf.learner.model import Model
 from ormf.learner.online import Learner
 from ormf.learner.review import Misfits
 from ormf.learner.summaries import Summaries
+from ormf.learner.watch import Watch
 from ormf.settings import LearnerSettings
 
 Arrays = dict[str, np.ndarray]
@@ -69,6 +70,11 @@ def from_arrays(settings: LearnerSettings, device: Device, arrays: Arrays) -> Le
         Misfits(**misfits),
         **values_under("", arrays),
     )
+
+
+def watch_from_arrays(settings: LearnerSettings, device: Device, arrays: Arrays) -> Watch:
+    learner = {name.removeprefix("learner."): each for name, each in arrays.items() if "." in name}
+    return Watch(from_arrays(settings, device, learner), **values_under("", arrays))
 
 
 def from_format_1(settings: LearnerSettings, device: Device, old: Arrays, most: int) -> Learner:

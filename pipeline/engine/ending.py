@@ -4,35 +4,20 @@ from __future__ import annotations
 
 import re
 
-import numpy as np
-
-from ormf.pipeline.engine import figures
+from ormf.pipeline.engine import deliveries, figures
 from ormf.pipeline.engine.preparation import Preparation
+from ormf.pipeline.engine.scores import is_timed
 from ormf.pipeline.events import Outcome
 from ormf.pipeline.report.stored import Stored
 from ormf.pipeline.report.summary import doubts
-from ormf.pipeline.sources import Source
 from ormf.pipeline.store.places import Place
 from ormf.pipeline.store.record import Record
-
-
-def _label(source: Source, order: list[list[int]], sample: int) -> str:
-    """Of a stored sample."""
-    layout = source.layout
-    step, *others = map(int, np.unravel_index(sample, tuple(layout.samples.values())))
-    coordinate = source.sample_coords(step, step + 1).get(layout.sample_dim)
-    if coordinate is None or "units" in coordinate.attrs:
-        run = next((number for number, (start, stop) in enumerate(order) if start <= step < stop), 0)
-        value: object = sum(stop - start for start, stop in order[:run]) + step - order[run][0]
-    elif isinstance(value := coordinate.values[0], np.datetime64):
-        value = np.datetime_as_string(value, unit="auto")
-    return " ".join(f"{dim} {each}" for dim, each in zip(layout.samples, (value, *others), strict=True))
 
 
 def end_run(prepared: Preparation, place: Place, record: Record, own_alerts: list[str] | None) -> Outcome:
     """`own_alerts` are the job's, in place of those of the general rules."""
     run = record.run
-    found = figures.end_run(place, record, record.line)
+    found = figures.end_run(place, record, prepared.source)
     encoded, new = found["new_samples"], record.n_samples - run.get("samples", run["first"])
     found |= {"new_samples": new, "corrected_samples": encoded - new}
     # A fault of the input is an alert when it is first seen, and then a note for as long as it lasts.
@@ -42,12 +27,13 @@ def end_run(prepared: Preparation, place: Place, record: Record, own_alerts: lis
     found["alerts"] = [
         *(fault for key, fault in faults.items() if key not in told),
         *(found["alerts"] if own_alerts is None else own_alerts),
+        *(deliveries.note_run(record, bool(encoded)) if is_timed(prepared.source.layout) else ()),
     ]
     record.input["faults"] = list(faults if encoded else dict.fromkeys([*told, *faults]))
     notes = [*run.get("notes", ()), *prepared.notes, *(faults[key] for key in told if key in faults)]
     notes += [f"{found['infinite']:,} infinite value(s) were taken as gaps"] * bool(found["infinite"])
     notes += doubts(Stored(place, record)) if encoded else []
-    labels = [_label(prepared.source, record.order, row) for row, _ in found["unusual"]]
+    labels = [figures.sample_label(prepared.source, record.order, row) for row, _ in found["unusual"]]
     facts = figures.describe_run(record, found, labels)
     found = found | {"rank": record.rank, "samples": record.n_samples}
     return Outcome(

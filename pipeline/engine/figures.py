@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ormf.pipeline.sources import Source
 from ormf.pipeline.store.places import Place
 from ormf.pipeline.store.record import Record
 
@@ -16,9 +17,7 @@ _UNUSUAL_SAMPLES = 5
 _RUNS_KEPT = 30
 _NO_BETTER = 0.97  # of the mean's error, which is about as closely as the entries set aside measure it
 _DRIFT_SAMPLES = 1024
-# A figure is out of the ordinary when it is past both its floor and this multiple of earlier runs' median.
-_ALERT_FACTOR = 3.0
-_ALERT_FLOORS = {"top_score": 3.0, "drift": 0.02}
+_ALERT_FACTOR = 2.0  # times the usual top score, for a job that has no alerts of its own
 
 
 def begin_run(record: Record) -> None:
@@ -83,7 +82,7 @@ def _run_drift(place: Place, record: Record, line: int) -> float | None:
     return drift(place, record, old, new, codes[versions == old]) if (versions == old).any() else None
 
 
-def end_run(place: Place, record: Record, line: int) -> dict[str, Any]:
+def end_run(place: Place, record: Record, source: Source) -> dict[str, Any]:
     """Move the run from `record.run` to `record.runs`, and return its figures."""
     run = record.run
     found: dict[str, Any] = {
@@ -92,21 +91,32 @@ def end_run(place: Place, record: Record, line: int) -> dict[str, Any]:
         "infinite": int(run["totals"].get("infinite", 0)),
         "unusual": run["unusual"],
         "top_score": run["unusual"][0][1] if run["unusual"] else None,
-        "drift": _run_drift(place, record, line),
+        "drift": _run_drift(place, record, record.line),
     }
-    found["alerts"] = []
-    for name, floor in _ALERT_FLOORS.items():
-        earlier = [each[name] for each in record.runs if each[name] is not None]
-        usual = float(np.median(earlier)) if earlier else 0.0
-        if record.runs and (found[name] or 0) > max(floor, _ALERT_FACTOR * usual):
-            label = "the highest outlier score" if name == "top_score" else "the dictionary's drift"
-            found["alerts"].append(
-                f"{label} is {found[name]:.3g}" + (f", and usually {usual:.3g}" if earlier else "")
-            )
+    earlier = [each["top_score"] for each in record.runs if each["top_score"] is not None]
+    usual, found["alerts"] = float(np.median(earlier)) if earlier else np.inf, []
+    if (found["top_score"] or 0) > _ALERT_FACTOR * max(usual, 1):
+        when = sample_label(source, record.order, run["unusual"][0][0])
+        found["alerts"] = [
+            f"at {when}, the outlier score is {found['top_score']:.3g}; a run's highest is usually {usual:.3g}"
+        ]
     if found["new_samples"]:
         record.runs = [*record.runs, found][-_RUNS_KEPT:]
     record.run = {}
     return found
+
+
+def sample_label(source: Source, order: list[list[int]], sample: int) -> str:
+    """Of a stored sample."""
+    layout = source.layout
+    step, *others = map(int, np.unravel_index(sample, tuple(layout.samples.values())))
+    coordinate = source.sample_coords(step, step + 1).get(layout.sample_dim)
+    if coordinate is None or "units" in coordinate.attrs:
+        run = next((number for number, (start, stop) in enumerate(order) if start <= step < stop), 0)
+        value: object = sum(stop - start for start, stop in order[:run]) + step - order[run][0]
+    elif isinstance(value := coordinate.values[0], np.datetime64):
+        value = np.datetime_as_string(value, unit="auto")
+    return " ".join(f"{dim} {each}" for dim, each in zip(layout.samples, (value, *others), strict=True))
 
 
 def shape_text(sizes: dict[str, int]) -> str:

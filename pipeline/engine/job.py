@@ -65,6 +65,10 @@ class Job(ABC, Generic[OptionsT]):
     """Whether several threads may encode with one job, and whether it shares out its own steps of learning."""
     is_sharded: ClassVar[bool] = False
     """Whether its features are divided among workers, so that it shares out its own encoding too."""
+    scores_along_time = False
+    """Whether each score that `encode` gives is to take in those before it."""
+    is_watching = False
+    """Whether `alerts` has changed what `save` writes."""
     is_twin = False
     """Whether this is a worker's copy."""
     executor = Executor()

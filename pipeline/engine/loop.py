@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ormf.pipeline import events
-from ormf.pipeline.engine import figures
+from ormf.pipeline.engine import figures, scores
 from ormf.pipeline.engine.arranged import Arranged
 from ormf.pipeline.engine.job import Job, Learned
 from ormf.pipeline.engine.overlap import Range, batches
@@ -160,6 +160,11 @@ class Loop:
         for encoded in self.job.executor.encode(self, ranges()):
             version = np.full(encoded.stop - encoded.start, position.versions - 1, np.int32)
             sums = encoded.values.pop("checksum", self._checksums.take(encoded.start, encoded.stop))
+            if self.job.scores_along_time:
+                own = encoded.values["outlier_score"]
+                encoded.values["outlier_score"] = scores.with_recent_past(
+                    self.record, self.view, encoded.start, own
+                )
             writer.append(
                 encoded.start, encoded.values | {"dictionary_version": version, checksums.NAME: sums}
             )
@@ -193,6 +198,12 @@ class Loop:
         else:  # learning and encoding each count for half
             done = (position.learned + position.encoded) // 2
             events.progress(phase, done - first, position.target - first)
+
+    def alerts(self) -> list[str] | None:
+        """The job's. What it has learned in finding them goes into the next commit."""
+        found = self.job.alerts(self.writer.place, self.record)
+        self._is_saved &= not self.job.is_watching
+        return found
 
     def saved_state(self) -> StateFolder:
         """The job's present state, in the store."""

@@ -215,8 +215,7 @@ class Run:
                 self._must_prepare = True
             if not loop.is_done or self._must_prepare or self._needs_reencoding(record):
                 return None
-            own = loop.job.alerts(self.place, record)
-            return self._end(record, own, loop.commit)
+            return self._end(record, loop.alerts(), loop.commit)
         except BaseException:
             self._close_loop()
             raise

@@ -19,17 +19,21 @@ from ormf.learner.counts.encoding import encode
 from ormf.learner.encoding import Encoder
 from ormf.learner.memory import model_bytes, sparse_bytes, start_bytes, step_bytes
 from ormf.learner.model import Model
+from ormf.learner.scoring import Gauge, gauge_size
 from ormf.learner.shards import rejoined
 from ormf.learner.sizes import glance_size, minibatch_size, pilot_rows, pilot_size
 from ormf.pipeline.engine.job import Encoded, Job, Learned
 from ormf.pipeline.engine.overlap import WriteBehind, batches
 from ormf.pipeline.engine.plan import Cost, Plan
-from ormf.pipeline.jobs import steps
+from ormf.pipeline.engine.scores import is_timed
+from ormf.pipeline.jobs import steps, watching
 from ormf.pipeline.jobs.rehearsal import rehearse
 from ormf.pipeline.options import FactorizeOptions
 from ormf.pipeline.sources import Source
 from ormf.pipeline.store import checksums, listed
 from ormf.pipeline.store.arrays import Slot
+from ormf.pipeline.store.places import Place
+from ormf.pipeline.store.record import Record
 from ormf.pipeline.store.schema import FEATURES, USUAL_VARIABLES, Variable
 from ormf.pipeline.store.states import StateFolder
 from ormf.settings import LearnerSettings
@@ -60,6 +64,11 @@ class MatrixJob(Job[FactorizeOptions]):
         """The samples of this segment that the start has learned."""
         self.is_learning = False
         """Whether a segment is under way."""
+        self.segment = range(0)
+        """The samples that are being learned, or were last."""
+        self.gauge, self.scores_along_time = Gauge(), is_timed(source.layout)
+        self.watched: state.Arrays = {}
+        """The watch's state."""
         self.stride = 1
         """The minibatches that the next step may take."""
 
@@ -207,6 +216,7 @@ class MatrixJob(Job[FactorizeOptions]):
         return learner
 
     def learn(self, start: int, stop: int) -> Generator[Learned]:
+        self.segment = range(self.segment.start if self.is_learning else start, stop)
         learner, self.is_learning = self._begin(start, stop), True
         ranges = list(batches(start, stop, self.plan.batch))
         with closing(steps.through(self, learner, ranges)) as taken:
@@ -220,8 +230,20 @@ class MatrixJob(Job[FactorizeOptions]):
         self.learner, self.pilot, self.is_learning = self.learner.padded(), self.pilot[:0], False
         is_changed = not (self.encoder and self.encoder.serves_for(self.learner.encoder))
         if is_changed:
-            self.encoder = self.learner.encoder
+            self.gauge = self._measure(self.learner)
+            self.encoder = replace(self.learner.encoder, gauge=self.gauge)
         return is_changed
+
+    def _measure(self, learner: Learner) -> Gauge:
+        if learner.settings.noise == "poisson":  # its score is a deviance, which needs no gauge
+            return self.gauge
+        count = min(self.plan.pilot, gauge_size(self.source.layout.n_features))
+        rows = self.segment.start + pilot_rows(len(self.segment), count, self.options.seed)
+        share = learner.share_of(len(self.segment))
+        return self.executor.run(self, partial(steps.gauged, rows, share, learner.encoder, self.gauge))
+
+    def alerts(self, place: Place, record: Record) -> list[str] | None:
+        return watching.alerts(self, record)
 
     def write_version(self, slots: dict[str, Slot], behind: WriteBehind) -> None:
         if self._frozen.dtype(0).itemsize > slots["dictionary_history"].array.dtype.itemsize:
@@ -251,24 +273,30 @@ class MatrixJob(Job[FactorizeOptions]):
         assert self.learner is not None
         folder.write("state", state.to_arrays(self.learner))
         self._save_segment(folder)
+        if self.watched:
+            folder.write("watch", self.watched)
 
     def _save_segment(self, folder: StateFolder) -> None:
         """With the stored version's model, where that is not the learner's."""
         arrays = {
             "pilot": self.pilot,
             "stride": np.array(self.stride),
+            "first": np.array(self.segment.start),
             "rank": np.array(0),
             "is_learning": np.array(self.is_learning),
         }
         if self.encoder and self.learner:
             is_older = self.encoder.model is not self.learner.model and not self.is_sharded
             arrays |= state.to_arrays(self.encoder) if is_older else {"rank": np.array(self.encoder.rank)}
-        folder.write("segment", arrays)
+        folder.write("segment", arrays | state.to_arrays(self.gauge, "gauge."))
 
     def load(self, folder: StateFolder) -> None:
         everything = slice(0, self.source.layout.n_features)
         self.learner = load_learner(folder, self.chosen, self.device, self.plan.max_rank, everything)
         self._load_segment(folder)
+        # `apply` loads its own state and then the model's, whose watch serves only until it has one of its own.
+        if not (self.watched or self.is_twin) and "watch" in folder.names():
+            self.watched = folder.read("watch")
 
     def _load_segment(self, folder: StateFolder) -> None:
         assert self.learner is not None
@@ -277,10 +305,11 @@ class MatrixJob(Job[FactorizeOptions]):
             return
         segment, model = folder.read("segment"), self.learner.model
         self.pilot, self.stride, rank = segment["pilot"], int(segment["stride"]), int(segment["rank"])
-        self.is_learning = bool(segment["is_learning"])
+        self.is_learning, self.segment = bool(segment["is_learning"]), range(int(segment["first"]), 0)
+        self.gauge = Gauge(**state.values_under("gauge.", segment))
         if older := state.values_under("model.", segment):
             model = Model(model.method, **older)
-        self.encoder = type(self.learner.encoder)(model, rank) if rank else None
+        self.encoder = type(self.learner.encoder)(model, rank, self.gauge) if rank else None
 
 
 def load_learner(

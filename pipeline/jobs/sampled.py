@@ -19,8 +19,8 @@ from ormf.pipeline.jobs.matrix import MatrixJob
 from ormf.pipeline.options import FactorizeOptions
 from ormf.pipeline.output_files import Location
 from ormf.pipeline.sources.base import ALL_FEATURES, Layout, Source
-from ormf.pipeline.store.places import place_of
-from ormf.pipeline.store.record import read_record, require_record
+from ormf.pipeline.store.places import Place, place_of
+from ormf.pipeline.store.record import Record, read_record, require_record
 
 BATCH = 256
 
@@ -71,6 +71,9 @@ class SampledJob(MatrixJob):
         return replace(
             super().cost(plan), memory=learning_bytes(self.source.layout.n_features, plan.max_rank)
         )
+
+    def alerts(self, place: Place, record: Record) -> None:
+        """Samples that are drawn at random have no history."""
 
     @classmethod
     def into_store(cls, source: DrawnSamples, store: Location, options: FactorizeOptions) -> Outcome:

@@ -15,7 +15,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ormf.learner import Learner, start_learner
+from ormf.learner.encoding import Encoder
 from ormf.learner.online import Digest
+from ormf.learner.scoring import Gauge
 from ormf.pipeline.engine.executor import Work
 from ormf.pipeline.engine.overlap import Range, read_ahead
 from ormf.settings import LearnerSettings
@@ -38,6 +40,10 @@ def begin(learner: Learner | None, rows: np.ndarray, most: int, job: MatrixJob) 
     pilot = job.source.read_sparse_rows(rows) if is_sparse else job.source.read_rows(rows)
     settings = replace(job.chosen, noise="poisson") if is_sparse else job.chosen
     return learner.restarted(pilot) if learner else start_learner(settings, pilot, job.device, most)
+
+
+def gauged(rows: np.ndarray, share: float, encoder: Encoder, earlier: Gauge, job: MatrixJob) -> Gauge:
+    return encoder.gauged(job.source.read_rows(rows), job.scores_along_time, earlier, share).gauge
 
 
 def _read(pilot: np.ndarray, job: MatrixJob, start: int, stop: int) -> Any:

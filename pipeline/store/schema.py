@@ -56,7 +56,7 @@ USUAL_VARIABLES = {
     "outliers": Variable(
         "sample", (FEATURES,), "float32", "the residual where it is an outlier, else 0", True
     ),
-    "outlier_score": Variable("sample", (), "float32", "root mean square residual, in noise levels"),
+    "outlier_score": Variable("sample", (), "float32", "how improbable the sample is; about 1 if ordinary"),
     checksums.NAME: Variable("sample", (), "uint32", "a checksum of the sample as it was read; 0 if unknown"),
     "learned_samples": Variable("minibatch", (), "int64", "samples learned after each minibatch"),
     "loss": Variable("minibatch", (), "float32", "mean loss of an entry, in squared noise levels"),

@@ -1,0 +1,149 @@
+"""A matrix job's alerts: its watch is shown each run's samples, and what that finds is put into words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ormf.learner import Learner, state
+from ormf.learner.incidents import STILL, VALUE, Finding, Incident
+from ormf.learner.watch import LEAST_ROWS, Watch, is_local, relearned
+from ormf.pipeline import events
+from ormf.pipeline.engine.figures import sample_label
+from ormf.pipeline.engine.overlap import batches
+from ormf.pipeline.report.stored import as_labels
+from ormf.pipeline.sources import Source
+from ormf.pipeline.sources.base import Layout
+from ormf.pipeline.store.record import Record
+
+if TYPE_CHECKING:
+    from ormf.pipeline.jobs.matrix import MatrixJob
+
+_MOST_FEATURES = 10_000
+_MOST_ENTRIES = 2**26  # of one run. A larger one is a backfill, and is left to the general rules
+_HISTORY_ENTRIES, _HISTORY_PERIODS, _PIECE_ENTRIES = 2**20, 16, 2**17
+_USUAL_PERIOD, _LONGEST_PERIOD = 256, 2048
+_NAMED = 3
+
+
+def alerts(job: MatrixJob, record: Record) -> list[str] | None:
+    """None if the watch cannot judge this run. It then takes the run as its history, if it can."""
+    first, stop, source, learner = record.run["first"], record.position.encoded, job.source, job.learner
+    n_features, watch, found = source.layout.n_features, None, None
+    is_plain = type(learner) is Learner and not job.is_sharded and n_features <= _MOST_FEATURES
+    if not (learner and is_plain and first < stop):
+        return None
+    if job.watched:
+        watch = state.watch_from_arrays(learner.settings, job.device, job.watched)
+        watch = watch.with_features(n_features - len(watch.last))
+    if watch and _can_judge(watch, stop - first):
+        incidents, changed = watch.run(_pieces(source, first, stop))
+        found = list(map(_Wording(source, record), incidents))
+        if changed.any():
+            names = _listed(source.layout, np.flatnonzero(changed).tolist())
+            record.run["notes"].append(f"The change in {names} has lasted, and is taken as usual from now on")
+            if is_local(changed) and "model" not in record.settings:
+                job.learner = relearned(learner, watch.held, changed)
+    else:
+        watch = _begin(learner, source, first, stop) or watch
+    if watch:
+        job.watched, job.is_watching = state.to_arrays(watch), True
+    return found
+
+
+def _can_judge(watch: Watch, count: int) -> bool:
+    """Whether it has history enough for a run of so many samples."""
+    seen = watch.learner.n_seen
+    return count * len(watch.last) <= _MOST_ENTRIES and (seen >= _USUAL_PERIOD or count <= 4 * seen)
+
+
+def _period(source: Source, stop: int) -> int:
+    """The samples of a day, where they have dates."""
+    layout = source.layout
+    steps = stop // layout.line
+    times = source.sample_coords(max(steps - LEAST_ROWS, 0), steps).get(layout.sample_dim)
+    if times is None or times.dtype.kind != "M":
+        return _USUAL_PERIOD
+    days = np.diff(times.values) / np.timedelta64(1, "D")
+    day = layout.line / np.median(days[days > 0]) if (days > 0).any() else _USUAL_PERIOD
+    return int(np.clip(round(day), LEAST_ROWS, _LONGEST_PERIOD))
+
+
+def _begin(learner: Learner, source: Source, first: int, stop: int) -> Watch | None:
+    """With the last samples as its history, if there are enough. Those from `first` on are sure to be there."""
+    period, n_features = _period(source, stop), source.layout.n_features
+    count = min(_HISTORY_PERIODS * period, _HISTORY_ENTRIES // n_features)
+    rows = source.read(max(stop - count, first if stop - first >= LEAST_ROWS else 0), stop)
+    rows = rows[np.isfinite(rows).any(axis=1)]
+    return Watch.begun(learner, period, rows) if len(rows) >= LEAST_ROWS else None
+
+
+def _pieces(source: Source, first: int, stop: int) -> Iterator[tuple[int, np.ndarray]]:
+    for start, end in batches(first, stop, _PIECE_ENTRIES // source.layout.n_features):
+        if events.stop_requested.is_set():
+            raise events.Stopped
+        yield start, source.read(start, end)
+
+
+def _described(layout: Layout, feature: int) -> tuple[str, str]:
+    """A feature's name, and its units after a space."""
+    place = dict(
+        zip(layout.features, np.unravel_index(feature, tuple(layout.features.values())), strict=True)
+    )
+    words = []
+    for dim, step in place.items():
+        values = layout.coords[dim].values[step : step + 1] if dim in layout.coords else np.array([step])
+        words.append(f"{dim} " * (values.dtype.kind not in "OUST") + as_labels(values)[0])
+    own = layout.coords.get("units")
+    units = layout.attrs.get("units", "") if own is None else own.isel(place, "ignore").item()
+    return ", ".join(words), f" {units}".rstrip()
+
+
+def _listed(layout: Layout, features: list[int]) -> str:
+    if len(features) == layout.n_features > _NAMED:
+        return f"all {len(features):,} features"
+    names = "; ".join(_described(layout, each)[0] for each in features[:_NAMED])
+    return names + f" and {len(features) - _NAMED:,} more" * (len(features) > _NAMED)
+
+
+@dataclass(frozen=True)
+class _Wording:
+    source: Source
+    record: Record
+
+    def _clause(self, finding: Finding) -> str:
+        name, units = _described(self.source.layout, finding.feature)
+        if finding.sign == STILL:
+            return (
+                f"{name} had no values"
+                if np.isnan(finding.size)
+                else f"{name} stayed at {finding.size:.6g}{units}"
+            )
+        size = np.format_float_positional(abs(finding.size), 3, fractional=False, trim="-")
+        side, usual = (
+            "above" if finding.size > 0 else "below",
+            "usual" if finding.sign == VALUE else "expected",
+        )
+        return f"{name} was {size}{units} {side} its {usual} value ({finding.levels:,.0f} noise levels)"
+
+    def __call__(self, incident: Incident) -> str:
+        findings, layout = incident.findings(), self.source.layout
+        first, last = (
+            sample_label(self.source, self.record.order, each) for each in (incident.first, incident.last)
+        )
+        when = (
+            f"at {first}"
+            if first == last
+            else f"from {first} to {last.removeprefix(layout.sample_dim + ' ')}"
+        )
+        kept = np.array([each.size for each in findings if each.sign == STILL])
+        if len(kept) > max(_NAMED, len(findings) / 2):
+            what = "had no values" if np.isnan(kept).all() else "stood still" if kept.any() else "stayed at 0"
+            return (
+                f"{when}, {_listed(layout, [each.feature for each in findings if each.sign == STILL])} {what}"
+            )
+        more = f"; and {len(findings) - _NAMED:,} more were unusual" * (len(findings) > _NAMED)
+        return f"{when}, {'; '.join(map(self._clause, findings[:_NAMED]))}{more}"
