@@ -34,7 +34,7 @@ def alerts(job: MatrixJob, record: Record) -> list[str] | None:
     first, stop, source, learner = record.run["first"], record.position.encoded, job.source, job.learner
     n_features, watch, found = source.layout.n_features, None, None
     is_plain = type(learner) is Learner and not job.is_sharded and n_features <= _MOST_FEATURES
-    if not (learner and is_plain and first < stop):
+    if not (learner and is_plain and first < stop) or learner.settings.noise == "poisson":
         return None
     if job.watched:
         watch = state.watch_from_arrays(learner.settings, job.device, job.watched)
