@@ -96,14 +96,17 @@ def _narrowed(
 
 
 def _code_tempered(model: Model, values: np.ndarray) -> Coding:
-    """Where noise is alike in many features, as on a fine grid, they say no more of the codes than a few would.
-    The products of two samples' residuals show how many count as one."""
-    coding = code(model, values, HASTE)
-    some = coding.influence[:: 1 + len(values) // 64]
+    """For filling gaps. Where noise is alike in many features, as on a fine grid, they say no more of the codes
+    than a few would. The products of two samples' residuals show how many count as one."""
+    coding, rows = code(model, values, HASTE), slice(None, None, 1 + len(values) // 64)
+    some, gaps = coding.influence[rows], np.isnan(coding.z[rows])[:, model.known].mean()
+    if not gaps > 0.1:
+        return coding
     some, apart = some / max(np.abs(some).max(), 1e-30), ~np.eye(len(some), dtype=bool)
     alike = ((some @ some.T) ** 2)[apart].sum() / max((some**2 @ some.T**2)[apart].sum(), 1e-30)
-    # The fit has taken the likest part out of these residuals, so they understate it. Up to 2 is chance.
-    factor = np.float32(1 + 3 * max(alike - 2, 0))
+    # Up to 2 is chance. The fit has taken the likest part out of the residuals, the more so the more gaps there
+    # are. The limit keeps the doubt from feeding on the atoms that it shrinks.
+    factor = np.float32(1 + min(4 * gaps * max(alike - 2, 0), model.known.sum() / 50))
     return replace(coding, diagonals=coding.diagonals * factor, covariances=coding.covariances * factor)
 
 

@@ -45,12 +45,16 @@ class Residual:
     def recurring(self, is_wide: bool, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Codes for the strongest directions, and their strengths, of which noise alone reaches 1.
 
-        Residuals are clipped at the core, which shows what is faint; or if `is_wide` only short of each
-        feature's few largest, which shows a pattern that is all outliers.
+        Residuals are clipped at the core, which shows what is faint. Or, if `is_wide`, the features with more than a
+        few outliers are clipped only short of their few largest, which shows a pattern that is all outliers.
         """
-        coding, observed = self.coding, ~np.isnan(self.values)
-        limit = self.few if is_wide else np.float32(coding.model.method.noise_model.core)
-        clipped = np.clip(self.values, -limit, limit)
+        coding, noise_model = self.coding, self.coding.model.method.noise_model
+        which = self.few > noise_model.cutoff if is_wide else coding.model.known
+        if not which.any():
+            return np.zeros((len(self.values), 1)), np.zeros(1)
+        limit = self.few[which] if is_wide else np.float32(noise_model.core)
+        clipped = np.clip(self.values if which.all() else self.values[:, which], -limit, limit)
+        observed = ~np.isnan(clipped)
         by_feature, by_sample = (observed.sum(axis=axis, dtype=np.float32) for axis in (0, 1))
         # Outliers on one side move a feature's mean, but only a change in most samples moves its median.
         middle = order.medians(order.sorted_columns(clipped[:: 1 + len(clipped) // 256])).astype(np.float32)
@@ -62,14 +66,14 @@ class Residual:
             np.sqrt(np.einsum("ij,ij->j", clipped, clipped) / np.maximum(by_feature, 1)), 0.5
         )
         energy = np.einsum("ij,ij->i", clipped, clipped)
-        scale = np.maximum(np.sqrt(energy / np.maximum(by_sample, 1)) / 2, 1)
+        others = np.count_nonzero(coding.model.known & ~which)
+        scale = np.maximum(np.sqrt((energy + others) / np.maximum(by_sample + others, 1)) / 2, 1)
         left, squares = _leading(clipped / scale[:, None], count, rng)
         squares -= (
             np.maximum(energy / scale**2 - by_sample, 0) @ left**2
         )  # a loud sample alone is no recurrence
-        known = coding.model.known
-        spare = self.spare[known].mean()
-        edge = np.sqrt(np.quantile(by_feature[known], 0.9) / spare) + np.sqrt(np.quantile(by_sample, 0.9))
+        spare = self.spare[which].mean()
+        edge = np.sqrt(np.quantile(by_feature, 0.9) / spare) + np.sqrt(np.quantile(by_sample, 0.9))
         ranking = np.argsort(-squares, kind="stable")
         return (left * scale[:, None])[:, ranking], np.sqrt(np.maximum(squares[ranking], 0)) / edge
 
@@ -82,7 +86,9 @@ class Residual:
         codes = (np.linalg.qr(codes)[0] * np.sqrt(len(codes))).astype(np.float32)
         atoms = codes.T @ self.clipped(self.few) / observed * np.sqrt(self.spare)
         noise = model.noise * np.maximum(np.linalg.norm(atoms, axis=0), 1)
-        return replace(model.extended(atoms * model.noise, np.ones(len(atoms))), noise=noise)
+        grown = model.extended(atoms * model.noise, np.ones(len(atoms)))
+        grown.uncertainty[0, 0] += len(noise)  # a median of 0 would be held there by its own prior
+        return replace(grown, noise=noise)
 
     def gain(self, codes: np.ndarray) -> float:
         """About how many nats atoms for these codes would save on the entries."""
@@ -114,9 +120,14 @@ def feature_costs(coding: Coding) -> np.ndarray:
 def cost(coding: Coding, represented: int = 0) -> float:
     """Minus the log evidence. If these samples were picked from `represented`, all of those pay for their codes."""
     observed, gains, n_known = ~np.isnan(coding.z), coding.frame.gram.diagonal(), coding.model.known.sum()
-    atoms, codes = (np.log1p(np.outer(observed.sum(axis=axis) / n_known, gains)).sum() for axis in (0, 1))
-    codes = codes * max(represented / len(observed), 1) + np.minimum(coding.u**2, 25).sum()
-    return float(feature_costs(coding).sum() + (codes + atoms) / 2)
+    atoms, codes = (
+        np.log1p(np.outer(observed.sum(axis=axis) / n_known, gains)).sum(axis=0) for axis in (0, 1)
+    )
+    codes = codes * max(represented / len(observed), 1) + np.minimum(coding.u**2, 25).sum(axis=0)
+    if not represented:  # a code that is mostly at one value costs little there, as a minority phase's does
+        apart = coding.u - np.median(coding.u, axis=0)
+        codes = np.minimum(codes, (2 * np.log1p(gains * apart**2) + 1).sum(axis=0))
+    return float(feature_costs(coding).sum() + (codes + atoms).sum() / 2)
 
 
 def support(coding: Coding) -> np.ndarray:

@@ -70,16 +70,17 @@ def test_a_spike_on_a_huge_offset_is_found(offset, rank):
     assert relative_error(codes @ model.components_ - offset, clean) < 0.02
 
 
-def groups(seed, everywhere=True, n=2000):
+def groups(seed, everywhere=True, n=2000, sizes=(0.5, 1.5)):
     rng = np.random.default_rng(seed)
     inside = np.arange(n)[:, None] * 10 // n == np.arange(500) // 50
-    clean = inside * np.outer(rng.uniform(0.5, 1.5, n), rng.uniform(0.5, 1.5, 500))
+    clean = inside * np.outer(rng.uniform(*sizes, n), rng.uniform(0.5, 1.5, 500))
     return clean + rng.normal(0, 0.02, clean.shape) * (inside | everywhere), clean
 
 
 @pytest.mark.parametrize("everywhere", [True, False], ids=["noise everywhere", "zeros elsewhere"])
-def test_groups_of_samples_on_their_own_features_are_atoms(everywhere):
-    data, clean = groups(0, everywhere)
+@pytest.mark.parametrize("sizes", [(0.5, 1.5), (1, 1)], ids=["of any size", "of one size"])
+def test_groups_of_samples_on_their_own_features_are_atoms(everywhere, sizes):
+    data, clean = groups(0, everywhere, sizes=sizes)
     model = ORMF().fit(data)
     assert model.n_components_ == 10
     assert relative_error(low_rank(model, data), clean) < 0.02
@@ -95,14 +96,16 @@ def test_the_rank_grows_as_new_groups_come(nonneg):
     assert relative_error(low_rank(model, data), clean) < 0.02
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_a_minority_phase_is_an_atom_and_cosmic_rays_are_outliers(seed):
+@pytest.mark.parametrize(("seed", "width", "height"), [(0, 2.5, 1), (1, 1.2, 0.4), (2, 1.2, 4)])
+def test_a_minority_phase_is_an_atom_and_cosmic_rays_are_outliers(seed, width, height):
     rng, channel = np.random.default_rng(seed), np.arange(600)
 
     def bands(*centres, width):
         return sum(np.exp(-0.5 * ((channel - centre) / width) ** 2) for centre in centres)
 
-    phase = np.outer((rng.random(2500) < 0.05) * rng.uniform(0.5, 1, 2500), bands(150, 420, width=2.5))
+    phase = np.outer(
+        (rng.random(2500) < 0.05) * rng.uniform(0.5, 1, 2500), height * bands(150, 420, width=width)
+    )
     clean = rng.random((2500, 2)) @ [bands(100, 300, width=40), bands(250, 500, width=30)] + phase
     data = clean + rng.normal(0, 0.02, clean.shape)
     rows, places = rng.choice(2500, 200, replace=False), rng.integers(598, size=200)
@@ -111,7 +114,7 @@ def test_a_minority_phase_is_an_atom_and_cosmic_rays_are_outliers(seed):
     model = ORMF().fit(data)
     codes, outliers = model.decompose(data)
     assert model.n_components_ == 3
-    assert np.abs(codes @ model.components_ - clean)[phase > 0.3].mean() < 0.02
+    assert np.abs(codes @ model.components_ - clean)[phase > 0.3 * height].mean() < 0.02
     assert (outliers[rows, places] > 1.5).all()
 
 
