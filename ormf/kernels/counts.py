@@ -54,7 +54,7 @@ def _mix(codes: np.ndarray, local: np.ndarray, rates: np.ndarray, size: int) -> 
 @leaf
 def _sweep(
     codes: np.ndarray, local: np.ndarray, ratios: np.ndarray, size: int, own: np.ndarray, run: int
-) -> tuple[np.float32, bool]:
+) -> tuple[np.float32, np.bool]:
     """A step of EM from the codes ahead, and momentum. Returns how far it went, and whether it had overshot."""
     exposure, prior, ahead, events = own[0], own[1], own[2], own[3]
     total, strength = _ZERO, _TINY
