@@ -4,12 +4,14 @@ import signal
 import dask
 import numpy as np
 import pytest
+import scipy.sparse
 from distributed import Client, LocalCluster, Status
 from planted import plant, relative_error
+from planted_counts import plant_counts
 from stores import KillAfter, Killed, assert_same_arrays, load, rebuilt, save
 
 from ormf import OrmfError
-from ormf.pipeline import apply, events, factorize, separate
+from ormf.pipeline import apply, events, factorize, open_result, separate
 from ormf.pipeline.engine.arranged import Arranged
 from ormf.pipeline.jobs.matrix import MatrixJob
 from ormf.video.scene import generate_scene
@@ -61,6 +63,18 @@ class KillAWorker(events.Listener):
             with Client(self.cluster, set_as_default=False) as client:
                 client.wait_for_workers(2)
                 os.kill(min(client.run(os.getpid).values()), signal.SIGKILL)
+
+
+def test_a_cluster_agrees_on_sparse_counts(cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr("ormf.learner.sizes.SPARSE_VALUES", 6000)
+    scipy.sparse.save_npz(
+        source := tmp_path / "in.npz", scipy.sparse.csr_array(plant_counts(1500, 200, 3, bursts=0.001).data)
+    )
+    factorize(source, tmp_path / "local.zarr")
+    factorize(source, tmp_path / "out.zarr", cluster=cluster.scheduler_address)
+    local, shared = (open_result(tmp_path / name) for name in ("local.zarr", "out.zarr"))
+    for name in ("low_rank", "outliers"):
+        assert relative_error(shared[name], local[name]) < 1e-3
 
 
 def test_a_cluster_agrees_with_a_local_run(cluster, case, tmp_path):

@@ -138,10 +138,11 @@ def test_numpy_files(tmp_path, order, axis):
 
 
 @pytest.mark.parametrize("kind", ["csr", "csc", "coo"])
-@pytest.mark.parametrize("convertible", [True, False])
-def test_sparse_npz(tmp_path, monkeypatch, kind, convertible):
-    if not convertible:
-        monkeypatch.setattr(sparse, "BAND_BYTES", 0)
+@pytest.mark.parametrize("is_one_strip", [True, False])
+def test_sparse_npz(tmp_path, monkeypatch, kind, is_one_strip):
+    if not is_one_strip:
+        monkeypatch.setattr(sparse, "_STRIP_VALUES", 1)
+        monkeypatch.setattr(sparse, "_SPOOLED_BYTES", 1)
     scipy.sparse.save_npz(tmp_path / "x.npz", SPARSE.asformat(kind))
     check(tmp_path / "x.npz", SPARSE.toarray())
     check(tmp_path / "x.npz", SPARSE.toarray().T, sample_dims=["1"])
