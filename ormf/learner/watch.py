@@ -87,15 +87,22 @@ class Watch:
         which = which & ~np.isnan(residuals).all(axis=0)
         self.scales[:, which], self.means[..., which] = found[:, which], 0
 
-    def _signs(self, values: np.ndarray, residuals: np.ndarray) -> np.ndarray:
-        """As (sign, sample, feature)."""
-        tails, centre, spread = self.scales
+    def _signs(self, values: np.ndarray, residuals: np.ndarray, is_resuming: bool = False) -> np.ndarray:
+        """As (sign, sample, feature). A feature that stands still shows no other sign."""
+        (tails, centre, spread), longest = self.scales, self._longest_still()
         off = recent.compressed(np.abs(residuals) / (tails * self.learner.model.noise)) - _MEAN_SIZE
-        apart = recent.compressed((values - centre) / spread)
+        deviations = np.stack([off, recent.compressed((values - centre) / spread)])
+        short = self.means[:, 0]
+        # A fault that has ended, in the last run or in a standstill, is not to echo in these samples.
+        has_ended = (self.streak > 0) & (np.abs(deviations[:, 0]) < np.abs(short) / 2) & is_resuming
+        short[has_ended | (self.still > longest)] = 0
         still = recent.standstills(values, self.last, self.still) * ~np.isnan(tails)
         self.last, self.still = values[-1].copy(), still[-1].copy()
-        moves = map(recent.excursions, (off, apart), self.means)
-        return np.stack([*moves, still], dtype=np.float32)
+        deviations[:, still > longest] = np.nan
+        return np.stack([*map(recent.excursions, deviations, self.means), still], dtype=np.float32)
+
+    def _longest_still(self) -> np.ndarray:
+        return _MARGIN * self._usual()[STILL] if len(self.peaks) > 1 else np.full(len(self.last), np.inf)
 
     def _usual(self) -> np.ndarray:
         """The peak that three periods in four stay under."""
@@ -112,24 +119,26 @@ class Watch:
         were learned anew from `held`."""
         found, count = Incidents(pause=max(self.period // 12, recent.MEMORY)), 0
         is_amiss = np.zeros(len(self.last), bool)
-        self.means[:, 0, self.streak > 0] = (
-            0  # a fault that ended with the last run is not to echo in this one
-        )
         for first, rows in pieces:
             while len(rows):
                 piece, rows = np.split(rows, [self.period - self.filled])
-                is_amiss |= self._judge(first, piece, found)
+                is_amiss |= self._judge(first, piece, found, is_resuming=not count)
                 self.held = np.concatenate([self.held, piece])[-_HELD_ROWS:]
                 first, count = first + len(piece), count + len(piece)
         return found.worst(), self._adapt(is_amiss, count) if count else is_amiss
 
-    def _judge(self, first: int, rows: np.ndarray, found: Incidents) -> np.ndarray:
+    def _judge(self, first: int, rows: np.ndarray, found: Incidents, is_resuming: bool) -> np.ndarray:
         """Returns the features that are amiss."""
         values, residuals = self._deviations(rows)
-        signs, usual, is_told = self._signs(values, residuals), self._usual(), self.streak >= PATIENCE
-        excess = self._excess(signs, usual)
-        is_amiss = excess[STILL, -1] > 0
+        usual, was_still = self._usual(), self.still > self._longest_still()
+        signs = self._signs(values, residuals, is_resuming)
+        # Once a feature has moved again, whatever follows is news, and the end of its standstill is not.
+        is_over = was_still & (self.still < len(rows))
+        self.streak[is_over] = 0
+        excess, is_told = self._excess(signs, usual), self.streak >= PATIENCE
+        is_amiss = excess[:STILL].any(axis=(0, 1)) & is_told
         excess[..., is_told] = 0
+        excess[STILL] *= ~is_over | (signs[STILL] <= np.arange(len(rows))[:, None])
         evidence = excess.sum(axis=(0, 2))
         ordinary = float(np.quantile(self.evidence[:-1], 0.5, method="lower"))
         is_quiet = evidence <= _LEAST_EVIDENCE + _TIMES_USUAL * ordinary
@@ -138,28 +147,25 @@ class Watch:
 
         # A fault raises the usual peak only if it recurs, and then step by step.
         peaks = np.where(is_told, usual, np.minimum(signs.max(axis=1), _MARGIN * usual))
-        self.peaks[-1], self.evidence[-1] = (
-            np.maximum(self.peaks[-1], peaks),
-            max(self.evidence[-1], evidence.max()),
-        )
+        self.peaks[-1] = np.maximum(self.peaks[-1], peaks)
+        self.evidence[-1] = max(self.evidence[-1], evidence.max())
         self.filled = (self.filled + len(rows)) % self.period
         if not self.filled:
             self.peaks = np.concatenate([self.peaks[-HISTORY:], 0 * self.peaks[:1]])
             self.evidence = np.r_[self.evidence[-HISTORY:], 0]
         self.learner = self.learner.step(rows, is_quiet)
-        return (is_amiss & is_told) | excess[:, ~is_quiet].any(axis=(0, 1))
+        return is_amiss | excess[:STILL, ~is_quiet].any(axis=(0, 1))
 
     def _adapt(self, is_amiss: np.ndarray, count: int) -> np.ndarray:
         """Whatever has stayed amiss is the new normal, unless it stands still."""
-        if (is_new := np.isnan(self.scales[0]) & self.learner.model.known).any() and len(
-            self.held
-        ) >= LEAST_ROWS:
+        is_new = np.isnan(self.scales[0]) & self.learner.model.known
+        if is_new.any() and len(self.held) >= LEAST_ROWS:
             self._measure(self.held, is_new)
         off = np.abs(self._deviations(self.held[-count:])[1]) / (self.scales[0] * self.learner.model.noise)
-        is_amiss |= order.medians(order.sorted_columns(off)) > _OFF
+        is_moving = self.still <= self._longest_still()
+        is_amiss |= ~is_moving | (order.medians(order.sorted_columns(off)) > _OFF)
         self.lasted = (self.lasted + count) * (is_amiss & (self.streak > 0))
         self.streak = (self.streak + 1) * is_amiss
-        is_moving = self.still <= _MARGIN * self._usual()[STILL]
         changed = (self.streak >= PATIENCE) & (self.lasted >= LEAST_ROWS) & is_moving
         if changed.any():
             self.held = self.held[-self.lasted[changed].min() :]

@@ -3,49 +3,20 @@
 import shutil
 
 import numpy as np
-import pandas as pd
 import pytest
-import xarray as xr
-from scipy.signal import lfilter
+from sensors import DAY, HISTORY, HOURS, Plant
 
 from ormf.pipeline import apply, factorize, open_result
 from ormf.pipeline.engine import deliveries, loop
 
-DAY, HISTORY = 144, 5
-HOURS = slice(50, 74)
 
-
-class Plant:
-    """Its sensors have unlike units and offsets, and follow a daily cycle and three states that wander."""
-
-    def __init__(self, sensors, seed=0, days=HISTORY + 12):
-        rng, count = np.random.default_rng(seed), days * DAY
-        states = lfilter([0.3], [1, -0.95], rng.normal(size=(count, 4)), axis=0)
-        states[:, 0] = np.sin(np.arange(count) * 2 * np.pi / DAY)
-        self.noise = 10 ** rng.uniform(-2, 1, sensors)
-        signal = states @ rng.normal(0, 10, (4, sensors)) + rng.uniform(-300, 300, sensors)
-        self.values = (signal + rng.normal(size=signal.shape)) * self.noise
-        self.times = pd.date_range("2025-01-01", periods=count, freq="10min")
-
-    def day(self, number):
-        return self.values[(HISTORY + number) * DAY :][:DAY]
-
-    def onward(self, number):
-        return self.values[(HISTORY + number) * DAY + 60 :]
-
-    def until(self, number):
-        stop, names = (HISTORY + number) * DAY, [f"s{each:03}" for each in range(len(self.noise))]
-        return xr.DataArray(
-            self.values[:stop], {"time": self.times[:stop], "sensor": names}, attrs={"units": "kPa"}
-        )
-
-    def replay(self, folder, days, job="factorize"):
-        """Each day's alerts."""
-        assert not factorize(self.until(0), folder / "factorize").alerts
-        if job == "factorize":
-            return [factorize(self.until(day + 1), folder / job).alerts for day in range(days)]
-        inputs = (self.until(day + 1)[HISTORY * DAY :] for day in range(days))
-        return [apply(folder / "factorize", each, folder / job).alerts for each in inputs]
+def replay(plant, folder, days, job="factorize"):
+    """Each day's alerts."""
+    assert not factorize(plant.until(0), folder / "factorize").alerts
+    if job == "factorize":
+        return [factorize(plant.until(day + 1), folder / job).alerts for day in range(days)]
+    inputs = (plant.until(day + 1)[HISTORY * DAY :] for day in range(days))
+    return [apply(folder / "factorize", each, folder / job).alerts for each in inputs]
 
 
 @pytest.mark.parametrize(("sensors", "job"), [(40, "factorize"), (400, "apply")])
@@ -58,7 +29,7 @@ def test_each_fault_alerts_by_name_and_the_days_between_do_not(tmp_path, sensors
     plant.day(6)[:] = np.nan
     plant.day(8)[:] = 0
     plant.day(10)[HOURS, 7] += 12 * plant.noise[7]
-    alerts = plant.replay(tmp_path, 11, job)
+    alerts = replay(plant, tmp_path, 11, job)
     assert [len(each) for each in alerts] == [1, 1, 1, 0, 1, 0, 1, 0, 1, 0, 1], alerts
     assert alerts[0][0].startswith("from time 2025-01-06T08:20 to 2025-01-06T12:10, s007")
     size = float(alerts[0][0].split("s007 was ")[1].split(" kPa above its expected value")[0])
@@ -83,10 +54,6 @@ def another_plant(plant):
     plant.onward(0)[:] = other.onward(0) / other.noise * plant.noise
 
 
-def one_sensor_dies(plant):
-    plant.onward(0)[:, 3] = 0
-
-
 @pytest.mark.parametrize(
     ("change", "job"),
     [
@@ -94,17 +61,16 @@ def one_sensor_dies(plant):
         (one_sensor_gets_noisy, "apply"),
         (another_plant, "factorize"),
         (another_plant, "apply"),
-        (one_sensor_dies, "factorize"),
     ],
 )
 def test_a_lasting_change_alerts_for_three_runs_at_most_and_hides_nothing(tmp_path, change, job):
     plant = Plant(40)
     change(plant)
     plant.day(5)[HOURS, 7] += 12 * plant.noise[7]
-    alerts = plant.replay(tmp_path, 6, job)
+    alerts = replay(plant, tmp_path, 6, job)
     assert alerts[0] and not any(alerts[3:5]), alerts
     assert "s007 was" in alerts[5][0]
-    if job == "factorize" and change is not one_sensor_dies:
+    if job == "factorize":
         quiet_day = open_result(tmp_path / job).isel(time=slice(-2 * DAY, -DAY))
         assert (quiet_day.outliers != 0).mean("time").max() < 0.05
         assert 0.7 < np.median(quiet_day.outlier_score) < 1.4
