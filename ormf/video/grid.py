@@ -203,10 +203,6 @@ class Grid:
         )
         return out
 
-    def enlarge(self, cells: np.ndarray) -> np.ndarray:
-        """A value for each cell, as a value for each pixel."""
-        return cells.repeat(self.cell, -1)[..., : self.width].repeat(self.cell, -2)[..., : self.height, :]
-
     def lines(self, planes: np.ndarray) -> np.ndarray:
         """(..., plane, y, x) as (..., y, value): each row of cells as a row of pixels. A fourth channel is 0."""
         *others, _, rows, _ = planes.shape

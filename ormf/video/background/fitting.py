@@ -1,6 +1,6 @@
 """Codes of frames from a few of their cells, and the backgrounds that the codes give.
 
-The shared coder assumes that most of a sample is clean. A bus or a branch can hide most of a frame, so this
+The learner's coder assumes that most of a sample is clean. A bus or a branch can hide most of a frame, so this
 one starts from the usual background and trusts only the cells that agree with it. If few do, it tries
 another exposure and a wide threshold, and keeps the fit that explains the most cells.
 """
