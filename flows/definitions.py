@@ -18,7 +18,6 @@ from prefect.context import FlowRunContext
 from ormf.flows import publishing, tasks
 from ormf.flows.outages import OUTAGES, server_answers
 from ormf.flows.progress import showing_progress
-from ormf.flows.server import configured_server
 from ormf.pipeline.catalog import JOBS, Entry
 from ormf.pipeline.events import Outcome
 from ormf.pipeline.options import StoreOptions
@@ -117,7 +116,7 @@ def run_with_or_without_server(job: str, *paths: Any, **options: Any) -> Outcome
     finished: list[Outcome] = []
     token = _finished.set(finished)
     try:
-        if not configured_server() or server_answers():
+        if server_answers():
             return flow_for(job)(*paths, **options)
     except OUTAGES:
         pass

@@ -17,6 +17,6 @@ def check_server() -> None:
 def server_answers() -> bool:
     try:
         check_server()
-    except OUTAGES:
+    except (*OUTAGES, RuntimeError):  # the second when Prefect's temporary server does not start
         return False
     return True

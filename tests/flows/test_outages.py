@@ -14,6 +14,7 @@ import pytest
 from planted import plant
 from prefect import flow
 from prefect.context import get_run_context
+from prefect.settings import PREFECT_SERVER_EPHEMERAL_ENABLED, temporary_settings
 from stores import ORMF, load, save
 
 from ormf.flows import definitions, schedule
@@ -80,6 +81,16 @@ def test_a_job_runs_when_the_server_is_out_from_the_start(server):
     said = subprocess.check_output(command, env=os.environ | {"PREFECT_API_URL": line.url}, text=True)
     assert "The Prefect server did not answer" in said
     assert len(load("out.zarr").codes) == 600
+
+
+def test_a_job_runs_when_the_temporary_server_does_not_start(monkeypatch):
+    def start(_):
+        raise RuntimeError("Timed out while attempting to connect to ephemeral Prefect API server.")
+
+    monkeypatch.setattr("prefect.server.api.server.SubprocessASGIServer.start", start)
+    with temporary_settings({PREFECT_SERVER_EPHEMERAL_ENABLED: True}):
+        outcome = definitions.run_with_or_without_server("factorize", "in.zarr", "out.zarr", dry_run=True)
+    assert "The Prefect server did not answer" in outcome.notes[-1]
 
 
 def test_a_job_goes_on_when_the_server_goes_out(server, tmp_path):
