@@ -82,6 +82,18 @@ def _run_drift(place: Place, record: Record, line: int) -> float | None:
     return drift(place, record, old, new, codes[versions == old]) if (versions == old).any() else None
 
 
+def score_alerts(record: Record, source: Source) -> list[str]:
+    """The general rule, for the run under way."""
+    earlier = [each["top_score"] for each in record.runs if each["top_score"] is not None]
+    usual = float(np.median(earlier)) if earlier else np.inf
+    return [
+        f"at {sample_label(source, record.order, sample)}, the outlier score is {score:.3g}, "
+        f"where a run's highest is usually {usual:.3g}"
+        for sample, score in record.run["unusual"][:1]
+        if score > _ALERT_FACTOR * max(usual, 1)
+    ]
+
+
 def end_run(place: Place, record: Record, source: Source) -> dict[str, Any]:
     """Move the run from `record.run` to `record.runs`, and return its figures."""
     run = record.run
@@ -92,14 +104,8 @@ def end_run(place: Place, record: Record, source: Source) -> dict[str, Any]:
         "unusual": run["unusual"],
         "top_score": run["unusual"][0][1] if run["unusual"] else None,
         "drift": _run_drift(place, record, record.line),
+        "alerts": score_alerts(record, source),
     }
-    earlier = [each["top_score"] for each in record.runs if each["top_score"] is not None]
-    usual, found["alerts"] = float(np.median(earlier)) if earlier else np.inf, []
-    if (found["top_score"] or 0) > _ALERT_FACTOR * max(usual, 1):
-        when = sample_label(source, record.order, run["unusual"][0][0])
-        found["alerts"] = [
-            f"at {when}, the outlier score is {found['top_score']:.3g}; a run's highest is usually {usual:.3g}"
-        ]
     if found["new_samples"]:
         record.runs = [*record.runs, found][-_RUNS_KEPT:]
     record.run = {}

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ormf.batches import dense
 from ormf.learner import Learner, state
-from ormf.learner.incidents import STILL, VALUE, Finding, Incident
+from ormf.learner.counts.encoding import encode
+from ormf.learner.incidents import RESIDUAL, STILL, VALUE, Finding, Incident
 from ormf.learner.watch import LEAST_ROWS, Watch, is_local, relearned
 from ormf.pipeline import events
-from ormf.pipeline.engine.figures import sample_label
+from ormf.pipeline.engine.figures import sample_label, score_alerts
 from ormf.pipeline.engine.overlap import batches
 from ormf.pipeline.report.stored import as_labels
 from ormf.pipeline.sources import Source
@@ -29,7 +31,23 @@ _USUAL_PERIOD, _LONGEST_PERIOD = 256, 2048
 _NAMED = 3
 
 
-def alerts(job: MatrixJob, record: Record) -> list[str] | None:
+def alerts(job: MatrixJob, record: Record) -> list[str]:
+    """The watch's; or else the general rule's, with the sample's largest outliers."""
+    if (found := _watched(job, record)) is not None:
+        return found
+    found = score_alerts(record, job.source)
+    if not found or job.is_sharded or job.encoder is None:
+        return found
+    sample, wording = record.run["unusual"][0][0], _Wording(job.source, record)
+    outliers = dense(encode(job.encoder, job.read(sample, sample + 1, sample + 1)).outliers)[0]
+    levels = np.nan_to_num(np.abs(outliers) / job.encoder.noise)
+    worst = np.argsort(-levels, kind="stable")[: min(_NAMED, np.count_nonzero(levels))].tolist()
+    return [
+        "; ".join([*found, *(wording.clause(Finding(j, RESIDUAL, outliers[j], levels[j])) for j in worst)])
+    ]
+
+
+def _watched(job: MatrixJob, record: Record) -> list[str] | None:
     """None if the watch cannot judge this run. It then takes the run as its history, if it can."""
     first, stop, source, learner = record.run["first"], record.position.encoded, job.source, job.learner
     n_features, watch, found = source.layout.n_features, None, None
@@ -114,7 +132,7 @@ class _Wording:
     source: Source
     record: Record
 
-    def _clause(self, finding: Finding) -> str:
+    def clause(self, finding: Finding) -> str:
         name, units = _described(self.source.layout, finding.feature)
         if finding.sign == STILL:
             return (
@@ -146,4 +164,4 @@ class _Wording:
                 f"{when}, {_listed(layout, [each.feature for each in findings if each.sign == STILL])} {what}"
             )
         more = f"; and {len(findings) - _NAMED:,} more were unusual" * (len(findings) > _NAMED)
-        return f"{when}, {'; '.join(map(self._clause, findings[:_NAMED]))}{more}"
+        return f"{when}, {'; '.join(map(self.clause, findings[:_NAMED]))}{more}"

@@ -8,6 +8,7 @@ from sensors import DAY, HISTORY, HOURS, Plant
 
 from ormf.pipeline import apply, factorize, open_result
 from ormf.pipeline.engine import deliveries, loop
+from ormf.pipeline.jobs import watching
 
 
 def replay(plant, folder, days, job="factorize"):
@@ -117,3 +118,15 @@ def test_scores_use_the_past_and_not_the_future_however_runs_cut_the_input(tmp_p
     np.testing.assert_allclose(cut, whole, rtol=1e-4)
     assert 0.85 < whole[:fault].min() < whole[:fault].max() < 1.2
     assert whole[fault] < whole[fault + 5] < whole[fault + 23] > whole[fault + 26] > 2
+
+
+def test_data_too_wide_to_watch_still_alerts_by_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(watching, "_MOST_FEATURES", 10)
+    plant = Plant(40)
+    plant.day(1)[50, 7] += 1e4 * plant.noise[7]
+    quiet, (alert,) = replay(plant, tmp_path, 2)
+    assert (
+        not quiet
+        and alert.startswith("at time 2025-01-07T08:20, the outlier score is")
+        and "s007 was" in alert
+    )
