@@ -25,6 +25,8 @@ class LearnerSettings:
     seed: int = 0
     noise: str = "auto"
     """Or gaussian, or poisson. A learner's own settings have the one that it chose."""
+    tensor: tuple[int, ...] | None = None
+    """The shape of the features, if each atom is to be an outer product over it."""
 
     def __post_init__(self) -> None:
         if self.rank is not None and not (isinstance(self.rank, Integral) and self.rank >= 1):
@@ -38,7 +40,9 @@ class LearnerSettings:
         if self.noise not in ("auto", "gaussian", "poisson"):
             raise OrmfError(f"The noise must be auto, gaussian or poisson, not {self.noise!r}.")
         if self.noise == "poisson" and not self.allows_poisson:
-            raise OrmfError("Poisson noise cannot be combined with exact or sparsity; give one or the other.")
+            raise OrmfError("Poisson noise cannot be combined with exact, sparsity or tensor; give only one.")
+        if self.tensor and (self.exact or self.sparsity):
+            raise OrmfError("A tensor cannot be combined with exact or sparsity; give one or the other.")
         if self.exact is None:
             return
         if len(self.exact) != 2 or not (0 <= self.exact[0] < math.inf and self.exact[1] > 0):
@@ -50,7 +54,7 @@ class LearnerSettings:
 
     @property
     def allows_poisson(self) -> bool:
-        return not (self.exact or self.sparsity)
+        return not (self.exact or self.sparsity or self.tensor)
 
     def check_size(self, n_samples: int, n_features: int) -> None:
         """Atoms may outnumber the features, but each then needs samples of its own."""
@@ -65,7 +69,7 @@ class LearnerSettings:
             return self.sparsity or 0.0
         # In very few features, what the full penalty leaves over would pass for ever more noise.
         usual = min(_OVERCOMPLETE_SPARSITY, math.sqrt(n_features) / 3)
-        return usual if (self.rank or 0) > n_features else 0.0
+        return usual if (self.rank or 0) > n_features and not self.tensor else 0.0
 
     def in_ball(self, n_features: int) -> bool:
         """Whether atoms are held in the unit ball, without which an L1 penalty on codes means nothing."""

@@ -83,6 +83,7 @@ class FactorizeOptions(StoreOptions, LearningOptions):
         "auto", "the noise model: poisson is for counts (default: auto)", "auto|gaussian|poisson"
     )
     nonneg: bool = option(False, "keep atoms and codes non-negative")
+    tensor: bool = option(False, "make each atom an outer product over the feature dimensions (CP, PARAFAC)")
     half_life: float | None = option(None, "follow drifting data: samples after which one counts half", "N")
     sparsity: float | None = option(None, "make codes sparse, with this penalty in noise levels (try 1)", "X")
     exact: tuple[float, float] | None = option(

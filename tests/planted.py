@@ -1,6 +1,7 @@
 """Data with a known answer."""
 
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -30,6 +31,19 @@ def plant(n=2000, d=200, rank=4, outliers=0.1, gaps=0.0, noise=0.01, by_class=Fa
     is_gap = rng.random((n, d), np.float32) < gaps
     data[is_gap] = np.nan
     return Planted(data, clean, atoms, is_outlier & ~is_gap)
+
+
+def plant_tensor(shape, rank, outliers=0.0, gaps=0.0, noise=0.01, nonneg=False, seed=0):
+    """A sum of outer products over all axes, with noise and outliers as in `plant`."""
+    rng = np.random.default_rng(seed)
+    codes, *factors = (
+        rng.random((rank, size)) ** 2 if nonneg else rng.normal(size=(rank, size)) for size in shape
+    )
+    atoms = np.array([reduce(np.multiply.outer, lines).ravel() for lines in zip(*factors, strict=True)])
+    clean = (codes.T @ atoms).reshape(shape)
+    is_outlier, is_gap = rng.random(shape) < outliers, rng.random(shape) < gaps
+    data = clean + clean.std() * (noise * rng.normal(size=shape) + is_outlier * rng.uniform(3, 10, shape))
+    return Planted(np.where(is_gap, np.nan, data), clean, atoms, is_outlier & ~is_gap)
 
 
 def relative_error(estimate, truth):

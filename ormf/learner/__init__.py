@@ -8,7 +8,7 @@ from dataclasses import replace
 from ormf.batches import dense
 from ormf.device import Device
 from ormf.kernels.reference import LARGEST, Array
-from ormf.learner.constraints import Constraint, NonNegative, UnitBall
+from ormf.learner.constraints import Constraint, NonNegative, NonNegativeRankOne, RankOne, UnitBall
 from ormf.learner.counts.poisson import Poisson
 from ormf.learner.counts.recognition import are_counts
 from ormf.learner.model import Method
@@ -23,6 +23,9 @@ __all__ = ["CUTOFF", "Learner", "learner_type", "method_for", "start_learner", "
 def method_for(settings: LearnerSettings, n_features: int, device: Device) -> Method:
     if settings.noise == "poisson":
         return Method(Poisson(), Constraint(), Device())  # its steps keep both factors non-negative
+    if settings.tensor:
+        kind = NonNegativeRankOne if settings.nonneg else RankOne
+        return Method(NoiseModel(), kind(not settings.rank, settings.tensor), device)
     if settings.exact:
         shrink, core = settings.exact[0] / 2, min(settings.exact[1] / 2, LARGEST)
         # With no outliers, the first solution is all but the last.

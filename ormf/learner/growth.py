@@ -13,7 +13,7 @@ from ormf.learner.model import Model, matrix_root, triangle
 CLEAR = 1.5
 """A direction that is this many times as strong as noise can be is clearly there."""
 _WIDE_GAP = 4.0  # between the energies of two directions
-_TRAIL = 0.01  # of the variation
+TRAIL = 0.01  # of the variation
 _OUTLIER_COST = 4.0
 """In nats, besides the logarithm of its size."""
 
@@ -68,7 +68,7 @@ class Residual:
         energy = np.einsum("ij,ij->i", clipped, clipped)
         others = np.count_nonzero(coding.model.known & ~which)
         scale = np.maximum(np.sqrt((energy + others) / np.maximum(by_sample + others, 1)) / 2, 1)
-        left, squares = _leading(clipped / scale[:, None], count, rng)
+        left, squares = leading(clipped / scale[:, None], count, rng)
         squares -= (
             np.maximum(energy / scale**2 - by_sample, 0) @ left**2
         )  # a loud sample alone is no recurrence
@@ -97,7 +97,7 @@ class Residual:
         return float(np.maximum(before - after, 0).sum(dtype=np.float64, where=before > 1))
 
 
-def _leading(matrix: np.ndarray, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def leading(matrix: np.ndarray, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """The first left singular vectors and squared values, by subspace iteration."""
     right = rng.standard_normal((matrix.shape[1], min(count + 4, *matrix.shape)), np.float32)
     for _ in range(3):
@@ -184,7 +184,8 @@ def count_parts(energies: np.ndarray, variation: float) -> int:
 
     No real part is quite the same in every sample, which adds a trail of directions that are each a little
     weaker than the last. The parts end at the last wide gap that leaves next to none of the `variation`."""
-    gaps = np.minimum((energies + 1) / np.r_[energies[1:] + 1, 1], _WIDE_GAP)
-    gaps[energies.sum() - np.cumsum(energies) > _TRAIL * variation] = 0
+    padded = np.r_[energies, 0] + _WIDE_GAP  # near the noise, directions are found too roughly to show a gap
+    gaps = np.minimum(padded[:-1] / padded[1:], _WIDE_GAP)
+    gaps[energies.sum() - np.cumsum(energies) > TRAIL * variation] = 0
     count = len(gaps) - int(np.argmax(gaps[::-1]))
     return count if len(energies) - count > 2 else len(energies)

@@ -21,6 +21,7 @@ from ormf.learner.update import update
 
 LEAST_SURPRISE = 7.0
 """In standard deviations, of which the largest among a million features is about 5."""
+_UNKNOWN = 1e30  # the loss of an entry of a feature that has not been learned
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Misfits:
         )
         if not model.known.all():
             is_seen = np.isfinite(values[:, ~model.known])
-            sums[0, ~model.known], losses = is_seen.sum(axis=0), losses + 1e30 * is_seen.sum(axis=1)
+            sums[0, ~model.known], losses = is_seen.sum(axis=0), losses + _UNKNOWN * is_seen.sum(axis=1)
         return cls(values, losses, len(losses), sums)
 
     @property
@@ -65,7 +66,8 @@ class Misfits:
         return Misfits(rows, losses, self.count + other.count, self.sums + other.sums).worst()
 
     def without_sums(self) -> Misfits:
-        return replace(self, sums=0 * self.sums)
+        """Once the model has learned from them. A feature that was new must not go on surprising it."""
+        return replace(self, sums=0 * self.sums, losses=np.where(self.losses < _UNKNOWN, self.losses, 0))
 
     def with_features(self, count: int) -> Misfits:
         if issparse(self.rows):  # so many gaps would fill them up

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from ormf.device import Device
 from ormf.learner import growth
 from ormf.learner.coding import HASTE, Coding, code
-from ormf.learner.constraints import Constraint
+from ormf.learner.constraints import Constraint, RankOne, tensor_start
 from ormf.learner.features import Features, fit_features, mended, suspects
 from ormf.learner.fitting import ROUGH, Fit, Samples, refit
 from ormf.learner.model import Method, Model
@@ -111,6 +112,29 @@ def _spread_over(rows: np.ndarray, count: int) -> np.ndarray:
     return rows[np.linspace(0, len(rows) - 1, min(count, len(rows))).round().astype(int)]
 
 
+def _start_tensor(
+    method: Method,
+    shape: tuple[int, ...],
+    values: np.ndarray,
+    distinct: np.ndarray,
+    most: int,
+    rng: np.random.Generator,
+) -> Start:
+    """Part of the indices along each dimension find the terms."""
+    rows = _spread_over(distinct, int(np.clip(WHOLE // values.shape[1], 65, _LEAST_PART)))
+    side = (
+        bisect(range(2, _LEAST_PART), WHOLE, key=lambda side: np.minimum(shape, side).prod() * len(rows)) + 2
+    )
+    lively = liveliness(values, rows).reshape(shape)
+    grid = [
+        some_features(np.moveaxis(lively, mode, 0).reshape(size, -1).sum(axis=1), side, rng)
+        for mode, size in enumerate(shape)
+    ]
+    on_cpu = replace(method, device=Device())
+    model, summaries, loss, evidence = tensor_start.first_fit(on_cpu, values[rows], grid, most, rng)
+    return Start(replace(model, method=method), summaries, rows, loss, evidence)
+
+
 def start(
     method: Method,
     values: np.ndarray,
@@ -120,6 +144,8 @@ def start(
     is_all: bool = True,
 ) -> Start:
     """From the `distinct` rows of `values`, on the CPU. Unless the fit `is_all` that there is, it may be rough."""
+    if isinstance(method.constraint, RankOne):
+        return _start_tensor(method, method.constraint.shape, values, distinct, most, rng)
     on_cpu, n_features = replace(method, device=Device()), values.shape[1]
     is_small = len(distinct) * n_features <= WHOLE and len(distinct) < 4096
     height, tolerance = (
@@ -141,7 +167,7 @@ def start(
         )
         limit = min([most, *(size // _PER_ATOM for size, full in sizes if size < full)])
         coding, strengths = _grow(replace(on_cpu, constraint=Constraint()), samples, limit, tolerance, rng)
-        if (wanted := method.constraint.rank_limit(coding)) < min(coding.model.rank, most):
+        if (wanted := method.constraint.rank_limit(coding, strengths)) < min(coding.model.rank, most):
             most = wanted
         elif coding.model.rank <= limit or limit == most:
             break

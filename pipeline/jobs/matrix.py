@@ -26,7 +26,7 @@ from ormf.pipeline.engine.job import Encoded, Job, Learned
 from ormf.pipeline.engine.overlap import WriteBehind, batches
 from ormf.pipeline.engine.plan import Cost, Plan
 from ormf.pipeline.engine.scores import is_timed
-from ormf.pipeline.jobs import steps, watching
+from ormf.pipeline.jobs import steps, tensor, watching
 from ormf.pipeline.jobs.rehearsal import rehearse
 from ormf.pipeline.options import FactorizeOptions
 from ormf.pipeline.sources import Source
@@ -55,6 +55,8 @@ class MatrixJob(Job[FactorizeOptions]):
         self.chosen = LearnerSettings(
             options.rank, options.nonneg, options.sparsity, exact, options.half_life, options.seed, noise
         )
+        if options.tensor:
+            self.chosen = replace(self.chosen, tensor=tensor.feature_shape(source.layout))
         self.chosen.check_size(source.layout.n_samples, source.layout.n_features)
         self.device = find_device(options.device)
         self.learner: Learner | None = None
@@ -75,6 +77,7 @@ class MatrixJob(Job[FactorizeOptions]):
     def settings(self) -> dict[str, Any]:
         """As text for the penalties, since JSON has no infinity. The noise model is kept with the state."""
         settings = {name: value for name, value in asdict(self.chosen).items() if name != "noise"}
+        settings["tensor"] = self.options.tensor or None
         return settings | {"exact": settings["exact"] and [repr(penalty) for penalty in settings["exact"]]}
 
     def _nonzeros(self) -> int:
@@ -110,7 +113,8 @@ class MatrixJob(Job[FactorizeOptions]):
     def sharded(cls, options: FactorizeOptions) -> type[Job[Any]] | None:
         from ormf.pipeline.jobs.sharded import ShardedJob
 
-        return None if options.exact or options.sparsity or options.noise == "poisson" else ShardedJob
+        is_whole = options.exact or options.sparsity or options.tensor or options.noise == "poisson"
+        return None if is_whole else ShardedJob
 
     @property
     def features_held(self) -> int:
@@ -135,6 +139,7 @@ class MatrixJob(Job[FactorizeOptions]):
         lane = batch * n_features * (2 * size + 4) + 8 * min(batch * n_features, _CHUNK_ENTRIES)
         lane += step_bytes(batch, n_features, rank, self.executor.threads // lanes)
         starting = start_bytes(pilot, n_features, rank, size, self.executor.threads)
+        starting += tensor.extra_bytes(self.chosen.tensor, rank)
         return model_bytes(n_features, rank) + max(starting, lanes * lane)
 
     def _lanes(self, plan: Plan) -> int:
@@ -187,6 +192,7 @@ class MatrixJob(Job[FactorizeOptions]):
         if self.plan.nonzeros:
             description = "each sample's outliers, as feature:residual with spaces between"
             found |= {"outliers": None, listed.NAME: Variable("sample", (), "string", description, True)}
+        found |= tensor.factor_variables(self.source.layout) if self.chosen.tensor else {}
         if self.encoder and self.encoder.dtype == np.float64:
             found |= {
                 name: replace(USUAL_VARIABLES[name], dtype="float64")
@@ -243,7 +249,7 @@ class MatrixJob(Job[FactorizeOptions]):
         return self.executor.run(self, partial(steps.gauged, rows, share, learner.encoder, self.gauge))
 
     def alerts(self, place: Place, record: Record) -> list[str] | None:
-        return watching.alerts(self, record)
+        return None if self.chosen.tensor else watching.alerts(self, record)  # it refits single features
 
     def write_version(self, slots: dict[str, Slot], behind: WriteBehind) -> None:
         if self._frozen.dtype(0).itemsize > slots["dictionary_history"].array.dtype.itemsize:
@@ -252,6 +258,8 @@ class MatrixJob(Job[FactorizeOptions]):
             )
         slots["dictionary_history"].write(self._frozen.dictionary[None])
         slots["noise_history"].write(self._frozen.noise[None])
+        if self.chosen.tensor:
+            tensor.write_factors(slots, self.source.layout, self._frozen.dictionary)
 
     def read(self, start: int, stop: int, limit: int) -> Any:
         return (self.source.read_sparse if self.plan.nonzeros else self.source.read)(start, stop)

@@ -17,7 +17,7 @@ from ormf.pipeline.engine.continuity import input_of
 from ormf.pipeline.events import Outcome
 from ormf.pipeline.exports.frames import Frames
 from ormf.pipeline.output_files import Location, checked_output
-from ormf.pipeline.report import activity, charts, footage, pictures, series, summary
+from ormf.pipeline.report import activity, charts, factors, footage, pictures, series, summary
 from ormf.pipeline.report.modes import Modes, find_modes
 from ormf.pipeline.report.options import ReportOptions
 from ormf.pipeline.report.stored import Stored, as_labels
@@ -160,6 +160,8 @@ def _dictionary(view: View, usage: np.ndarray) -> Section:
     section = Section("The dictionary", [_plate(pictures.draw_atoms(view, usage))])
     if record.position.versions > 1:
         section.words = f"This is the latest of {record.position.versions:,} versions."
+    if record.settings.get("tensor"):
+        section.plates.append(_plate(factors.draw_factors(view.stored, usage), "The factors"))
     if record.kind == "image":
         section.plates.append(_plate(charts.draw_usage(usage)))
     if (

@@ -3,5 +3,6 @@
 from ormf.learner.constraints.ball import UnitBall
 from ormf.learner.constraints.base import Constraint
 from ormf.learner.constraints.nonneg import NonNegative
+from ormf.learner.constraints.rank_one import NonNegativeRankOne, RankOne
 
-__all__ = ["Constraint", "NonNegative", "UnitBall"]
+__all__ = ["Constraint", "NonNegative", "NonNegativeRankOne", "RankOne", "UnitBall"]

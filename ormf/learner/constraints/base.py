@@ -40,8 +40,10 @@ class Constraint:
         lengths = np.linalg.norm(model.atoms, axis=1)
         return np.where(lengths > 0, lengths, 1)
 
-    def rank_limit(self, coding: Coding) -> int:
-        """How many of the directions that were found without the constraint are worth an atom under it."""
+    def rank_limit(self, coding: Coding, left: np.ndarray) -> int:
+        """How many of the directions that were found without the constraint are worth an atom under it.
+
+        `left` has the strengths of the next few."""
         return coding.model.rank
 
     def adopt(self, coding: Coding, most: int) -> Model:

@@ -66,7 +66,7 @@ def _narrowest(codes: np.ndarray, basis: np.ndarray, edges: np.ndarray, stray: f
 
     def cost(flat: np.ndarray, stiffness: float) -> tuple[float, np.ndarray]:
         faces = flat.reshape(rank, rank)
-        lengths, means = np.sqrt(np.vecdot(metric @ faces, faces, axis=0)), np.maximum(mean @ faces, 1e-9)
+        lengths, means = np.sqrt(np.vecdot(faces.T @ metric, faces.T)), np.maximum(mean @ faces, 1e-9)
         distances = np.minimum(shares @ faces, 0) / lengths
         misfits = np.mean(distances**2, axis=0)
         slope = shares.T @ distances / len(shares) / lengths - metric @ faces * misfits / lengths**2

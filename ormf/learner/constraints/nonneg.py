@@ -48,9 +48,10 @@ class NonNegative(Parts):
             atoms[own.features] = nearest_nonneg(grams, free.atoms.T[own.features])
         return replace(free, atoms=np.ascontiguousarray(atoms.T))
 
-    def rank_limit(self, coding: Coding) -> int:
+    def rank_limit(self, coding: Coding, left: np.ndarray) -> int:
         model, edge = coding.model, _edge(coding)
         energies = np.linalg.svd(model.root @ (model.atoms / model.noise), compute_uv=False) ** 2 / edge
+        energies = np.sort(np.r_[energies, left[left > 1] ** 2])[::-1]
         return (
             growth.count_parts(energies, coding.frame.gram.trace() / edge) if self.finds_rank else model.rank
         )
