@@ -59,11 +59,13 @@ def held_size(n_features: int) -> int:
     return int(np.clip(_MINIBATCH_ENTRIES // n_features, 32, 512))
 
 
-def pilot_rows(n_samples: int, count: int, seed: int) -> np.ndarray:
-    """Samples from all over the input, so that its order does not matter, in runs that are cheap to read."""
+def pilot_rows(n_samples: int, count: int, seed: int, chunk: int = 1) -> np.ndarray:
+    """Samples from all over the input, so that its order does not matter, in runs that are cheap to read.
+
+    `chunk` samples are decoded together."""
     if n_samples <= count:
         return np.arange(n_samples)
-    n_runs = count // max(count // 128, 1)
+    n_runs = count // max(count // int(np.clip(n_samples // chunk // 8, 32, 128)), 1)
     edges = np.linspace(0, n_samples, n_runs + 1).astype(int)
     length = min(count // n_runs, int(np.diff(edges).min()))
     starts = np.random.default_rng(seed).integers(edges[:-1], edges[1:] - length + 1)

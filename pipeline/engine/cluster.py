@@ -173,9 +173,20 @@ class Cluster(Executor):
     ) -> T:
         """Each task takes neighbouring ranges, so that few chunks are read twice."""
         shared, twin = self.submit(workers.merge, work), self.twin(job, state)
-        count = min(len(ranges), 2 * self.width)
+        # Left to itself, dask would keep the tasks on the worker that has `shared`.
+        homes = [
+            each["address"]
+            for each in self.present()
+            if not each["is_paused"]
+            for _ in range(each["threads"])
+        ]
+        homes = (homes or [None]) * 2
+        count = min(len(ranges), len(homes))
         groups = (ranges[len(ranges) * k // count : len(ranges) * (k + 1) // count] for k in range(count))
-        parts = [self.submit(twin, partial(workers.add_up, group), shared) for group in groups]
+        parts = [
+            self.submit(twin, partial(workers.add_up, group), shared, on=home)
+            for group, home in zip(groups, homes, strict=False)
+        ]
         result: T = self.result(self.merged(parts), parts)
         return result
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
+import platform
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
@@ -79,7 +82,17 @@ class Twin:
             return function(holdings.jobs[thread], *arguments)
 
 
+def _keep_freed_memory(n_bytes: int) -> None:
+    """dask starts workers with glibc set to hand back every freed block. Clearing the pages of each temporary
+    array then takes as long as all the rest, so a run sets it aside while it lasts."""
+    if "MALLOC_TRIM_THRESHOLD_" in os.environ and platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 4 * n_bytes or int(os.environ["MALLOC_TRIM_THRESHOLD_"]))
+        libc.mallopt(mmap_threshold, n_bytes or 2**17)
+
+
 def forget(token: str) -> None:
+    _keep_freed_memory(0)
     if holdings := _runs.pop(token, None):
         holdings.resources.close()
 
@@ -91,6 +104,7 @@ def condition(dask_worker: Any) -> dict[str, Any]:
 
 def look(spec: Spec, n_samples: int, place: Place, mark: str | None) -> str | None:
     """What keeps this worker from taking part, if anything."""
+    _keep_freed_memory(2**24)
     try:
         find_device(spec.options.device)
         with spec.open() as source:

@@ -107,7 +107,9 @@ class MatrixJob(Job[FactorizeOptions]):
             )
             samples = max(batch // shrink // unit, 1) * unit
             rank = given or min(layout.n_features, max(_PLANNED_RANK // shrink, _PLANNED_RANK // 2))
-            yield Plan(samples, samples, chunk_features, 1, max(pilot // shrink, 3 * rank), rank, nonzeros)
+            plan = Plan(samples, samples, chunk_features, 1, max(pilot // shrink, 3 * rank), rank, nonzeros)
+            yield plan
+        yield replace(plan, max_rank=given or min(rank, _PLANNED_RANK // 4))
 
     @classmethod
     def sharded(cls, options: FactorizeOptions) -> type[Job[Any]] | None:
@@ -216,7 +218,7 @@ class MatrixJob(Job[FactorizeOptions]):
         learner = self.learner and replace(self.learner, most=self.most)
         if learner and (self.is_learning or not learner.wants_restart(stop - start)):
             return learner
-        rows = start + pilot_rows(stop - start, self.plan.pilot, self.options.seed)
+        rows = start + pilot_rows(stop - start, self.plan.pilot, self.options.seed, self.source.chunk_samples)
         learner = self.executor.run(self, partial(steps.begin, learner, rows, self.most))
         self.pilot = rows if learner.counts_pilot else rows[:0]
         return learner
@@ -244,7 +246,9 @@ class MatrixJob(Job[FactorizeOptions]):
         if learner.settings.noise == "poisson":  # its score is a deviance, which needs no gauge
             return self.gauge
         count = min(self.plan.pilot, gauge_size(self.source.layout.n_features))
-        rows = self.segment.start + pilot_rows(len(self.segment), count, self.options.seed)
+        rows = self.segment.start + pilot_rows(
+            len(self.segment), count, self.options.seed, self.source.chunk_samples
+        )
         share = learner.share_of(len(self.segment))
         return self.executor.run(self, partial(steps.gauged, rows, share, learner.encoder, self.gauge))
 

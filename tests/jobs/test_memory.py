@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 import zarr
+from PIL import Image
 from planted import plant
 
 from ormf import OrmfError
@@ -13,16 +14,23 @@ from ormf.pipeline.engine.overlap import batches, read_ahead
 from ormf.recycling import Recycler
 
 MEASURE = """
-import sys, psutil
-from ormf import pipeline
-job = getattr(pipeline, sys.argv[1])
-planned = job(*sys.argv[2:4], memory=sys.argv[4], dry_run=True).figures["peak_memory"]
-job(*sys.argv[2:4], memory=sys.argv[4])
+import pkgutil, sys
+job = pkgutil.resolve_name(f"ormf.pipeline.{sys.argv[1]}")
+planned = job(*sys.argv[2:], memory="800MB", dry_run=True).figures["peak_memory"]
+job(*sys.argv[2:], memory="800MB")
 print(planned, open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
 
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+
+def assert_within_its_plan(job, *paths):
+    command = [sys.executable, "-P", "-c", MEASURE, job, *paths]
+    planned, peak_kb = map(int, subprocess.run(command, check=True, capture_output=True).stdout.split())
+    assert planned / 3 < peak_kb * 1024 < planned <= 800e6
+
+
+@on_linux
 @pytest.mark.parametrize(
     ("job", "shape", "chunks", "dtype"),
     [
@@ -39,9 +47,27 @@ def test_the_measured_peak_is_under_the_planned_one(tmp_path, job, shape, chunks
     zarr.create_array(
         tmp_path / "in.zarr", data=data, chunks=chunks, compressors=zarr.codecs.BloscCodec(cname="lz4")
     )
-    command = [sys.executable, "-P", "-c", MEASURE, job, tmp_path / "in.zarr", tmp_path / "out.zarr", "800MB"]
-    planned, peak_kb = map(int, subprocess.run(command, check=True, capture_output=True).stdout.split())
-    assert planned / 3 < peak_kb * 1024 < planned <= 800e6
+    assert_within_its_plan(job, tmp_path / "in.zarr", tmp_path / "out.zarr")
+
+
+@on_linux
+def test_denoise_keeps_to_its_plan(tmp_path):
+    rng = np.random.default_rng(0)
+    pixels = (128 + 100 * np.outer(np.sin(np.arange(1200) / 40), np.cos(np.arange(1100) / 25))).astype(
+        np.uint8
+    )
+    pixels[rng.random(pixels.shape) < 0.05] = 255
+    Image.fromarray(pixels).save(tmp_path / "in.png")
+    assert_within_its_plan("denoise", tmp_path / "in.png", tmp_path / "out.png")
+
+
+@on_linux
+def test_the_network_jobs_keep_to_their_plans(tmp_path):
+    rng, graph, model = np.random.default_rng(0), tmp_path / "edges.csv", tmp_path / "model.zarr"
+    sources = rng.integers(10_000, size=80_000)
+    np.savetxt(graph, np.c_[sources, sources + rng.integers(1, 30, 80_000)], "%d", delimiter=",")
+    assert_within_its_plan("networks.learn", graph, model)
+    assert_within_its_plan("networks.reconstruct", model, graph, tmp_path / "out.csv")
 
 
 def test_a_job_that_cannot_fit_is_refused_with_a_size_that_will_do(tmp_path):
