@@ -8,7 +8,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import dask.threaded
 import numpy as np
 import xarray as xr
 import zarr
@@ -22,7 +21,6 @@ OPTIONS = {"rank": 4, "half_life": 400}
 
 
 def serve_run(source: str, output: Path, started: Any) -> None:
-    dask.threaded.pools.clear()  # their threads did not come through the fork
     ormf.pipeline.engine.loop.COMMIT_SECONDS = 0
     started.set()
     factorize(source, output, **OPTIONS)

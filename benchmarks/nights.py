@@ -13,7 +13,6 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import dask.threaded
 import numpy as np
 import pandas as pd
 
@@ -58,7 +57,6 @@ class Plant:
 
 
 def serve_run(project: Path, pipe: Any, commits_often: bool) -> None:
-    dask.threaded.pools.clear()  # their threads did not come through the fork
     ormf.pipeline.engine.loop.COMMIT_SECONDS = 0 if commits_often else 10
     pipe.send(factorize(project / "days", project / "out.zarr", live=True).alerts)
 

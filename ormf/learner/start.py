@@ -58,7 +58,7 @@ def _grow(
                 model := growth.pruned(trial, _BEYOND_DOUBT if found[0] > growth.CLEAR else 1)
             ).rank < trial.model.rank:
                 trial = code(model, samples.values, HASTE)
-            price = growth.cost(trial) / max(np.count_nonzero(trial.z == trial.z), 1)
+            price = growth.cost(trial) / (int(np.count_nonzero(trial.z == trial.z)) or 1)
             if price < best + _SLACK:
                 gain = best + _SLACK - price if trial.model.rank > rank else 0
                 coding, best, residual = trial, price, growth.Residual.of(trial)

@@ -96,26 +96,26 @@ class Cluster(Executor):
         ]
 
     @cached_property
-    def workers(self) -> list[dict[str, Any]]:
+    def members(self) -> list[dict[str, Any]]:
         """As they were when the run began."""
         return self.present()
 
     @property
     def threads(self) -> int:
-        return max(int(each["threads"]) for each in self.workers)
+        return max(int(each["threads"]) for each in self.members)
 
     @property
     def width(self) -> int:
-        return sum(int(each["threads"]) for each in self.workers)
+        return sum(int(each["threads"]) for each in self.members)
 
     @property
     def memory(self) -> float:
         """What each worker can hold."""
-        return min(float(each["limit"] or math.inf) for each in self.workers) * _PAUSE_SHARE
+        return min(float(each["limit"] or math.inf) for each in self.members) * _PAUSE_SHARE
 
     def check(self, source: Source, place: Place) -> None:
         """Before any work: every worker reads the same input, and sees what is written at the output."""
-        assert self.workers
+        assert self.members
         with ExitStack() as stack:
             mark = None
             if isinstance(place, Folder) and not self.spec.options.dry_run:

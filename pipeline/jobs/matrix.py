@@ -21,7 +21,7 @@ from ormf.learner.memory import model_bytes, sparse_bytes, start_bytes, step_byt
 from ormf.learner.model import Model
 from ormf.learner.scoring import Gauge, gauge_size
 from ormf.learner.shards import rejoined
-from ormf.learner.sizes import glance_size, minibatch_size, pilot_rows, pilot_size
+from ormf.learner.sizes import glance_size, held_size, minibatch_size, pilot_rows, pilot_size
 from ormf.pipeline.engine.job import Encoded, Job, Learned
 from ormf.pipeline.engine.overlap import WriteBehind, batches
 from ormf.pipeline.engine.plan import Cost, Plan
@@ -109,7 +109,7 @@ class MatrixJob(Job[FactorizeOptions]):
             rank = given or min(layout.n_features, max(_PLANNED_RANK // shrink, _PLANNED_RANK // 2))
             plan = Plan(samples, samples, chunk_features, 1, max(pilot // shrink, 3 * rank), rank, nonzeros)
             yield plan
-        yield replace(plan, max_rank=given or min(rank, _PLANNED_RANK // 4))
+        yield from (replace(plan, max_rank=given or min(rank, fewer)) for fewer in (8, 4))
 
     @classmethod
     def sharded(cls, options: FactorizeOptions) -> type[Job[Any]] | None:
@@ -142,7 +142,8 @@ class MatrixJob(Job[FactorizeOptions]):
         lane += step_bytes(batch, n_features, rank, self.executor.threads // lanes)
         starting = start_bytes(pilot, n_features, rank, size, self.executor.threads)
         starting += tensor.extra_bytes(self.chosen.tensor, rank)
-        return model_bytes(n_features, rank) + max(starting, lanes * lane)
+        held = 3 * min(held_size(n_features), layout.n_samples) * n_features * max(size, 4)
+        return model_bytes(n_features, rank) + held + max(starting, lanes * lane)
 
     def _lanes(self, plan: Plan) -> int:
         """One for each thread, if they take no more than half of the memory. A worker's threads all work."""
@@ -225,9 +226,9 @@ class MatrixJob(Job[FactorizeOptions]):
 
     def learn(self, start: int, stop: int) -> Generator[Learned]:
         self.segment = range(self.segment.start if self.is_learning else start, stop)
-        learner, self.is_learning = self._begin(start, stop), True
+        self.learner, self.is_learning = self._begin(start, stop), True
         ranges = list(batches(start, stop, self.plan.batch))
-        with closing(steps.through(self, learner, ranges)) as taken:
+        with closing(steps.through(self, self.learner, ranges)) as taken:
             for end, self.learner in taken:
                 loss, rejected, change = self.learner.curves.tolist()
                 yield Learned(end, end == stop, loss, rejected, change, end == stop and self._freeze())
@@ -332,11 +333,10 @@ def load_learner(
         return state.from_format_1(
             settings, device, folder.read("state") | folder.read_features(features), most
         )
-    shards = [name for name in folder.names() if name.startswith("shard-")]
+    saved = [tuple(map(int, name.split("-")[1:])) for name in folder.names() if name.startswith("shard-")]
     pieces = []
-    for first, last, name in sorted((*map(int, each.split("-")[1:]), each) for each in shards) or [
-        (0, features.stop, "state")
-    ]:
+    for first, last in sorted(saved) or [(0, features.stop)]:
+        name = f"shard-{first}-{last}" if saved else "state"
         wanted = slice(max(features.start, first) - first, min(features.stop, last) - first)
         if wanted.start < wanted.stop:
             pieces.append((state.from_arrays(settings, device, folder.read(name)), wanted))

@@ -141,7 +141,7 @@ class ShardedJob(MatrixJob):
 
     @property
     def features_held(self) -> int:
-        return math.ceil(self.source.layout.n_features / len(self.executor.workers))
+        return math.ceil(self.source.layout.n_features / len(self.executor.members))
 
     def _peak(self, plan: Plan, rank: int, lanes: int) -> int:
         return super()._peak(plan, rank, 1)
@@ -230,7 +230,7 @@ class ShardedJob(MatrixJob):
             batch, split = self._rows(np.arange(start, stop)), partial(_split, slot("outliers", start))
             parts = self._gather(self._each(split, self.shards, batch, self._agreed(batch), with_range=True))
             codes, distances = parts[0][:, : len(lengths)] * lengths, parts[0][:, len(lengths)]
-            sums = sum(part[:, len(lengths) + 1 :] for part in parts)
+            sums = np.sum(parts, axis=0)[:, len(lengths) + 1 :]
             score = np.sqrt((sums[:, 3] + distances) / np.maximum(sums[:, 0], 1))
             values = {"codes": np.pad(codes, ((0, 0), (0, self.rank - len(lengths)))), "outlier_score": score}
             yield Encoded(
