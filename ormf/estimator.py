@@ -74,6 +74,9 @@ class ORMF(ClassNamePrefixFeaturesOutMixin, OutlierMixin, TransformerMixin, Base
     history_ : the loss, outlier share and dictionary change of each minibatch of the last call.
     """
 
+    _learner: Learner
+    _encoder: Encoder
+
     def __init__(
         self,
         n_components: int | None = None,
@@ -185,7 +188,7 @@ class ORMF(ClassNamePrefixFeaturesOutMixin, OutlierMixin, TransformerMixin, Base
 
     def _learn(self, X: Any, learner: Learner | None, passes: int) -> None:
         settings = learner.settings if learner else self._settings()
-        n_samples, n_features, share = *X.shape, self.contamination
+        (n_samples, n_features), share = X.shape, self.contamination
         if share != "auto" and (isinstance(share, str) or not 0 < share <= 0.5):
             raise OrmfError(f'The contamination must be "auto", or above 0 and at most 0.5, not {share!r}.')
         earlier = self._encoder.gauge if learner else Gauge()

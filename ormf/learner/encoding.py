@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 
 import numpy as np
@@ -37,6 +37,9 @@ class Encoder:
     model: Model
     rank: int
     gauge: Gauge = field(default_factory=Gauge)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}  # without what is cached
 
     def gauged(self, rows: np.ndarray, is_timed: bool, earlier: Gauge, share: float) -> Encoder:
         """With scores that are about 1 for such `rows`. They stand for this `share` of all that was learned."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -60,11 +61,10 @@ class Watch:
     def begun(cls, learner: Learner, period: int, rows: np.ndarray) -> Watch:
         """With `rows`, which the learner knows, as its history."""
         count = rows.shape[1]
-        unseen, zeros = np.full((4, count), np.nan), np.zeros((3, count), int)
+        scales, last = np.full((3, count), np.nan), np.full(count, np.nan)
+        (still, streak, lasted), means = np.zeros((3, count), int), np.zeros((2, 2, count))
         peaks, learner = np.zeros((1, 3, count), np.float32), learner.without_samples()
-        watch = cls(
-            learner, period, unseen[:3], np.zeros((2, 2, count)), unseen[3], *zeros, peaks, rows[:0].copy()
-        )
+        watch = cls(learner, period, scales, means, last, still, streak, lasted, peaks, rows[:0].copy())
         watch._measure(rows, np.ones(count, bool))
         periods = np.array_split(rows, max(round(len(rows) / period), 1))
         signs = [watch._signs(*watch._deviations(each)) for each in periods]
@@ -188,7 +188,7 @@ class Watch:
         self.streak[which] = self.lasted[which] = 0
 
     def with_features(self, count: int) -> Watch:
-        def padded(name: str) -> np.ndarray:
+        def padded(name: str) -> Any:
             values = getattr(self, name)
             blank = np.nan if name in ("scales", "last", "held") else 0
             return np.concatenate([values, np.full((*values.shape[:-1], count), blank)], axis=-1)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ormf.batches import dense
 from ormf.learner import Learner, state
 from ormf.learner.counts.encoding import encode
+from ormf.learner.encoding import Encoder
 from ormf.learner.incidents import RESIDUAL, STILL, VALUE, Finding, Incident
 from ormf.learner.watch import LEAST_ROWS, Watch, is_local, relearned
 from ormf.pipeline import events
@@ -31,45 +33,59 @@ _USUAL_PERIOD, _LONGEST_PERIOD = 256, 2048
 _NAMED = 3
 
 
+class _Verdict(NamedTuple):
+    watch: Watch | None
+    incidents: list[Incident] | None = None
+    """None if the watch could not judge the run, and has taken it as its history."""
+    changed: np.ndarray = np.zeros(0, bool)
+
+
 def alerts(job: MatrixJob, record: Record) -> list[str]:
-    """The watch's; or else the general rule's, with the sample's largest outliers."""
-    if (found := _watched(job, record)) is not None:
-        return found
+    """The watch's; or else the general rule's, with the sample's largest outliers. Workers do the reading."""
+    wording = _Wording(job.source, record)
+    if (incidents := _watch(job, record)) is not None:
+        return list(map(wording, incidents))
     found = score_alerts(record, job.source)
     if not found or job.is_sharded or job.encoder is None:
         return found
-    sample, wording = record.run["unusual"][0][0], _Wording(job.source, record)
-    outliers = dense(encode(job.encoder, job.read(sample, sample + 1, sample + 1)).outliers)[0]
-    levels = np.nan_to_num(np.abs(outliers) / job.encoder.noise)
+    worst = job.executor.run(job, partial(_largest_outliers, job.encoder, record.run["unusual"][0][0]))
+    return ["; ".join([*found, *map(wording.clause, worst)])]
+
+
+def _largest_outliers(encoder: Encoder, sample: int, job: MatrixJob) -> list[Finding]:
+    outliers = dense(encode(encoder, job.read(sample, sample + 1, sample + 1)).outliers)[0]
+    levels = np.nan_to_num(np.abs(outliers) / encoder.noise)
     worst = np.argsort(-levels, kind="stable")[: min(_NAMED, np.count_nonzero(levels))].tolist()
-    return [
-        "; ".join([*found, *(wording.clause(Finding(j, RESIDUAL, outliers[j], levels[j])) for j in worst)])
-    ]
+    return [Finding(each, RESIDUAL, outliers[each], levels[each]) for each in worst]
 
 
-def _watched(job: MatrixJob, record: Record) -> list[str] | None:
-    """None if the watch cannot judge this run. It then takes the run as its history, if it can."""
-    first, stop, source, learner = record.run["first"], record.position.encoded, job.source, job.learner
-    n_features, watch, found = source.layout.n_features, None, None
-    is_plain = type(learner) is Learner and not job.is_sharded and n_features <= _MOST_FEATURES
+def _watch(job: MatrixJob, record: Record) -> list[Incident] | None:
+    first, stop, layout, learner = (
+        record.run["first"],
+        record.position.encoded,
+        job.source.layout,
+        job.learner,
+    )
+    is_plain = type(learner) is Learner and not job.is_sharded and layout.n_features <= _MOST_FEATURES
     if not (learner and is_plain and first < stop) or learner.settings.noise == "poisson":
         return None
-    if job.watched:
-        watch = state.watch_from_arrays(learner.settings, job.device, job.watched)
-        watch = watch.with_features(n_features - len(watch.last))
-    if watch and _can_judge(watch, stop - first):
-        incidents, changed = watch.run(_pieces(source, first, stop))
-        found = list(map(_Wording(source, record), incidents))
-        if changed.any():
-            names = _listed(source.layout, np.flatnonzero(changed).tolist())
-            record.run["notes"].append(f"The change in {names} has lasted, and is taken as usual from now on")
-            if is_local(changed) and "model" not in record.settings:
-                job.learner = relearned(learner, watch.held, changed)
-    else:
-        watch = _begin(learner, source, first, stop) or watch
+    watch, incidents, changed = job.executor.run(job, partial(_judge, job.watched, learner, first, stop))
     if watch:
         job.watched, job.is_watching = state.to_arrays(watch), True
-    return found
+    if watch and changed.any():
+        names = _listed(layout, np.flatnonzero(changed).tolist())
+        record.run["notes"].append(f"The change in {names} has lasted, and is taken as usual from now on")
+        if is_local(changed) and "model" not in record.settings:
+            job.learner = relearned(learner, watch.held, changed)
+    return incidents
+
+
+def _judge(watched: state.Arrays, learner: Learner, first: int, stop: int, job: MatrixJob) -> _Verdict:
+    watch = state.watch_from_arrays(learner.settings, job.device, watched) if watched else None
+    watch = watch and watch.with_features(job.source.layout.n_features - len(watch.last))
+    if watch and _can_judge(watch, stop - first):
+        return _Verdict(watch, *watch.run(_pieces(job.source, first, stop)))
+    return _Verdict(_begin(learner, job.source, first, stop) or watch)
 
 
 def _can_judge(watch: Watch, count: int) -> bool:
@@ -116,7 +132,7 @@ def _described(layout: Layout, feature: int) -> tuple[str, str]:
         values = layout.coords[dim].values[step : step + 1] if dim in layout.coords else np.array([step])
         words.append(f"{dim} " * (values.dtype.kind not in "OUST") + as_labels(values)[0])
     own = layout.coords.get("units")
-    units = layout.attrs.get("units", "") if own is None else own.isel(place, "ignore").item()
+    units = layout.attrs.get("units", "") if own is None else own.isel(place, "ignore").values.item()
     return ", ".join(words), f" {units}".rstrip()
 
 
