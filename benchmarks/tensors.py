@@ -95,18 +95,22 @@ def amino(folder: Path) -> None:
 
 
 def hangzhou(folder: Path) -> None:
-    row("Hangzhou", "rank", "RMSE", "s")
+    row("Hangzhou", "rank", "RMSE", "without the first day at the busiest station", "s")
     for name in ("scattered", "days"):
         data = np.load(folder / f"gaps/hangzhou-{name}.npz")
         truth, hidden = (data[each].reshape(25, 108, 80) for each in ("truth", "hidden"))
-        cube = np.where(hidden, np.nan, truth)
-        result, ours = timed(factorized, cube, tensor=True)
-        fits = [("ormf", result.sizes["atom"], result.low_rank.values, ours)]
-        for rank in (10, 20, 40):
+        cube, ordinary = np.where(hidden, np.nan, truth), hidden.copy()
+        ordinary[0, :, np.nanmean(truth, axis=(0, 1)).argmax()] = False
+        fits = []
+        for seed in range(3):
+            result, ours = timed(factorized, cube, tensor=True, seed=seed)
+            fits.append((f"ormf, seed {seed}", result.sizes["atom"], result.low_rank.values, ours))
+        for rank in (10, 20, 25):
             peer, theirs = timed(parafac, np.nan_to_num(cube), rank, mask=np.isfinite(cube), random_state=0)
             fits.append(("parafac", rank, cp_to_tensor(peer), theirs))
         for who, rank, fit, taken in fits:
-            row(f"{name}, {who}", rank, float(np.sqrt(np.nanmean((fit - truth)[hidden] ** 2))), taken)
+            errors = (float(np.sqrt(np.nanmean((fit - truth)[each] ** 2))) for each in (hidden, ordinary))
+            row(f"{name}, {who}", rank, *errors, taken)
 
 
 if __name__ == "__main__":

@@ -64,7 +64,9 @@ class Terms:
 
     @cached_property
     def _weights(self) -> np.ndarray:
-        return np.fmax((_TAIL + 1) / (_TAIL + self._z**2), 0)
+        """A sample that fits badly as a whole has a wider row scale, so that its codes stay nearer their prior."""
+        scales = np.maximum(1.48 * order.medians(order.sorted_columns(np.abs(self._z).T)), 1)[:, None]
+        return np.fmax((_TAIL + 1) / (_TAIL * scales**2 + self._z**2), 0)
 
     @cached_property
     def edge(self) -> float:
