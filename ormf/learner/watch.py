@@ -26,7 +26,7 @@ LEAST_ROWS = 64
 _HELD_ROWS = 256
 _LEAST_PEAKS = np.array([1.0, 2.0, 5.0], np.float32)[:, None]  # of each sign: what chance alone gives
 _MARGIN = 1.5  # times a feature's usual peak, from which it is evidence
-_LEAST_EVIDENCE, _TIMES_USUAL = 0.7, 7.0
+_LEAST_EVIDENCE = 0.7  # what one feature gives at three times its usual peak
 _MEAN_SIZE = np.float32(0.8)  # of a normal residual
 _OFF = 2.5  # a median residual, where 0.67 is usual
 
@@ -141,7 +141,8 @@ class Watch:
         excess[STILL] *= ~is_over | (signs[STILL] <= np.arange(len(rows))[:, None])
         evidence = excess.sum(axis=(0, 2))
         ordinary = float(np.quantile(self.evidence[:-1], 0.5, method="lower"))
-        is_quiet = evidence <= _LEAST_EVIDENCE + _TIMES_USUAL * ordinary
+        # Chance evidence adds up like a count, whose spread is its root. A steady stream has next to none.
+        is_quiet = evidence <= _LEAST_EVIDENCE + min(5 * ordinary**0.5, 10 * ordinary)
         apart, noise = values - self.scales[1], self.learner.model.noise
         found.add(Signs(first, excess, np.stack([residuals, apart, values]), signs[STILL], noise), ~is_quiet)
 
