@@ -93,9 +93,8 @@ class _Transposed:
         strips: list[Callable[[int, int], Any]] = []
         for features in runs(pointers // max(_STRIP_VALUES, self._n_samples)):
             strip = self._lines(features.start, features.stop).T.tocsr()
-            strips.append(
-                partial(_lines, *map(written, (strip.data, strip.indices, strip.indptr)), strip.shape[1])
-            )
+            data, indices, indptr = map(written, (strip.data, strip.indices, strip.indptr))
+            strips.append(partial(_lines, data, indices, indptr, strip.shape[1]))
         return strips
 
     def __call__(self, first: int, end: int) -> Any:

@@ -45,8 +45,8 @@ def _tamed(counts: csr_array, is_strict: bool) -> csr_array:
         values[seen] = np.minimum(values[seen], _limits(values[seen], groups[seen]))
     if is_gap.any():
         features, rows = counts.indices[is_gap], samples[is_gap]
-        rates = np.bincount(counts.indices, values, n_features)
-        rates /= np.maximum(n_samples - np.bincount(features, minlength=n_features), 1)
+        observed = np.maximum(n_samples - np.bincount(features, minlength=n_features), 1)
+        rates = np.bincount(counts.indices, values, n_features) / observed
         shown = np.maximum(rates.sum() - np.bincount(rows, rates[features], n_samples), 1e-3 * rates.sum())
         values[is_gap] = rates[features] * (np.bincount(samples, values, n_samples) / (shown + 1e-300))[rows]
     return with_values(counts, values)
