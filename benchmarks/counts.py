@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -106,6 +107,12 @@ def wide() -> None:
     compare(f"15,000 x 17,000, {data.nnz / 15_000 / 17_000:.2%} non-zero", data, labels, 3)
 
 
+def write_part(folder: Path, number: int) -> tuple[int, np.ndarray]:
+    data, labels = documents(_PART, 20_000, 10, 250, number)
+    scipy.sparse.save_npz(folder / f"{number}.npz", data, compressed=False)
+    return data.nnz, labels
+
+
 def scale(*sizes: str) -> None:
     """`ormf factorize --memory 2GB`, with no rank given, on a folder of files with 20,000 features."""
     with tempfile.TemporaryDirectory() as folder:
@@ -113,9 +120,9 @@ def scale(*sizes: str) -> None:
         parts.mkdir()
         for size in sorted(map(int, sizes or (250_000, 500_000, 1_000_000))):
             for part in range(len(nonzeros), size // _PART):
-                data, labels = documents(_PART, 20_000, 10, 250, part)
-                scipy.sparse.save_npz(parts / f"{part}.npz", data, compressed=False)
-                nonzeros.append(data.nnz)
+                with ProcessPoolExecutor(1) as apart:  # a child's peak memory starts at its parent's
+                    count, labels = apart.submit(write_part, parts, part).result()
+                nonzeros.append(count)
             output, began = Path(folder, f"{size}.zarr"), time.perf_counter()
             command = [sys.executable, "-m", "ormf.flows", "factorize", parts, output, "--memory", "2GB"]
             with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
