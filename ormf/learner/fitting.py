@@ -117,6 +117,11 @@ class Fit(NamedTuple):
     """The features whose noise levels were still falling, or whose residuals lie to one side."""
 
 
+def is_costly(samples: Samples, model: Model) -> bool:
+    """Whether a pass may take a good part of a second, so that a fit cannot afford to be fine."""
+    return samples.values.size * model.rank**2 > 2**29 and 8 * model.rank > len(model.noise)
+
+
 def refit(
     model: Model,
     samples: Samples,
@@ -126,6 +131,8 @@ def refit(
     coder: Callable[[Model, np.ndarray], Coding] = _code_tempered,
 ) -> Fit:
     """Until the noise levels settle on the whole, and for up to `patience` passes while any of them falls."""
+    if is_costly(samples, model):
+        tolerance, patience = max(tolerance, ROUGH / 2), min(patience, 2)
     for passes in range(_MOST_PASSES):
         coding = coder(model, samples.values)
         summaries = summarise(coding)

@@ -12,7 +12,7 @@ from ormf.learner import growth
 from ormf.learner.coding import HASTE, Coding, code
 from ormf.learner.constraints import Constraint, RankOne, tensor_start
 from ormf.learner.features import Features, fit_features, mended, suspects
-from ormf.learner.fitting import ROUGH, Fit, Samples, refit
+from ormf.learner.fitting import ROUGH, Fit, Samples, is_costly, refit
 from ormf.learner.model import Method, Model
 from ormf.learner.regimes import fit_regimes
 from ormf.learner.summaries import Summaries
@@ -62,7 +62,7 @@ def _grow(
             if price < best + _SLACK:
                 gain = best + _SLACK - price if trial.model.rank > rank else 0
                 coding, best, residual = trial, price, growth.Residual.of(trial)
-        is_worthwhile = gain > (tolerance / 2 if tolerance >= ROUGH else 0)
+        is_worthwhile = gain > (ROUGH / 2 if tolerance >= ROUGH or is_costly(samples, coding.model) else 0)
         if is_wide and not is_worthwhile:
             return coding, strengths
         is_wide = not is_worthwhile
