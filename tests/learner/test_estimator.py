@@ -37,11 +37,7 @@ def test_scikit_learn_conventions(estimator, check):
     "options", [{}, {"n_components": 5}, {"nonneg": True}, {"n_components": 5, "nonneg": True}], ids=str
 )
 @pytest.mark.parametrize("name", DEGENERATE)
-def test_degenerate_input_is_rebuilt(name, options, request):
-    if name == "two samples" and options.get("nonneg"):
-        request.applymarker(
-            pytest.mark.xfail(reason="a non-negative fit of two samples is a third too small")
-        )
+def test_degenerate_input_is_rebuilt(name, options):
     data = DEGENERATE[name]
     model = ORMF(batch_size=48, **options).fit(data)
     codes, outliers = model.decompose(data)
