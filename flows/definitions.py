@@ -70,7 +70,7 @@ def _work(entry: Entry, paths: list[Any], options: dict[str, Any]) -> Outcome:
             if issubclass(entry.options, StoreOptions):
                 run = _through_an_outage(tasks.plan, entry.name, *paths, **options)
                 stack.callback(run.close)
-                stack.callback(lambda: is_published or run.keep_alerts())
+                stack.callback(lambda: None if is_published else run.keep_alerts())
                 while (outcome := _through_an_outage(tasks.learn_and_encode, run)) is None:
                     pass
             else:
