@@ -162,7 +162,8 @@ class Coder:
                 break
             if left:
                 rows.u, rows.clip = xp.where(is_done[:, None], rows.u, u), xp.where(is_done, rows.clip, clip)
-                if 2 * n_open < count:
+                # Further sweeps would move a settled sample's weights, so its code would depend on the others.
+                if n_open < (count / 2 if few else count):
                     rows.put(~is_done, self._settle(solver, rows.take(~is_done), left, few))
                     break
         return rows
