@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -11,7 +11,7 @@ from ormf.errors import OrmfError
 from ormf.kernels.reference import Array
 from ormf.kernels.threads import map_pieces
 from ormf.learner.coding import Coder
-from ormf.learner.model import Model
+from ormf.learner.model import Model, without_cache
 from ormf.learner.scoring import Gauge, energies, measure
 from ormf.learner.sizes import row_blocks
 
@@ -38,8 +38,7 @@ class Encoder:
     rank: int
     gauge: Gauge = field(default_factory=Gauge)
 
-    def __getstate__(self) -> dict[str, object]:
-        return {each.name: getattr(self, each.name) for each in fields(self)}  # without what is cached
+    __getstate__ = without_cache
 
     def gauged(self, rows: np.ndarray, is_timed: bool, earlier: Gauge, share: float) -> Encoder:
         """With scores that are about 1 for such `rows`. They stand for this `share` of all that was learned."""
@@ -94,7 +93,7 @@ class Encoder:
     def _stored(self, codes: np.ndarray) -> np.ndarray:
         codes = np.pad(codes * self._lengths, ((0, 0), (0, self.rank - self.model.rank)))
         if not (np.abs(codes) <= np.finfo(self.dtype).max).all():
-            raise _too_large()
+            raise too_large()
         return codes.astype(self.dtype)
 
     def codes(self, batch: Array) -> np.ndarray:
@@ -119,13 +118,13 @@ class Encoder:
         codes, score, sums = map(np.concatenate, zip(*pieces, strict=True))
         unit = float(model.noise.max())
         if sums[:, 6].max() * unit > np.finfo(np.float32).max and np.isinf(outliers).any():
-            raise _too_large()
+            raise too_large()
         totals = np.delete(sums.sum(axis=0), 3) * [1, 1, 1, unit**2, unit**2, unit, unit]
         named = dict(zip(_TOTALS, totals.tolist(), strict=True))
         return Encoding(self._stored(codes), outliers, score, named)
 
 
-def _too_large() -> OrmfError:
+def too_large() -> OrmfError:
     return OrmfError(
         "The values are too large for results in float32, which ends at 3.4e38; scale them down."
     )

@@ -20,6 +20,11 @@ if TYPE_CHECKING:
     from ormf.learner.noise import NoiseModel
 
 
+def without_cache(instance: Any) -> dict[str, object]:
+    """A dataclass's fields alone: what it has cached is not sent to workers."""
+    return {each.name: getattr(instance, each.name) for each in fields(instance)}
+
+
 @dataclass(frozen=True)
 class Method:
     """What varies between one kind of factorization and another."""
@@ -54,8 +59,7 @@ class Model:
     regimes: np.ndarray = field(default_factory=lambda: np.zeros(0))
     """If the codes come in regimes, each one's share of the second moments of (1, codes − mean)."""
 
-    def __getstate__(self) -> dict[str, object]:
-        return {each.name: getattr(self, each.name) for each in fields(self)}  # without what is cached
+    __getstate__ = without_cache
 
     @classmethod
     def certain(

@@ -5,7 +5,7 @@ A `Learner` never changes. Each method returns another, so it can be shared amon
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from operator import add
 from typing import Self
@@ -20,8 +20,8 @@ from ormf.kernels.reference import Array
 from ormf.kernels.threads import map_pieces
 from ormf.learner import holdout
 from ormf.learner.coding import HASTE
-from ormf.learner.encoding import Encoder
-from ormf.learner.model import Method, Model, with_unknown_features
+from ormf.learner.encoding import Encoder, too_large
+from ormf.learner.model import Method, Model, with_unknown_features, without_cache
 from ormf.learner.review import LEAST_SURPRISE, Misfits
 from ormf.learner.sizes import held_like
 from ormf.learner.steps import Steps, Summariser, steps_of
@@ -66,8 +66,7 @@ class Learner:
     curves: np.ndarray = field(default_factory=lambda: np.zeros(3))
     """Of the last step: the mean loss of an entry, the share that had no weight, and how far the atoms moved."""
 
-    def __getstate__(self) -> dict[str, object]:
-        return {each.name: getattr(self, each.name) for each in fields(self)}  # without what is cached
+    __getstate__ = without_cache
 
     def digest(self, batch: Array, is_new: np.ndarray | None = None) -> Digest:
         """Steps 1 and 2. Samples that are not new have been learned before, and are left out."""
@@ -236,9 +235,7 @@ def check_pilot(pilot: Array, nonneg: bool, are_counts: bool = False) -> None:
             "The samples hold only gaps (NaN or infinite); check the variable and its fill value."
         )
     if len(values) and np.median(np.abs(values)) > np.finfo(np.float32).max:
-        raise OrmfError(
-            "The values are too large for results in float32, which ends at 3.4e38; scale them down."
-        )
+        raise too_large()
     if are_counts and len(values) and (share := np.mean(values < 0)) > 0.01:
         raise OrmfError(
             f"{share:.0%} of the values are negative, so they are not counts; give noise gaussian."

@@ -59,8 +59,15 @@ def energies(coder: Coder, coding: Coding, fit: Array, scales: np.ndarray) -> np
     """The three of each sample, for each entry that it has."""
     device = coder.device
     sums = energy.fused_sums if isinstance(fit, np.ndarray) else energy.reference_sums
-    count, residual, alone = device.get(sums(coding.z, fit, device.put(scales))).T
-    codes = energy.energy(coding.u).sum(axis=1) * bool(coder.fallback)  # codes in a ball have no normal law
+    return _per_entry(device.get(sums(coding.z, fit, device.put(scales))), _code_energy(coder, coding))
+
+
+def _code_energy(coder: Coder, coding: Coding) -> np.ndarray:
+    return energy.energy(coding.u).sum(axis=1) * bool(coder.fallback)  # codes in a ball have no normal law
+
+
+def _per_entry(sums: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    count, residual, alone = sums.T
     return np.stack([residual, codes, alone], axis=1) / np.maximum(count, 1)[:, None]
 
 
@@ -88,7 +95,7 @@ def measure(coder: Coder, rows: np.ndarray, is_timed: bool, earlier: Gauge, shar
     for block in row_blocks(rows.shape, coder.device):
         coding = coder(rows[block])
         z[block], fit[block] = get(coding.z), get(coding.fit())
-        codes[block] = energy.energy(coding.u).sum(axis=1) * bool(coder.fallback)
+        codes[block] = _code_energy(coder, coding)
     middle = order.medians(order.sorted_columns(z)).astype(np.float32)
     gauge = Gauge(sizes(z - fit), model.frame.centre + middle * model.noise, sizes(z - middle) * model.noise)
     is_minor = share < 0.8 and len(earlier.tails) > 0
@@ -100,8 +107,7 @@ def measure(coder: Coder, rows: np.ndarray, is_timed: bool, earlier: Gauge, shar
         )
         moved = np.clip(gauge.centre - earlier.centre, -earlier.spread, earlier.spread)
         gauge = Gauge(tails, earlier.centre + share * moved, spread)
-    count, residual, alone = energy.fused_sums(z, fit, gauge.scales(model)).T
-    found = np.stack([residual, codes, alone], axis=1) / np.maximum(count, 1)[:, None]
+    found = _per_entry(energy.fused_sums(z, fit, gauge.scales(model)), codes)
     weights = _IN_TIME if is_timed else _table_weights(found)
     # Data with no noise has no energy, and its rounding errors are not to be magnified.
     weights = weights / max(float(np.median(found @ weights)), 0.1 * weights.sum())

@@ -56,12 +56,8 @@ class StateFolder:
         except (zipfile.BadZipFile, EOFError, ValueError):
             raise self.place.damaged(self.key(name)) from None
 
-    def write_features(self, features: slice, arrays: dict[str, np.ndarray]) -> None:
-        """Arrays whose last axis is this range of features."""
-        self.write(f"features-{features.start}-{features.stop}", arrays)
-
     def read_features(self, features: slice) -> dict[str, np.ndarray]:
-        """Any range of features, however they were divided when they were written."""
+        """Any range of features from format 1, whose `features-FIRST-LAST` hold them along the last axis."""
         ranges = sorted(
             tuple(map(int, name.split("-")[1:])) for name in self.names() if name.startswith("features-")
         )
