@@ -2,6 +2,7 @@ import os
 import socket
 import tempfile
 
+import hypothesis
 import pytest
 
 import ormf.flows  # noqa: F401 - turns Prefect's telemetry off before anything imports it
@@ -13,6 +14,9 @@ _prefect_home = tempfile.TemporaryDirectory(prefix="ormf-prefect-")
 os.environ["PREFECT_HOME"] = _prefect_home.name
 # Nor may an S3 client look for credentials anywhere but in what a test gives it.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None)
+hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,7 @@ from unittest.mock import patch
 import numpy as np
 import xarray as xr
 import zarr
+from hypothesis import HealthCheck, Phase, settings
 
 from ormf.pipeline import events
 from ormf.pipeline.store import places
@@ -77,3 +78,10 @@ def dying_at_write(number, error=Killed):
 
 def disk_full():
     return OSError(errno.ENOSPC, "No space left on device")
+
+
+def as_test(machine, runs, steps):
+    """Each step of such a state machine is a whole job, too slow for Hypothesis to shrink a failure."""
+    slow = {"phases": [Phase.generate], "suppress_health_check": list(HealthCheck)}
+    machine.TestCase.settings = settings(max_examples=runs, stateful_step_count=steps, **slow)
+    return machine.TestCase

@@ -24,7 +24,7 @@ def test_the_fused_kernel_agrees_with_one_regression_for_each_value(shape, size,
     np.testing.assert_allclose(found.variance, expected.variance, rtol=0.01)
 
 
-@settings(max_examples=30, deadline=None, derandomize=True)
+@settings(max_examples=30)
 @given(st.integers(1, 300), st.integers(1, 300), st.integers(16, 100))
 def test_tiles_cover_each_pixel_once(height, width, side):
     covered = np.zeros((height, width), int)

@@ -14,7 +14,6 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import xarray as xr
-from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from planted import plant, relative_error
@@ -22,6 +21,7 @@ from stores import (
     ORMF,
     KillAfter,
     Killed,
+    as_test,
     assert_same_arrays,
     disk_full,
     dying_at_write,
@@ -80,15 +80,7 @@ class Nights(RuleBasedStateMachine):
         shutil.rmtree(self.folder)
 
 
-TestNights = Nights.TestCase
-TestNights.settings = settings(
-    phases=[Phase.generate],
-    max_examples=4,
-    stateful_step_count=4,
-    derandomize=True,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
+TestNights = as_test(Nights, runs=4, steps=4)
 
 
 def test_a_full_disk_at_each_write_of_an_append(tmp_path, commit_often):

@@ -13,13 +13,12 @@ import pandas as pd
 import pytest
 import xarray as xr
 import zarr
-from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 from jobs.copying import Copying, assert_holds, copied, copy, learned, rows
 from sources.source_checks import age
 from sources.test_video import write as write_clip
-from stores import KillAfter, Killed, disk_full, dying_at_write, load, save, snapshot
+from stores import KillAfter, Killed, as_test, disk_full, dying_at_write, load, save, snapshot
 
 from ormf import OrmfError
 from ormf.pipeline import events, open_result, verify
@@ -438,12 +437,4 @@ class Nights(RuleBasedStateMachine):
         shutil.rmtree(self.root)
 
 
-TestNights = Nights.TestCase
-TestNights.settings = settings(
-    phases=[Phase.generate],
-    max_examples=3,
-    stateful_step_count=12,
-    derandomize=True,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
+TestNights = as_test(Nights, runs=3, steps=12)

@@ -35,7 +35,7 @@ def assert_keeps(store, old):
     assert new.attrs["format_version"] == 2
 
 
-@pytest.mark.parametrize("name", [*inputs.MATRIX_OPTIONS, "days", "stopped", "video", "image", "network"])
+@pytest.mark.parametrize("name", [*inputs.MATRIX_OPTIONS, *inputs.SAMPLED, "days", "stopped", "video"])
 def test_it_opens_whole_and_unchanged(released, name):
     before, result = snapshot(released(name)), open_result(released(name)).load()
     assert result.drop_vars("low_rank").equals(load(released(name)))
@@ -85,6 +85,22 @@ def test_patches_and_motifs_serve_as_dictionaries(released, tmp_path):
     networks.score(released("network"), graph, tmp_path / "pairs.csv", tmp_path / "scores.csv")
     inside, across = np.loadtxt(tmp_path / "scores.csv", delimiter=",", skiprows=1)[:, 2]
     assert inside > across + 0.2
+    rebuilding = networks.reconstruct(released("network"), graph, tmp_path / "rebuilt.csv")
+    assert rebuilding.figures["jaccard"] > 0.8
+
+
+@pytest.mark.parametrize("kind", inputs.SAMPLED)
+def test_learning_patches_or_motifs_is_finished_and_not_repeated(released, tmp_path, monkeypatch, kind):
+    monkeypatch.chdir(tmp_path)
+    inputs.write_image("noisy.png"), inputs.write_graph("clubs.csv")
+    whole = load(released(kind))
+    for store in released(kind), released(f"stopped-{kind}"):
+        record = store / "zarr.json"  # as if it had been made here
+        record.write_text(record.read_text().replace("/tmp/example", tmp_path.as_posix()))
+        inputs.SAMPLED[kind](store)
+        verify(store)
+    assert load(released(kind)).equals(whole)
+    assert relative_error(rebuilt(load(released(f"stopped-{kind}"))), rebuilt(whole)) < 0.05
 
 
 def test_verify_misses_no_file_of_its_state(released):

@@ -63,7 +63,7 @@ def test_a_sample_depends_only_on_its_number_and_the_seed(sampler):
     assert (sampler(graph, 6, seed=4).chains(0, 4 * STRETCH) != whole).any()
 
 
-@settings(max_examples=40, deadline=None, derandomize=True)
+@settings(max_examples=40)
 @given(st.lists(st.tuples(st.integers(0, 11), st.integers(0, 11)), max_size=50), st.integers(2, 9))
 def test_patterns_are_the_dense_adjacency_of_real_chains(edges, size):
     edges = [*edges, (0, 12)]

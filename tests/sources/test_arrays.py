@@ -33,7 +33,7 @@ def counting_source(data, chunks):
     return ArraySource(Field(View(data.shape, data.dtype, read), chunks=chunks), "data", threads=1), counts
 
 
-@settings(max_examples=40, deadline=None, derandomize=True)
+@settings(max_examples=40)
 @given(st.data())
 def test_any_chunking_and_any_sample_axes_give_the_same_matrix(data):
     shape = data.draw(st.lists(st.integers(1, 6), min_size=2, max_size=4))

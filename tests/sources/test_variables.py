@@ -202,7 +202,7 @@ def _written(kind, path, data, chunks):
 
 
 @pytest.mark.parametrize("kind", ["zarr", "npy", "npz", "tif", "nc", "h5", "csv", "parquet"])
-@settings(max_examples=8, deadline=None, derandomize=True)
+@settings(max_examples=8)
 @given(st.data())
 def test_any_read_from_any_thread_equals_the_library_s_own(tmp_path_factory, kind, data):
     n, d = data.draw(st.integers(8, 30)), data.draw(st.integers(6, 12))

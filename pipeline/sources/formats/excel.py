@@ -7,6 +7,7 @@ import io
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -26,6 +27,7 @@ def open_file(file: File, request: Request, resources: ExitStack) -> ArraySource
     calamine = require("python_calamine", "tables")
     with file.open() as handle:
         book = calamine.load_workbook(handle)
+    load = partial(book.get_sheet_by_name, load_merged_cells=False)
     shown = [
         sheet.name
         for sheet in book.sheets_metadata
@@ -35,14 +37,14 @@ def open_file(file: File, request: Request, resources: ExitStack) -> ArraySource
     shapes: dict[str, tuple[int, int]] = {}
     likely = []
     for name in [name for name in shown if name == request.var] or shown:
-        sheet = book.get_sheet_by_name(name)
+        sheet = load(name)
         shapes[name] = sheet.height, sheet.width
         rows = islice(sheet.iter_rows(), _ROWS_AT_ONCE) if sheet.height else ()
         if sum(sum(type(cell) in (int, float) for cell in row) > 1 for row in rows) > 1:
             likely.append(name)
     filled = [name for name, shape in shapes.items() if min(shape) > 1]
     chosen = choose_one(shapes, likely or filled, request.var, file.label)
-    sheet = sheet if chosen == name else book.get_sheet_by_name(chosen)
+    sheet = sheet if chosen == name else load(chosen)
     source = open_text(TextFile(file, resources, _text(sheet)), file, replace(request, var=None), resources)
     source.overhead_bytes += sheet.height * sheet.width * _CELL_BYTES
     source.variable = request.var and chosen

@@ -7,7 +7,13 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
+from ormf.pipeline import denoise, networks
+
 MATRIX_OPTIONS = {"matrix": {}, "nonneg": {"nonneg": True}, "exact": {"rank": 2, "exact": (0.01, 3.0)}}
+SAMPLED = {
+    "image": lambda store: denoise("noisy.png", "restored.png", store=store, rank=16, patch_size=4),
+    "network": lambda store: networks.learn("clubs.csv", store, rank=4, motif_size=5),
+}
 
 
 def matrix():
