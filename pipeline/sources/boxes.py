@@ -1,5 +1,6 @@
 """Index arithmetic for reading a range of a flattened array."""
 
+import bisect
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -43,6 +44,14 @@ def tiles(box: Box, chunks: Sequence[int], most_values: int) -> Iterator[Box]:
         for side, chunk, step in zip(box, chunks, sides, strict=True)
     ]
     return itertools.product(*cuts)
+
+
+def overlaps(starts: Sequence[int], rows: slice) -> Iterator[tuple[int, slice]]:
+    """The blocks under `rows`, each with the range of its own rows. `starts` ends with the last block's end."""
+    for block in range(bisect.bisect_right(starts, rows.start) - 1, bisect.bisect_left(starts, rows.stop)):
+        first, end = max(rows.start, starts[block]), min(rows.stop, starts[block + 1])
+        if first < end:
+            yield block, slice(first - starts[block], end - starts[block])
 
 
 def within(inner: Box, outer: Box) -> Box:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import itertools
 import threading
 import time
@@ -18,6 +17,7 @@ from scipy.sparse import csr_array
 from ormf.batches import stacked
 from ormf.errors import OrmfError
 from ormf.pipeline.sources.base import ALL_FEATURES, QUIET_SECONDS, Indices, Layout, Part, Source, runs
+from ormf.pipeline.sources.boxes import overlaps
 from ormf.pipeline.sources.files import File, UnreadableError, natural_order
 from ormf.pipeline.sources.matching import Columns, digest_of_names, feature_names, join_labels
 from ormf.pipeline.sources.parts import difference_from, partitions, time_span
@@ -207,12 +207,9 @@ class JoinedSource(Source):
 
     def _pieces(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
         """The files under samples `start:stop`, each with the range of its own samples."""
-        number = bisect.bisect_right(self._starts, start) - 1
-        while number < len(self.parts) and self._starts[number] < stop:
-            first, end = self._starts[number : number + 2]
-            if min(stop, end) > max(start, first):
-                yield number, max(start, first) - first, min(stop, end) - first
-            number += 1
+        return (
+            (number, rows.start, rows.stop) for number, rows in overlaps(self._starts, slice(start, stop))
+        )
 
     def read(self, start: int, stop: int, features: slice = ALL_FEATURES) -> np.ndarray:
         out, features = self._allocate(start, stop, features)

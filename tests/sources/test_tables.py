@@ -1,3 +1,4 @@
+import csv
 import gzip
 import json
 import re
@@ -8,6 +9,7 @@ import pandas as pd
 import pytest
 from sources.source_checks import check, refused
 
+from ormf import OrmfError
 from ormf.pipeline.sources import Part, open_source
 
 X = np.round(np.random.default_rng(4).normal(size=(30, 3)) * 900, 2)
@@ -50,6 +52,8 @@ VARIANTS = {
     "no last newline": CLEAN.rstrip("\n"),
     "Windows-1252": CLEAN.encode("cp1252"),
     "UTF-16": FRAME.to_csv(sep="\t", lineterminator="\r\n").encode("utf-16"),
+    "all in quotes": FRAME.to_csv(quoting=csv.QUOTE_ALL),
+    "quoted labels": FRAME.to_csv(quoting=csv.QUOTE_NONNUMERIC).replace('""', "NA"),
     "percent": FRAME.to_csv(float_format="{}%".format),
     "time zone": FRAME.tz_localize("UTC").tz_convert("Asia/Tokyo").to_csv(),
 }
@@ -120,6 +124,9 @@ def test_a_capital_t_is_a_temperature(tmp_path):
         ("a;b\n1.234;2\n5.678;3\n", "'1.234' may have a decimal point"),
         ("a;b\n1,5;2\n2,5;3\n3.5;4\n", "Line 4 .* '3.5' in column a"),
         ('a,b,c\n1,2,x\n3,4,"y\n5,6,z\n7,8,z\n', "Line 3 .* never closed"),
+        pytest.param(
+            "a,b\n" + "1,2\n" * 300 + '3,"4\n' + "5,6\n" * 40_000, "Line 302 .* never closed", id="far"
+        ),
         ("a,b\n1,2\nTotal,2\n3,4\n5,6\n", "Line 3 .* not a row"),
         ("a\tb\n1,234\t2\n5,678\t3\n", "'1,234' may have a decimal comma"),
         ("day,a,b\n01/02/2024,1,2\n01/03/2024,3,4\n", "day or its month first"),
@@ -273,6 +280,17 @@ def test_an_unchanged_table_is_not_parsed_again(tmp_path, monkeypatch):
 
 
 def test_a_table_of_thousands_of_columns(tmp_path):
-    wide = np.tile(X[:5], 800)
-    pd.DataFrame(wide, [f"a, {n}" for n in range(5)]).add_prefix("gene").to_csv(tmp_path / "x.csv")
+    wide = np.tile(X[:5], 8000)
+    pd.DataFrame(wide, [f"a, {n}" for n in range(5)]).add_prefix("gene").to_csv(
+        tmp_path / "x.csv", quoting=csv.QUOTE_NONNUMERIC
+    )
     assert check(tmp_path / "x.csv", wide).found_coords["sample"][4] == "a, 4"
+
+
+def test_blocks_that_the_temporary_folder_has_no_room_for_are_parsed_again(tmp_path, monkeypatch):
+    monkeypatch.setattr("ormf.pipeline.sources.text.table.BLOCK_CELLS", 20)
+    monkeypatch.setattr("ormf.pipeline.sources.text.table._MOST_SPILLED_BYTES", 1000)
+    np.testing.assert_array_equal(check(saved(tmp_path, VARIANTS["footer"]), X).found_coords["time"], TIMES)
+    with open_source(saved(tmp_path, CLEAN)) as source, pytest.raises(OrmfError, match="changed while"):
+        saved(tmp_path, CLEAN[:300])
+        source.read(0, 30)

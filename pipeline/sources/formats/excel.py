@@ -15,7 +15,7 @@ from ormf.pipeline.sources.arrays import ArraySource
 from ormf.pipeline.sources.base import Request
 from ormf.pipeline.sources.extras import require
 from ormf.pipeline.sources.files import File
-from ormf.pipeline.sources.formats.csv_files import open_text
+from ormf.pipeline.sources.formats import csv_files
 from ormf.pipeline.sources.text.blocks import TextFile
 from ormf.pipeline.sources.variables import choose_one
 
@@ -45,7 +45,9 @@ def open_file(file: File, request: Request, resources: ExitStack) -> ArraySource
     filled = [name for name, shape in shapes.items() if min(shape) > 1]
     chosen = choose_one(shapes, likely or filled, request.var, file.label)
     sheet = sheet if chosen == name else load(chosen)
-    source = open_text(TextFile(file, resources, _text(sheet)), file, replace(request, var=None), resources)
+    source = csv_files.open_file(
+        file, replace(request, var=None), resources, TextFile(file, resources, _text(sheet))
+    )
     source.overhead_bytes += sheet.height * sheet.width * _CELL_BYTES
     source.variable = request.var and chosen
     return source

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import bisect
 import itertools
-from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from pyarrow import types
+from pyarrow.parquet import ParquetFile
 
 from ormf.pipeline.sources.arrays import ArraySource
 from ormf.pipeline.sources.base import Request
-from ormf.pipeline.sources.boxes import Box, extent
-from ormf.pipeline.sources.extras import require
+from ormf.pipeline.sources.boxes import Box, extent, overlaps
 from ormf.pipeline.sources.fields import Field
 from ormf.pipeline.sources.files import File
 from ormf.pipeline.sources.tables import is_label_name, label_values, table_source
@@ -27,8 +26,7 @@ _LABEL_BYTES = 100  # a short text, in Arrow and as a Python object
 
 
 def open_file(file: File, request: Request, resources: ExitStack) -> ArraySource:
-    types = require("pyarrow", "tables").types
-    parquet = require("pyarrow.parquet", "tables").ParquetFile(resources.enter_context(file.open()))
+    parquet = ParquetFile(resources.enter_context(file.open()))
     sizes = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
     starts = [0, *itertools.accumulate(sizes)]
     schema = parquet.schema_arrow
@@ -44,20 +42,13 @@ def open_file(file: File, request: Request, resources: ExitStack) -> ArraySource
     singles = all(any(test(schema.field(name).type) for test in is_single) for name in features)
     dtype = np.float32 if singles else np.float64
 
-    def groups(rows: slice) -> Iterator[tuple[int, int, int]]:
-        """The row groups under `rows`, each with the range of its own rows."""
-        for group in range(
-            bisect.bisect_right(starts, rows.start) - 1, bisect.bisect_left(starts, rows.stop)
-        ):
-            yield group, max(rows.start - starts[group], 0), min(rows.stop - starts[group], sizes[group])
-
     def read(box: Box) -> np.ndarray:
-        out = np.empty(extent(box), dtype, order="F")
-        for group, first, end in groups(box[0]):
-            table = parquet.read_row_group(group, features[box[1]], use_threads=False)
-            at = starts[group] + first - box[0].start
-            for number, column in enumerate(table.slice(first, end - first).columns):
-                out[at : at + end - first, number] = column.to_numpy()
+        out, at = np.empty(extent(box), dtype, order="F"), 0
+        for group, rows in overlaps(starts, box[0]):
+            table = parquet.read_row_group(group, features[box[1]], use_threads=False)[rows]
+            for number, column in enumerate(table.columns):
+                out[at : at + len(table), number] = column.to_numpy()
+            at += len(table)
         return out
 
     def labels_in(name: str) -> View:
@@ -66,7 +57,7 @@ def open_file(file: File, request: Request, resources: ExitStack) -> ArraySource
             return parquet.read_row_group(group, [name], use_threads=False).column(0)
 
         def read(box: Box) -> np.ndarray:
-            parts = [column(group)[first:end].to_pandas() for group, first, end in groups(box[0])]
+            parts = [column(group)[rows].to_pandas() for group, rows in overlaps(starts, box[0])]
             return label_values(pd.concat(parts)) if parts else np.empty(0, dtype)
 
         kind = schema.field(name).type

@@ -1,20 +1,19 @@
-"""A text file as blocks of whole lines, and their cells."""
+"""A text file as blocks of whole lines, and a block as rows of cells."""
 
 from __future__ import annotations
 
 import codecs
 import csv
-import io
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import IO, Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
@@ -22,9 +21,7 @@ from ormf.errors import OrmfError
 from ormf.pipeline.sources.files import File, UnreadableError
 
 SEPARATORS = "\t;,| "
-_READ_BYTES = 1 << 16
-_LONGEST_LINE = 1 << 25
-_MOST_LINES_IN_CELL = 100
+_READ_BYTES, _LONGEST_LINE, _MOST_LINES_IN_CELL = 1 << 16, 1 << 25, 100
 
 
 class TextFile:
@@ -54,37 +51,35 @@ class TextFile:
             self._handle.seek(start)
             return self._handle.read(max(0, min(stop, self._size) - start))
 
-    def read(self, start: int, stop: int) -> bytes:
-        """The bytes `start:stop`, in UTF-8."""
+    def read(self, start: int, stop: int) -> str:
+        """The text of the bytes `start:stop`, with line feeds for line ends."""
         data = self._stored(start, stop)
-        if len(data) < stop - start:
-            raise OrmfError(f"{self.label} got shorter while it was read; run again")
         if b"\0" in data:
             raise UnreadableError(f"{self.label} is damaged, or is not text; save it as CSV UTF-8")
+        data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
         if data.isascii():
-            return data
+            return data.decode()
         from bs4.dammit import UnicodeDammit
 
-        text = UnicodeDammit(data, ["utf-8", "windows-1252"]).unicode_markup or ""
-        return text.replace("\ufeff", "").encode()
+        return (UnicodeDammit(data, ["utf-8", "windows-1252"]).unicode_markup or "").replace("\ufeff", "")
 
-    def blocks(self, block_bytes: int) -> Iterator[tuple[int, int]]:
-        """The ranges of blocks of about that size. A last line that has no end is a block of its own."""
-        start, size = 0, block_bytes
+    def blocks(self, block_bytes: int) -> Iterator[tuple[str, int, int, int]]:
+        """Each block's text, the lines above it, and its range. A last line with no end is a block of its own."""
+        start, size, above = 0, block_bytes, 0
         while data := self._stored(start, start + size):
-            length = _whole_lines(data, is_last=len(data) < size) or (len(data) if len(data) < size else 0)
-            if length:
-                yield start, start + length
+            if length := _whole_lines(data, is_last=len(data) < size):
+                yield (text := self.read(start, start + length)), above, start, start + length
+                above += text.count("\n")
             elif size > _LONGEST_LINE:
                 raise OrmfError(f"A line of {self.label} is over 32 MB; save it as .npy or zarr")
             start, size = start + length, block_bytes if length else 2 * size
 
-    def first_lines(self, most: int, fewest: int, enough_bytes: int) -> list[str]:
-        """Up to `most` lines, or as few as `fewest` if they are long."""
+    def first_lines(self, most: int) -> list[str]:
+        """As few as a dozen if they are long. Among several, a last one that may be cut short is left out."""
         found: list[str] = []
-        for start, stop in self.blocks(_READ_BYTES):
-            found += lines(self.read(start, stop))
-            if len(found) >= most or (len(found) >= fewest and stop > enough_bytes):
+        for text, _, _, stop in self.blocks(_READ_BYTES):
+            found += text.removesuffix("\n").split("\n") if text.endswith("\n") or len(found) < 3 else []
+            if len(found) >= (most if stop < 4 * _READ_BYTES else 12):
                 break
         return found[:most]
 
@@ -96,57 +91,66 @@ def _whole_lines(data: bytes, is_last: bool) -> int:
     quotes = 0 if is_last or b'"' not in data else data.count(b'"', 0, end)
     for _ in range(_MOST_LINES_IN_CELL):
         if not quotes % 2:
-            return end
+            return end or len(data) * is_last
         before = data.rfind(ending, 0, end - 1) + 1
         quotes, end = quotes - data.count(b'"', before, end), before
     return last  # a quote that opens nothing, as in 5"
 
 
-def lines(data: bytes) -> list[str]:
-    return list(io.StringIO(data.decode(), newline=""))
+def matching(cells: Any, pattern: str) -> np.ndarray:
+    return np.asarray(pc.match_substring_regex(cells, pattern))
 
 
-def count_lines(data: bytes) -> int:
-    return data.count(b"\n") or data.count(b"\r")
+class Rows:
+    """Rows of any length, as Arrow lists of text. Arrow's CSV reader is no faster, and takes no ragged rows."""
 
+    def __init__(self, text: str, separator: str, above: int = 0) -> None:
+        lines, cell = [*text.split("\n"), ""], rf'( *"[^"{separator}]+" *|[^"{separator}]*)'
+        if separator == " ":
+            lines = [" ".join(line.split()) for line in lines]
+        plain, self.unclosed = pa.array(lines, pa.string()), 0
+        if '"' not in text or matching(plain, f"^{cell}([{separator}]{cell})*$").all():
+            plain = pc.replace_substring(plain, '"', "") if '"' in text else plain
+            rows, self.lines = pc.split_pattern(plain, separator), above + 1 + np.arange(len(lines))
+        else:  # the quotes matter
+            ended, cells, starts = (f"{line}\n" for line in lines), [], [0]
+            reader = csv.reader(ended, delimiter=separator, skipinitialspace=True)
+            with suppress(csv.Error):  # a cell of enormous length, as after a quote that is never closed
+                for row in reader:
+                    cells.append(row)
+                    starts.append(reader.line_num)
+            rows, self.lines = pa.array(cells, pa.list_(pa.string())), above + 1 + np.array(starts[:-1], int)
+            if starts[-1] < len(lines) or cells[-1]:
+                self.unclosed = above + 1 + starts[-1 if starts[-1] < len(lines) else -2]
+        self._cells = (pc.ascii_trim_whitespace if text.isascii() else pc.utf8_trim_whitespace)(rows.values)
+        self._starts, self.widths = np.asarray(rows.offsets)[:-1], np.diff(rows.offsets)
 
-def without_first(data: bytes, n_lines: int) -> bytes:
-    return b"".join(data.splitlines(keepends=True)[n_lines:]) if n_lines > 0 else data
+    def __iter__(self) -> Iterator[tuple[int, list[str]]]:
+        """Those that are not blank, each after the number of its line."""
+        return ((int(line), row) for at, line in enumerate(self.lines) if any(row := self[at]))
 
+    def __getitem__(self, at: int) -> list[str]:
+        return list(self._cells.slice(self._starts[at], self.widths[at]).to_pylist())
 
-def split(lines: Iterable[str], separator: str) -> Iterator[tuple[int, list[str]]]:
-    """Rows of any length that are not blank, each after the number of its first line, from 0.
+    def columns(self, positions: Sequence[int]) -> Any:
+        """These cells of each row in turn. Those past a row's end are empty."""
+        places = self._starts[:, None] + np.array(positions, np.int32)
+        is_past = places >= (self._starts + self.widths)[:, None]
+        return self._cells.take(pa.array(places.ravel(), mask=is_past.ravel())).fill_null("")
 
-    This is for the start of a file, and for the blocks that `columns` cannot take.
-    """
-    if separator == " ":
-        lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
-    reader, above = csv.reader(lines, delimiter=separator, skipinitialspace=True), 0
-    for row in reader:
-        if any(map(str.strip, row)):
-            yield above, row
-        above = reader.line_num
+    def matching(self, positions: Sequence[int], pattern: str) -> np.ndarray:
+        """Which rows have the pattern in one of these cells."""
+        return matching(self.columns(positions), pattern).reshape(len(self.lines), len(positions)).any(axis=1)
 
-
-def columns(data: bytes, separator: str, types: Sequence[Any], decimal: str = ".") -> pa.Table | None:
-    """The block's columns, unless a row has another length or a cell is not of its column's type."""
-    if separator == " ":
-        text = pa.array(data.replace(b"\t", b" ").splitlines(), pa.binary()).cast(pa.string())
-        data = "\n".join(
-            pc.replace_substring_regex(pc.ascii_trim(text, " "), "  +", " ").to_pylist()
-        ).encode()
-    elif b'"' in data and f'{separator} "'.encode() in data:
-        return None  # Arrow takes a quote after a space as part of the cell
-    names = [str(number) for number in range(len(types))]
-    try:
-        return pyarrow.csv.read_csv(
-            pa.BufferReader(data + b"\n"),
-            pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 2, column_names=names),
-            pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True),
-            pyarrow.csv.ConvertOptions(
-                column_types=dict(zip(names, types, strict=True)), decimal_point=decimal
-            ),
-            pa.system_memory_pool(),  # Arrow's own keeps tens of megabytes for each thread
-        )
-    except pa.ArrowInvalid:
-        return None
+    def sift(
+        self, above: int, is_odd: np.ndarray, is_data: Callable[[int, list[str]], bool], label: str
+    ) -> None:
+        """Keep the rows below line `above`, but of the odd ones only those that pass a closer look."""
+        if self.unclosed:
+            raise UnreadableError(
+                f"Line {self.unclosed} of {label} opens a quote that is never closed; correct it"
+            )
+        kept = self.lines > above
+        for at in np.flatnonzero(is_odd & kept):
+            kept[at] = any(row := self[at]) and is_data(int(self.lines[at]), row)
+        self.lines, self._starts, self.widths = self.lines[kept], self._starts[kept], self.widths[kept]

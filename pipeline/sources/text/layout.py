@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import csv
 import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import mode
 
 from ormf.errors import OrmfError
 from ormf.pipeline.sources.files import UnreadableError
 from ormf.pipeline.sources.tables import is_label_name
-from ormf.pipeline.sources.text.blocks import SEPARATORS, split
+from ormf.pipeline.sources.text.blocks import SEPARATORS, Rows
 from ormf.pipeline.sources.text.numbers import kind
 
 _DECORATED = re.compile(r"[-+(<>$€£¥'= ]*\d[\d.,' ]*[ )%$€£¥-]*|[-+]?[\d.,]+ [^\d\s]{1,4}")
@@ -31,10 +31,13 @@ class TableLayout:
     first_line: int
     """The number of lines above the data."""
     header: list[str] | None
-    header_line: bytes
     width: int
     features: list[int]
     labels: list[int]
+    unused: list[int]
+
+    def name(self, column: int) -> str:
+        return self.header[column] if self.header else ""
 
 
 def is_comment(row: Sequence[str]) -> bool:
@@ -45,15 +48,13 @@ def is_comment(row: Sequence[str]) -> bool:
 def work_out(lines: Sequence[str], label: str) -> tuple[TableLayout, list[list[str]]]:
     """The layout, and the rows of data among `lines`."""
     separator = max(SEPARATORS, key=lambda separator: _fit(lines, separator))
-    numbered = _rows(lines, separator)
+    numbered = list(Rows("\n".join(lines), separator))
     if not _fit(lines, separator):
-        raise UnreadableError(
-            f"{label} has no rows of numbers in two or more columns; give a table of samples"
-        )
+        raise UnreadableError(f"{label} has no rows of numbers in two or more columns; give a table")
     # The later rows show what data looks like, whatever stands above it.
     filled = [row for _, row in numbered if not is_comment(row) and "number" in map(kind, row)]
     body = filled[len(filled) // 2 :]
-    width = Counter(map(len, body)).most_common(1)[0][0]
+    width = mode(map(len, body))
     body = [row for row in body if len(row) == width]
     kinds = [_column_kind(column) for column in zip(*body, strict=True)]
 
@@ -65,37 +66,32 @@ def work_out(lines: Sequence[str], label: str) -> tuple[TableLayout, list[list[s
         header = None  # a title
     later = [row for _, row in numbered[start + 1 :] if len(row) == width and not is_comment(row)]
     if header is None and later and _is_numeric_header(numbered[start][1], later, kinds):
-        header, start = [cell.strip() for cell in numbered[start][1]], start + 1
+        header, start = numbered[start][1], start + 1
     rows = [row for _, row in numbered[start:] if len(row) == width and not is_comment(row) and row != header]
 
-    features: list[int] = []
-    labels: list[int] = []
+    features, labels, unused = list[int](), list[int](), list[int]()
     for position, cells in enumerate(zip(*rows, strict=True)):
         name = header[position] if header else ""
-        column = _column_kind(cells)
-        if not name and not any(map(str.strip, cells)) and (header or position in (0, width - 1)):
-            continue  # a margin, or a separator at the end of each line
-        if header and is_label_name(name, leading=not features and (bool(name) or not labels)):
+        if not name and not any(cells) and (header or position in (0, width - 1)):
+            unused.append(position)  # a margin, or a separator at the end of each line
+        elif header and is_label_name(name, leading=not features and (bool(name) or not labels)):
             labels.append(position)
-        elif column == "text":
-            _refuse_decorated(cells, name or str(position + 1), label)
-            labels.append(position)
-        else:
+        elif _column_kind(cells) != "text":
             features.append(position)
-    written = next((lines[at] for at, row in numbered[:start] if _names(row, width) == header), "").strip()
-    return TableLayout(separator, numbered[start][0], header, written.encode(), width, features, labels), rows
-
-
-def _rows(lines: Sequence[str], separator: str) -> list[tuple[int, list[str]]]:
-    try:
-        return list(split(lines, separator))
-    except csv.Error:
-        return []  # a cell of enormous length: this is not the separator
+        else:
+            labels.append(position)
+            texts = [cell for cell in cells if kind(cell) == "text"]
+            if all(
+                _DECORATED.fullmatch(text) and not DATE.match(text) for text in texts
+            ):  # such as $3 or 12 kg
+                problem = f"Column {name or position + 1} of {label} holds {texts[0]!r}"
+                raise OrmfError(f"{problem}; write plain numbers, without units")
+    return TableLayout(separator, numbered[start][0] - 1, header, width, features, labels, unused), rows
 
 
 def _fit(lines: Sequence[str], separator: str) -> float:
     """How well `separator` cuts the last lines into numbers, in rows of one length."""
-    every = [row for _, row in _rows(lines[-_FIT_LINES:], separator) if not is_comment(row)]
+    every = [row for _, row in Rows("\n".join(lines[-_FIT_LINES:]), separator) if not is_comment(row)]
     rows = [row for row in every if len(row) > 1]
     kinds = Counter(kind(cell) for row in rows for cell in row[:_FIT_CELLS])
     if not kinds["number"]:
@@ -122,16 +118,14 @@ def _is_data(row: list[str], kinds: list[str]) -> bool:
     if len(row) != len(kinds):
         return found["number"] > len(kinds) / 2 and not found["text"]
     if not found["number"] and not found["text"]:
-        return any(DATE.match(cell.strip()) or re.match(r" *\d\d?:\d\d", cell) for cell in row)
+        return any(DATE.match(cell) or re.match(r"\d\d?:\d\d", cell) for cell in row)
     return found["number"] >= max(found["text"], 1)
 
 
 def _names(row: list[str], width: int) -> list[str]:
-    names = [cell.strip() for cell in row]
-    if row[0].startswith("#") and (
-        names[0] != "#" or len(names) != width
-    ):  # as numpy.savetxt writes a header
-        names = [names[0].lstrip("# "), *names[1:]] if len(names) == width else names[1:]
+    names = row
+    if row[0].startswith("#") and (row[0] != "#" or len(row) != width):  # as numpy.savetxt writes a header
+        names = [row[0].lstrip("# "), *row[1:]] if len(row) == width else row[1:]
     if len(names) == width + 1 and not names[-1]:
         return names[:-1]
     return names if len(names) != width - 1 else ["", *names]  # R leaves out the name of its row labels
@@ -141,7 +135,7 @@ def _is_numeric_header(row: list[str], later: list[list[str]], kinds: list[str])
     """Columns may be named by numbers, such as wavelengths or years."""
     if len(row) != len(kinds):
         return False
-    corner, below = row[0].strip(), [other[0].strip() for other in later]
+    corner, below = row[0], [other[0] for other in later]
     if kinds[0] == "number" and kind(corner) == "text":
         return is_label_name(corner, leading=True) or (len(row) > 3 and _is_ordered(row[1:]))
     if kinds[0] == "text" and (
@@ -154,7 +148,7 @@ def _is_numeric_header(row: list[str], later: list[list[str]], kinds: list[str])
     if not corner and all(below) and below == [str(number) for number in range(len(below))]:
         return True
     skipped = len(row) - len(cells)
-    whole = [all(cell.strip().isdigit() for cell in other[skipped:]) for other in [row, *later]]
+    whole = [all(cell.isdigit() for cell in other[skipped:]) for other in [row, *later]]
     if skipped and len(cells) > 2 and len(later) > 2 and whole[0] and not any(whole[1:]):
         return _is_ordered(cells)
     ordered = len(cells) >= _FEWEST_ORDERED and _is_ordered(cells)
@@ -167,10 +161,3 @@ def _is_ordered(cells: list[str]) -> bool:
     except ValueError:
         return False
     return all(step > 0 for step in steps) or all(step < 0 for step in steps)
-
-
-def _refuse_decorated(cells: Sequence[str], name: str, label: str) -> None:
-    """A column such as $3 or 12 kg is meant as numbers, and must not pass for labels."""
-    texts = [cell.strip() for cell in cells if kind(cell) == "text"]
-    if all(_DECORATED.fullmatch(text) and not DATE.match(text) for text in texts):
-        raise OrmfError(f"Column {name} of {label} holds {texts[0]!r}; write plain numbers, without units")

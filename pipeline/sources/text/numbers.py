@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -15,123 +15,95 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ormf.errors import OrmfError
+from ormf.pipeline.sources.text.blocks import matching
 
-_GAPS = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "--", "–", "—", "?", ".", "<na>"}
+_GAPS = ["", "na", "n/a", "#n/a", "nan", "null", "none", "-", "--", "–", "—", "?", ".", ",", "<na>"]
 # What spreadsheets and plant historians write in place of a reading.
 _FAULT = re.compile(
     r"#[\w/]+[!?]|bad( input)?|(i/o|scan) (timeout|off)|(comm|calc) fail(ed)?|no data|shutdown"
 )
-_WORDS = {"true": 1.0, "false": 0.0}
-_SIGNS = str.maketrans({"−": "-", "’": "'"})
-_ACCOUNTS_NEGATIVE = re.compile(r"\(([\d.,' ]+)\)|([\d.,' ]*[.,]\d+|\d+)-")
-_SIMPLE = re.compile(r"-?[0-9]+([.,][0-9]+)?")
+_WORDS = dict.fromkeys(_GAPS, "nan") | {"true": "1", "false": "0"}
 _NUMBER = re.compile(
-    r"[+-]?((\d+|\d{1,3}(?P<group>[,.' ])\d{3}((?P=group)\d{3})*)([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?|[+-]?inf(inity)?"
+    r"[+-]?((\d+|[1-9]\d{0,2}(?P<group>[,.' ])\d{3}((?P=group)\d{3})*)([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?|[+-]?inf(inity)?"
 )
-_ENOUGH_VOTES = 8  # in one column
-_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 
 
 def _plain(cell: str) -> str:
     """A cell in lower case, with ordinary digits, spaces and minus signs, and no percent sign."""
-    text = unicodedata.normalize("NFKC", cell).translate(_SIGNS).strip().lower()
-    text = text[:-1].rstrip() if text.endswith("%") and text != "%" else text
-    negative = _ACCOUNTS_NEGATIVE.fullmatch(text)
+    text = unicodedata.normalize("NFKC", cell).replace("−", "-").replace("’", "'").lower()
+    negative = re.fullmatch(r"\(([\d.,' ]+)\)|([\d.,' ]*[.,]\d+|\d+)-", text := text.rstrip("% ") or text)
     return f"-{negative[1] or negative[2]}" if negative else text
 
 
 @lru_cache(maxsize=1 << 14)
 def kind(cell: str) -> str:
     """number, gap or text."""
-    if _SIMPLE.fullmatch(cell):
-        return "number"
-    text = _plain(cell)
-    if text in _GAPS or _FAULT.fullmatch(text):
+    if (text := _plain(cell)) in _GAPS or _FAULT.fullmatch(text):
         return "gap"
     return "number" if text in _WORDS or _NUMBER.fullmatch(text) else "text"
 
 
-@dataclass(frozen=True)
-class Marks:
-    decimal: str = "."
-    grouped: bool = False
-    """Whether the other of point and comma stands between thousands."""
-
-    def number(self, cell: str) -> float:
-        text = _plain(cell)
-        if text in _GAPS or text in _WORDS:
-            return _WORDS.get(text, float("nan"))
-        match = _NUMBER.fullmatch(text)
-        group = match and match["group"]
-        is_sure = group and (self.grouped or group in "' " or self.decimal in text or text.count(group) > 1)
-        if group and is_sure and group != self.decimal and text.lstrip("+-")[0] != "0":
-            text = text.replace(group, "")
-        if self.decimal == "," and "." in text:
-            raise ValueError(cell)
-        return float(text.replace(self.decimal, "."))
-
-    def numbers(self, cells: Any) -> tuple[np.ndarray, np.ndarray]:
-        """An Arrow array of text as numbers, and which of its cells are neither numbers nor gaps."""
-        point, group = re.escape(self.decimal), ",."[self.decimal == ","]
-        whole = rf"\d+|[1-9]\d{{0,2}}(\{group}\d{{3}})+" if self.grouped else r"\d+"
-        text = pc.ascii_rtrim(pc.ascii_trim_whitespace(cells), "% ")
-        is_usual = pc.match_substring_regex(text, rf"^-?({whole})({point}\d*)?([eE][+-]?\d+)?$")
-        usual = pc.replace_substring(pc.replace_substring(text.filter(is_usual), group, ""), ",", ".")
-        values, is_bad = np.full(len(cells), np.nan), np.zeros(len(cells), bool)
-        is_usual = np.asarray(is_usual)
-        values[is_usual] = np.asarray(usual.cast(pa.float64()))
-        others = pc.dictionary_encode(cells.filter(pa.array(~is_usual)))
-        found = np.array([self._tried(cell) for cell in others.dictionary.to_pylist()]).reshape(-1, 2)
-        values[~is_usual], is_bad[~is_usual] = found[np.asarray(others.indices)].T
-        return values, is_bad
-
-    def _tried(self, cell: str) -> tuple[float, bool]:
-        try:
-            return self.number(cell), False
-        except ValueError:
-            return np.nan, True
+def _number(cell: str, is_grouped: bool) -> tuple[float, bool]:
+    match = _NUMBER.fullmatch(text := _plain(cell))
+    if (group := match and match["group"]) and group != "." and (is_grouped or group != "," or "." in text):
+        text = text.replace(group, "")
+    with suppress(ValueError):
+        return float(_WORDS.get(text, text)), False
+    return np.nan, True
 
 
-def find_marks(blocks: Iterable[Iterable[Sequence[str]]], separator: str, label: str) -> Marks:
-    """Look at the columns of each block in turn, until one shows which mark is the decimal one."""
-    votes: Counter[str] = Counter()
-    doubtful: dict[str, str] = {}
-    grouping: set[str] = set()
-    hundreds: set[int] = set()
-    for block in blocks:
-        for position, column in enumerate(block):
-            own: Counter[str] = Counter()
-            round_thousands, unseen = set(), ""
-            for cell in column:
-                if unseen not in cell:
-                    continue
-                text = cell if _SIMPLE.fullmatch(cell) else _plain(cell)
-                marks = [letter for letter in text if letter in ".,"] if _NUMBER.fullmatch(text) else None
-                if not marks:
-                    hundreds |= {position} if marks is not None and len(text.lstrip("+-")) == 3 else set()
-                elif _THOUSANDS.fullmatch(text):
-                    doubtful.setdefault(marks[0], text)
-                    round_thousands |= {marks[0]} if text.endswith("0") else set()
-                elif len(marks) > 1:
-                    grouping.add(marks[0])
-                    own[",."[marks[0] == ","]] += 1
-                else:
-                    own[marks[0]] += 1
-                    if own[marks[0]] == _ENOUGH_VOTES:
-                        unseen = ",."[
-                            marks[0] == ","
-                        ]  # only cells with the other mark can still tell anything
-            votes += own
+def numbers(cells: Any, marks: str) -> tuple[np.ndarray, np.ndarray]:
+    """Arrow text as numbers, and which cells are neither numbers nor gaps.
+
+    `marks` is the decimal mark, and then the other if that stands between thousands.
+    """
+    if marks[0] == "," and len(cells):
+        valid, offsets, text = cells.buffers()
+        swapped = pa.py_buffer(text.to_pybytes().translate(bytes.maketrans(b".,", b",.")))
+        cells = pa.Array.from_buffers(cells.type, len(cells), [valid, offsets, swapped], offset=cells.offset)
+    values, is_bad = np.full(len(cells), np.nan), np.zeros(len(cells), bool)
+    with suppress(pa.ArrowInvalid):
+        is_gap = pc.is_in(cells, pa.array(["", "NA"]))
+        return np.asarray(
+            (pc.if_else(is_gap, "nan", cells) if is_gap.true_count else cells).cast("f8")
+        ), is_bad
+    text, whole = pc.ascii_rtrim(cells, "% "), r"\d+|[1-9]\d{0,2}(,\d{3})+" if marks[1:] else r"\d+"
+    is_usual = matching(text, rf"^-?({whole})(\.\d*)?([eE][+-]?\d+)?$")
+    values[is_usual] = pc.replace_substring(text.filter(is_usual), ",", "").cast("f8")
+    others = pc.dictionary_encode(cells.filter(~is_usual))
+    found = np.array([_number(cell, len(marks) > 1) for cell in others.dictionary.to_pylist()]).reshape(-1, 2)
+    values[~is_usual], is_bad[~is_usual] = found[np.asarray(others.indices)].T
+    return values, is_bad
+
+
+def find_marks(blocks: Iterable[Any], width: int, separator: str, label: str) -> str:
+    """Look at the cells of each block in turn, until one shows which mark is the decimal one."""
+    votes, doubtful, grouping, has_hundreds = Counter[str](), {}, set(), np.zeros(width, bool)
+
+    def columns(pattern: str) -> np.ndarray:
+        return matching(cells, rf"^[^\w.,]*{pattern}[^\w.,]*$").reshape(-1, width)
+
+    for cells in blocks:
+        has_hundreds |= columns(r"\d{3}").any(axis=0)
+        for mark, other in ".,", ",.":
+            thousands = rf"[1-9]\d{{0,2}}[{mark}]\d{{3}}"
+            is_either, is_group = columns(thousands), columns(rf"{thousands}([{mark}]\d{{3}})*[{other}]\d+")
+            is_group |= columns(rf"{thousands}([{mark}]\d{{3}})+")
+            is_decimal = columns(rf"(\d[\d\pZ'’]*)?[{mark}]\d+([eE][+-]?\d+)?") & ~is_either
+            votes += {mark: is_decimal.sum(), other: is_group.sum()}
             # Whoever wrote 900 for 900.000 would have written 1.1 for 1.100.
-            grouping |= round_thousands - own.keys() if position in hundreds else set()
+            is_round = columns(rf"[1-9]\d{{0,2}}[{mark}]\d\d0").any(axis=0) & ~is_decimal.any(axis=0)
+            grouping |= {mark} if is_group.any() or (is_round & has_hundreds).any() else set()
+            doubtful |= (
+                {mark: cells[is_either.argmax()].as_py()} if is_either.any() and mark not in doubtful else {}
+            )
         if votes:
-            decimal = votes.most_common(1)[0][0]
-            return Marks(decimal, bool(grouping - {decimal}) or decimal + separator == ".,")
-    usual = "," if separator == ";" else "."
-    other = ",."[usual == ","]
-    if other in doubtful and other not in grouping:
+            break
+    decimal = max(votes, key=votes.__getitem__, default="," if separator == ";" else ".")
+    other, name = (".", "point") if decimal == "," else (",", "comma")
+    if not votes and other in doubtful.keys() - grouping:
         raise OrmfError(
-            f"In {label}, {doubtful[other]!r} may have a decimal {'comma' if other == ',' else 'point'} or a "
-            "thousands separator; save it with commas between cells, decimal points and no thousands separators"
+            f"In {label}, {doubtful[other]!r} may have a decimal {name} or a thousands separator; "
+            "save it with commas between cells, decimal points and no thousands separators"
         )
-    return Marks(usual, other in grouping)
+    return decimal + other * (other in grouping or (other == separator and bool(votes)))
