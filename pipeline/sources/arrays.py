@@ -95,7 +95,7 @@ class ArraySource(Source):
         decoding = 0 if self._values is stored.array else 3 * dtype.itemsize
         self._tile_bytes = max(self.tile_values, math.prod(self.chunks)) * (3 * itemsize + decoding)
         self._band_lock = threading.Lock()
-        self.threads = max(1, min(threads, IN_FLIGHT_BYTES // self._tile_bytes))
+        self.threads = min(threads, max(2, IN_FLIGHT_BYTES // self._tile_bytes))
         self._budget(BAND_BYTES)
 
     def _budget(self, most_band_bytes: int) -> None:

@@ -54,6 +54,8 @@ class TextFile:
     def read(self, start: int, stop: int) -> str:
         """The text of the bytes `start:stop`, with line feeds for line ends."""
         data = self._stored(start, stop)
+        if len(data) < stop - start:
+            raise OrmfError(f"{self.label} got shorter while it was read; run again")
         if b"\0" in data:
             raise UnreadableError(f"{self.label} is damaged, or is not text; save it as CSV UTF-8")
         data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
