@@ -1,11 +1,12 @@
 """Replay a year of a nightly job on a plant's folder of tables, with the usual mishaps and random kills.
 
 It fails unless the result has every row once, in order and as last delivered, and each bad file or cell was
-named in an alert. It counts the alerts on planted incidents and on quiet nights.
+named in an alert. It counts the alerts on planted incidents, and prints those of other nights.
 """
 
 import argparse
 import multiprocessing
+import re
 import shutil
 import tempfile
 import time
@@ -139,7 +140,10 @@ def main(nights: int, root: Path) -> None:
             tally["incidents named"] += any(f"sensor {sensor}" in alert for alert in alerts)
         else:
             assert not any(".csv" in alert for alert in alerts), f"a false alert on night {night}: {alerts}"
-            tally["quiet nights alerted"] += bool(alerts) and not event and not delivered
+            told = [alert for alert in alerts if not re.search(r", sensor [01] had no values$", alert)]
+            tally["alerts on the sensors taken out"] += len(alerts) - len(told)
+            tally["other nights alerted"] += bool(told)
+            print(*(f"night {night}: {alert}\n" for alert in told), sep="", end="")
 
     result, store = open_result(project / "out.zarr"), project / "out.zarr"
     assert result.time.to_index().equals(plant.table.index.astype(result.time.dtype)), (
