@@ -120,7 +120,7 @@ def main(nights: int, root: Path) -> None:
             path(night).write_bytes(rng.bytes(2000))
         if event in ("late", "corrected", "corrupt", "bad cell"):
             due.setdefault(night + int(rng.integers(1, 5)), []).append(night)
-        for day in (delivered := due.pop(night, [])):
+        for day in due.pop(night, []):
             plant.day(day).to_csv(path(day))
         if night >= KEPT_DAYS:
             path(night - KEPT_DAYS).unlink()

@@ -15,24 +15,25 @@ _ZERO, _ONE = np.float32(0), np.float32(1)
 
 def energy(x: Array) -> Array:
     """Of each entry, and 0 for a gap."""
-    xp = array_namespace(x)
-    square = xp.clip(xp.where(xp.isnan(x), 0.0, x) ** 2, max=float(_LARGEST))
+    xp = np if isinstance(x, np.ndarray) else array_namespace(x)
+    square = xp.clip(xp.where(xp.isnan(x), 0.0, x) ** 2, 0.0, float(_LARGEST))
     return square / (1 + square * float(_BEND)) ** 0.75
 
 
-def reference_sums(z: Array, fit: Array, factors: Array) -> Array:
-    """For each sample: its observed entries, and the energy of (z − fit) · factors."""
-    xp = array_namespace(z)
-    terms = xp.astype(~xp.isnan(z), xp.float32), energy((z - fit) * factors)
-    return xp.stack([xp.sum(term, axis=1) for term in terms], axis=1)
-
-
 def reference_positions(z: Array, fit: Array, scales: Array) -> Array:
-    """The signed root of each entry's energy, with the fit in a gap. `scales` has as rows the centre, and the
-    factors for what lies below it and above it."""
+    """The signed root of the energy of each entry's distance from the centre, with the fit in a gap. The rows of
+    `scales` are the centre, the factors for what lies below it and above it, and the factor for residuals."""
     xp = array_namespace(z)
     apart = xp.where(xp.isnan(z), fit, z) - scales[0, :]
     return xp.sign(apart) * xp.sqrt(energy(apart * xp.where(apart < 0, scales[1, :], scales[2, :])))
+
+
+def reference_sums(z: Array, fit: Array, scales: Array) -> Array:
+    """For each sample: its observed entries, the energy of its residuals, and the square of its position."""
+    xp = array_namespace(z)
+    observed, residuals = xp.astype(~xp.isnan(z), xp.float32), energy((z - fit) * scales[3, :])
+    terms = observed, residuals, reference_positions(z, fit, scales) ** 2
+    return xp.stack([xp.sum(term, axis=1) for term in terms], axis=1)
 
 
 @leaf
@@ -42,17 +43,12 @@ def _energy(x: np.float32) -> np.float32:
     return square / (root * np.sqrt(root))
 
 
-@kernel
-def fused_sums(z: np.ndarray, fit: np.ndarray, factors: np.ndarray) -> np.ndarray:
-    sums = np.empty((len(z), 2), np.float32)
-    for i in range(len(z)):
-        count = residual = _ZERO
-        for j in range(z.shape[1]):
-            observed = z[i, j] == z[i, j]
-            count += _ONE if observed else _ZERO
-            residual += _energy((z[i, j] - fit[i, j]) * factors[j] if observed else _ZERO)
-        sums[i, 0], sums[i, 1] = count, residual
-    return sums
+@leaf
+def _apart(
+    value: np.float32, fit: np.float32, centre: np.float32, below: np.float32, above: np.float32
+) -> np.float32:
+    apart = (value if value == value else fit) - centre
+    return apart * (below if apart < 0 else above)
 
 
 @kernel
@@ -60,8 +56,20 @@ def fused_positions(z: np.ndarray, fit: np.ndarray, scales: np.ndarray) -> np.nd
     positions = np.empty(z.shape, np.float32)
     for i in range(len(z)):
         for j in range(z.shape[1]):
-            value, filled, below, above = z[i, j], fit[i, j], scales[1, j], scales[2, j]
-            apart = (value if value == value else filled) - scales[0, j]
-            size = np.sqrt(_energy(apart * (below if apart < 0 else above)))
-            positions[i, j] = -size if apart < 0 else size
+            apart = _apart(z[i, j], fit[i, j], scales[0, j], scales[1, j], scales[2, j])
+            positions[i, j] = np.copysign(np.sqrt(_energy(apart)), apart)
     return positions
+
+
+@kernel
+def fused_sums(z: np.ndarray, fit: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    sums = np.empty((len(z), 3), np.float32)
+    for i in range(len(z)):
+        count = residual = apart = _ZERO
+        for j in range(z.shape[1]):
+            value, observed = z[i, j], z[i, j] == z[i, j]
+            count += _ONE if observed else _ZERO
+            residual += _energy((value - fit[i, j]) * scales[3, j] if observed else _ZERO)
+            apart += _energy(_apart(value, fit[i, j], scales[0, j], scales[1, j], scales[2, j]))
+        sums[i, 0], sums[i, 1], sums[i, 2] = count, residual, apart
+    return sums

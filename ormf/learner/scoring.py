@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
-from array_api_compat import array_namespace
 
 from ormf.batches import dense
 from ormf.device import Device
@@ -33,10 +32,9 @@ _LEAST_TYPICAL, _MOST_TYPICAL, _TYPICAL_ENTRIES = 16, 128, 2**15
 class Scales(NamedTuple):
     """A gauge as the kernels take it, under one model."""
 
-    residuals: np.ndarray
-    values: np.ndarray
-    typical: np.ndarray | None
-    """None if the distance does not count."""
+    features: np.ndarray
+    typical: np.ndarray
+    """The positions of the typical samples."""
 
 
 @dataclass(frozen=True)
@@ -62,9 +60,10 @@ class Gauge:
         rows = ((np.vstack([whole.centre, whole.typical]) - model.frame.centre) / model.noise).astype(
             np.float32
         )
-        values = np.vstack([rows[0], model.noise / whole.spread], dtype=np.float32)
-        typical = energy.fused_positions(rows, rows, values)[1:] if self.weights[2] else None
-        return Scales((1 / whole.tails).astype(np.float32), values, typical)
+        features = np.vstack([rows[0], model.noise / whole.spread, 1 / whole.tails], dtype=np.float32)
+        return Scales(
+            features, energy.fused_positions(rows[1:], rows[1:], features) if len(rows) > 1 else rows[1:]
+        )
 
     def widened(self, model: Model) -> Gauge:
         """With the model's word for the features that have not been measured."""
@@ -95,28 +94,18 @@ def _code_energy(coder: Coder, coding: Coding) -> np.ndarray:
 
 
 def _energies(device: Device, z: Array, fit: Array, codes: np.ndarray, scales: Scales) -> np.ndarray:
-    put, is_fused = device.put, isinstance(z, np.ndarray)
-    sums = energy.fused_sums if is_fused else energy.reference_sums
-    count, residual = device.get(sums(z, fit, put(scales.residuals))).T
-    found = np.stack([residual, codes, 0 * codes], axis=1) / np.maximum(count, 1)[:, None]
-    if scales.typical is not None:
-        positions = energy.fused_positions if is_fused else energy.reference_positions
-        distances = _distances(positions(z, fit, put(scales.values)), put(scales.typical))
-        found[:, 2] = device.get(distances) * (count > 0)
-    return found
-
-
-def _distances(positions: Array, typical: Array) -> Array:
-    """The mean square to the nearest eighth of `typical`, or to the median if there are none. It is the distance to
-    a measure (Chazal, Cohen-Steiner and Mérigot, 2011), which follows any shape and overlooks a small cluster."""
-    xp, (count, width) = array_namespace(positions), typical.shape
-    squares = xp.vecdot(positions, positions)
-    if count:
-        rest = positions @ (-2 * typical.T)
-        rest += xp.vecdot(typical, typical)
-        # The nearest of all may be the sample itself.
-        squares += xp.mean(xp.sort(rest, axis=1, stable=False)[:, 1 : 1 + count // 8], axis=1)
-    return xp.clip(squares, min=0.0) / width
+    xp, features, is_fused = device.xp, device.put(scales.features), isinstance(z, np.ndarray)
+    sums = (energy.fused_sums if is_fused else energy.reference_sums)(z, fit, features)
+    count, residual, distance = device.get(sums).T
+    if len(scales.typical):
+        # The mean square to the nearest eighth is the distance to a measure, which follows any shape and overlooks
+        # a small cluster. The nearest of all may be the sample itself.
+        positions = (energy.fused_positions if is_fused else energy.reference_positions)(z, fit, features)
+        rest = positions @ device.put(-2 * scales.typical.T)
+        rest += device.put(np.vecdot(scales.typical, scales.typical))
+        nearest = xp.sort(rest, axis=1, stable=False)[:, 1 : 1 + len(scales.typical) // 8]
+        distance = np.maximum(distance + device.get(xp.mean(nearest, axis=1)), 0)
+    return np.stack([residual, codes, distance * count / z.shape[1]], axis=1) / np.maximum(count, 1)[:, None]
 
 
 def gauge_size(n_features: int) -> int:
@@ -132,6 +121,18 @@ def sizes(values: np.ndarray) -> np.ndarray:
     return np.maximum(np.sqrt(np.einsum("ij,ij->j", sizes, sizes, dtype=float) / np.maximum(observed, 1)), 1)
 
 
+def _sides(z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's median, and its `sizes` below and above that."""
+    ordered = order.sorted_columns(z)
+    middle, count = order.medians(ordered), np.count_nonzero(ordered == ordered, axis=1)
+    ordered -= middle[:, None].astype(np.float32)
+    few = np.minimum(2 + count // 1000, count // 2)
+    low, high = np.nan_to_num(ordered[np.arange(len(count)), [few, count - 1 - few], None])
+    sides = np.maximum(np.fmin(ordered, 0), low), np.minimum(np.fmax(ordered, 0), high)
+    squares = np.array([np.einsum("ij,ij->i", each, each, dtype=float) for each in sides])
+    return middle, np.maximum(np.sqrt(2 * squares / np.maximum(count, 1)), 1)
+
+
 def measure(coder: Coder, rows: np.ndarray, is_timed: bool, earlier: Gauge, share: float) -> Gauge:
     """On `rows`, which stand for this `share` of all that was learned. `earlier` stands for the rest."""
     model, get = coder.model, coder.device.get
@@ -143,10 +144,9 @@ def measure(coder: Coder, rows: np.ndarray, is_timed: bool, earlier: Gauge, shar
     for block in row_blocks(rows.shape, coder.device):
         coding = coder(rows[block])
         z[block], fit[block], codes[block] = get(coding.z), get(coding.fit()), _code_energy(coder, coding)
-    middle = order.medians(order.sorted_columns(z)).astype(np.float32)
-    spread = np.stack([sizes(np.maximum(side * (z - middle), 0)) for side in (-(2**0.5), 2**0.5)])
+    middle, spread = _sides(z)
     centre, none = model.frame.centre + middle * model.noise, np.zeros((0, len(middle)))
-    gauge = Gauge(sizes(z - fit), centre, spread * model.noise, none, np.array([1, 1, not is_timed]))
+    gauge = Gauge(sizes(z - fit), centre, spread * model.noise, none)
     is_minor = share < 0.8 and len(earlier.tails) > 0
     if is_minor:
         earlier = earlier.widened(model)
@@ -156,12 +156,14 @@ def measure(coder: Coder, rows: np.ndarray, is_timed: bool, earlier: Gauge, shar
         )
         moved = np.clip(gauge.centre - earlier.centre, -earlier.spread[0], earlier.spread[1])
         gauge = replace(gauge, tails=tails, centre=earlier.centre + share * moved, spread=spread)
-    if not is_timed:
-        typical = _typical(model, z, fit, gauge.scales(model))
+    count = min(_MOST_TYPICAL, _TYPICAL_ENTRIES // len(middle))
+    if not is_timed and count >= _LEAST_TYPICAL:
+        typical = _typical(model, z, fit, gauge.scales(model), count)
         if is_minor and len(earlier.typical):
-            typical = np.vstack([typical[: int(np.ceil(share * len(earlier.typical)))], earlier.typical])
-        count = min(len(typical), _MOST_TYPICAL, _TYPICAL_ENTRIES // len(middle))
-        gauge = replace(gauge, typical=typical[: count * (count >= _LEAST_TYPICAL)].copy())
+            typical = np.vstack([typical[: int(np.ceil(share * len(earlier.typical)))], earlier.typical])[
+                :count
+            ]
+        gauge = replace(gauge, typical=typical if len(typical) >= _LEAST_TYPICAL else none)
     found = _energies(Device(), z, fit, codes, gauge.scales(model))
     weights = _IN_TIME if is_timed else _table_weights(found)
     weights = weights / max(float(np.median(found @ weights)), float(_LEAST_ENERGIES @ weights))
@@ -173,11 +175,10 @@ def measure(coder: Coder, rows: np.ndarray, is_timed: bool, earlier: Gauge, shar
     return Gauge(*measured, weights=own[:3], limit=float(own[3]))  # type: ignore[misc]
 
 
-def _typical(model: Model, z: np.ndarray, fit: np.ndarray, scales: Scales) -> np.ndarray:
+def _typical(model: Model, z: np.ndarray, fit: np.ndarray, scales: Scales, count: int) -> np.ndarray:
     """In no order, and with their gaps filled."""
-    positions = energy.fused_positions(z, fit, scales.values)
-    nearer = np.argsort(np.vecdot(positions, positions), kind="stable")[: 3 * len(z) // 4]
-    rows = np.random.default_rng(0).permutation(np.sort(nearer))[:_MOST_TYPICAL]
+    nearer = np.argsort(energy.fused_sums(z, fit, scales.features)[:, 2], kind="stable")[: 3 * len(z) // 4]
+    rows = np.random.default_rng(0).permutation(np.sort(nearer))[:count]
     return model.frame.centre + np.where(np.isnan(z[rows]), fit[rows], z[rows]) * model.noise
 
 
