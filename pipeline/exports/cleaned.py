@@ -42,11 +42,7 @@ class Cleaner:
         """Values and flags. `features` is a range of the first feature dimension."""
         stored, start = self.stored, lines.start * self.stored.line
         checkpoint("exporting", start, stored.n_samples, "samples")
-        low_rank, versions = stored.low_rank(lines, (features,)), stored["dictionary_version"][lines]
-        for version in np.unique(versions).tolist():
-            low_rank[versions == version] = stored.where_observed(
-                low_rank[versions == version], version, (features,)
-            )
+        low_rank = stored.low_rank(lines, (features,))
         inner, stop = math.prod(list(stored.features.values())[1:]), lines.stop * stored.line
         values = self.source.read(start, stop, slice(features.start * inner, features.stop * inner))
         values = values.reshape(low_rank.shape)

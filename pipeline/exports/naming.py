@@ -70,7 +70,5 @@ def _named(path: Path, suffix: str) -> str:
     if len(fitting) > 1:
         raise OrmfError(f"{path.name} names both {fitting[0]} and {fitting[1]}; choose one with --what.")
     if not fitting and (other := [word for word in _NOT_EXPORTED if f"-{word}-" in name]):
-        raise OrmfError(
-            f"There is no {other[0]} to export; name one of {', '.join(FORMATS)}, or give --what."
-        )
+        raise OrmfError(f"“{other[0]}” cannot be exported; name one of {', '.join(FORMATS)}, or give --what.")
     return [*fitting, *sure, _DEFAULTS[suffix]][0]

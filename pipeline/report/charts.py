@@ -15,14 +15,16 @@ from ormf.errors import OrmfError
 from ormf.pipeline.report import style
 from ormf.pipeline.report.pictures import colour_bar, draw_plane, scale_of
 from ormf.pipeline.report.series import BINS, Codes, Envelope, Scores, spread
-from ormf.pipeline.report.stored import Stored, as_labels
+from ormf.pipeline.report.stored import Stored, as_labels, holds
 from ormf.pipeline.report.style import BLUE, RED, Chart, head, plain
 from ormf.pipeline.report.summary import percent
-from ormf.pipeline.report.views import is_ordered
+from ormf.pipeline.report.views import View, is_ordered
+from ormf.pipeline.sources import Source
 
 _MOST_CODES = 6
 _MOST_MAPPED = 2**22
 _FEW_POINTS = 60
+_AROUND = 72  # samples on each side of an incident's peak
 _TIME = re.compile(r"t|frame|step|.*(time|date|day|month|year|hour|minute|second|clock).*", re.IGNORECASE)
 _TAG = {"facecolor": "white", "linewidth": 0, "pad": 1}
 _JUMP = 20  # usual steps, across which no line is drawn
@@ -30,7 +32,8 @@ _JUMP = 20  # usual steps, across which no line is drawn
 
 def date_axis(panel: Any) -> None:
     panel.xaxis_date()
-    panel.xaxis.set_major_locator(AutoDateLocator())
+    is_narrow = panel.get_position().width < 0.5
+    panel.xaxis.set_major_locator(AutoDateLocator(minticks=2, maxticks=7) if is_narrow else AutoDateLocator())
     panel.xaxis.set_major_formatter(ConciseDateFormatter(panel.xaxis.get_major_locator()))
 
 
@@ -176,6 +179,24 @@ def draw_codes(stored: Stored, codes: Codes) -> Chart:
         + " A code belongs to its version of the dictionary, so it may jump where a new one begins."
         * (stored.record.position.versions > 1 and not codes.are_modes)
     )
+    return chart
+
+
+def draw_incident(view: View, sample: int, features: list[int], source: Source) -> Chart | None:
+    """Some columns of a table around a sample, if the input still has those rows."""
+    stored, start = view.stored, max(sample - _AROUND, 0)
+    stop = min(sample + _AROUND + 1, stored.n_samples)
+    if not holds(source, start, stop):
+        return None
+    chart = Chart(2.1)
+    panels = chart.grid(1, len(features))[0]
+    for panel, feature, name in zip(panels, features, view.names(np.array(features)), strict=True):
+        x, column = _sample_axis(panel, stored, np.arange(start, stop)), slice(feature, feature + 1)
+        head(panel, plain(name))
+        panel.axvline(x[sample - start], color=RED, linewidth=0.8)
+        panel.plot(x, source.read(start, stop, column), color=style.INK, linewidth=1, label="Input")
+        panel.plot(x, stored.low_rank(slice(start, stop), (column,)), color=BLUE, lw=1, label="Expected")
+    panels[0].legend(frameon=False, fontsize=8)
     return chart
 
 

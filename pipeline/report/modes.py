@@ -28,6 +28,7 @@ class Modes:
     shares: np.ndarray
     to_scores: np.ndarray
     """For each version, the matrix that takes `[codes, 1]` to scores."""
+    are_standardized: bool
 
     def scores(self, codes: np.ndarray, versions: np.ndarray) -> np.ndarray:
         scores = np.empty((*versions.shape, len(self.shares)))
@@ -65,7 +66,7 @@ def _eigen(symmetric: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return values[::-1].clip(0), vectors.T[::-1]
 
 
-def find_modes(stored: Stored, weights: np.ndarray | None = None) -> Modes:
+def find_modes(stored: Stored, weights: np.ndarray | None = None, standardize: bool = False) -> Modes:
     shape = tuple(stored.features.values())
     weights = np.ones(shape).ravel() if weights is None else weights
     moments = _moments(stored)
@@ -81,10 +82,15 @@ def find_modes(stored: Stored, weights: np.ndarray | None = None) -> Modes:
         atoms, noise = _version(stored, version)
         return np.vstack([atoms, -mean * ~np.isnan(noise)]) * weights
 
+    def scattered(version: int) -> np.ndarray:
+        values, vectors = _eigen(moments[version])
+        return np.asarray(np.sqrt(values)[:, None] * vectors @ centred(version))
+
+    if standardize:
+        squares = sum(np.sum(scattered(version) ** 2, axis=0) for version in moments) + noises * weights**2
+        weights = weights**2 * np.sqrt(counts / np.where(squares > 0, squares, np.inf))
     leading, scatter = np.empty((0, len(weights))), 0.0
-    for version, moment in moments.items():
-        values, vectors = _eigen(moment)
-        rows = np.sqrt(values)[:, None] * vectors @ centred(version)
+    for rows in map(scattered, moments):
         scatter += np.vdot(rows, rows)
         leading = np.vstack([leading, rows])
         values, vectors = _eigen(leading @ leading.T)
@@ -105,7 +111,9 @@ def find_modes(stored: Stored, weights: np.ndarray | None = None) -> Modes:
     signs = np.sign(np.take_along_axis(patterns, np.abs(patterns).argmax(axis=1, keepdims=True), axis=1))
     seen = np.where(counts > 0, 1, np.nan)
     patterns, to_scores = signs * patterns * seen, to_scores @ (signs * vectors[:count]).T
-    return Modes((mean * seen).reshape(shape), patterns.reshape(-1, *shape), shares[:count], to_scores)
+    return Modes(
+        (mean * seen).reshape(shape), patterns.reshape(-1, *shape), shares[:count], to_scores, standardize
+    )
 
 
 def _flat_weights(weights: Any, like: xr.DataArray) -> np.ndarray:
@@ -122,12 +130,12 @@ def _flat_weights(weights: Any, like: xr.DataArray) -> np.ndarray:
     return np.nan_to_num(spread.values.ravel())
 
 
-def modes(stored: Stored, result: xr.Dataset, weights: Any = None) -> xr.Dataset:
+def modes(stored: Stored, result: xr.Dataset, weights: Any, standardize: bool) -> xr.Dataset:
     """See `Result.modes`."""
     if not stored.n_samples:
         raise OrmfError(f"{stored.name} has no encoded samples yet; run its job again until it ends.")
     like = result["dictionary_history"].isel(version=0, atom=0, drop=True)
-    found = find_modes(stored, None if weights is None else _flat_weights(weights, like))
+    found = find_modes(stored, None if weights is None else _flat_weights(weights, like), standardize)
     scores = xr.apply_ufunc(
         found.scores,
         result["codes"],
@@ -143,7 +151,7 @@ def modes(stored: Stored, result: xr.Dataset, weights: Any = None) -> xr.Dataset
     variables = {
         "mean": (like.dims, found.mean, units),
         "patterns": (("mode", *like.dims), found.patterns),
-        "scores": scores.assign_attrs(units),
+        "scores": scores.assign_attrs({} if standardize else units),
         "explained_variance_ratio": ("mode", found.shares),
     }
     return xr.Dataset(variables, {**like.coords, "mode": np.arange(1, len(found.shares) + 1)})

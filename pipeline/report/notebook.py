@@ -44,14 +44,15 @@ class Result(xr.Dataset):  # type: ignore[no-untyped-call, unused-ignore]
 
         return templates.render("notebook.html", **summary.headline(self._stored())) + super()._repr_html_()
 
-    def modes(self, weights: xr.DataArray | None = None) -> xr.Dataset:
+    def modes(self, weights: xr.DataArray | None = None, standardize: bool = False) -> xr.Dataset:
         """The principal components (EOFs) of the low-rank part, which is `mean + scores @ patterns`.
 
         `weights` multiply the centred features first, as `np.sqrt(np.cos(np.deg2rad(result.lat)))` does for area.
+        `standardize` divides each by its standard deviation before that, for features of unlike units.
         """
         from ormf.pipeline.report.modes import modes
 
-        return modes(self._stored(), self, weights)
+        return modes(self._stored(), self, weights, standardize)
 
     def to_netcdf(self, *arguments: Any, **options: Any) -> Any:  # type: ignore[override, unused-ignore]
         """As xarray's, with nested attributes written as JSON text."""

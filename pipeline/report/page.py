@@ -25,13 +25,15 @@ from ormf.pipeline.report.style import Chart
 from ormf.pipeline.report.summary import percent
 from ormf.pipeline.report.templates import render
 from ormf.pipeline.report.views import Split, View
+from ormf.pipeline.sources import Source
 from ormf.pipeline.store.atomic import replacing
 
 _MARK = b'<meta name="generator" content="ormf report">'
 _MOST_UNUSUAL = 50
 _EVENT_ROWS = 24
 _UNLISTED = ("last_clock", "last_clip", "first_clip_frame", "last_clip_frame")
-_NAMED_FEATURES, _FAR = 5, 3.0  # noise levels
+_NAMED_FEATURES, _DRAWN_FEATURES = 5, 3
+_FAR = 3.0  # noise levels
 _TOP_FEATURES, _LISTED_ATOMS = 12, 100
 _MODE_VALUES, _MODE_READS = 2**24, 2**27  # of one version; and of all versions, or of all codes
 _FEW_MINIBATCHES = 2
@@ -66,21 +68,31 @@ def _plate(chart: Chart, heading: str = "") -> Plate:
     return Plate(f"data:image/{kind};base64,{base64.b64encode(data).decode()}", chart.caption, heading)
 
 
+def _worst(split: Split, count: int) -> np.ndarray:
+    sizes = np.abs(np.nan_to_num(split.misfit)).ravel()
+    return np.argsort(-sizes, kind="stable")[: min(count, np.count_nonzero(sizes > _FAR))]
+
+
 def _features_behind(view: View, split: Split) -> str:
     if view.stored.record.kind != "matrix" or split.misfit.ndim > 2:
         return ""
-    sizes = np.abs(np.nan_to_num(split.misfit)).ravel()
-    worst = np.argsort(-sizes, kind="stable")[: min(_NAMED_FEATURES, np.count_nonzero(sizes > _FAR))]
-    if not len(worst):
+    if not len(worst := _worst(split, _NAMED_FEATURES)):
         return "No one feature is far from its expected value." * split.is_true_input
-    return (
-        "Furthest from the expected: "
-        + "; ".join(
-            f"{name} is {split.input.flat[at]:.5g}, not {split.low_rank.flat[at]:.5g} ({sizes[at]:,.0f} noise levels)"
-            for name, at in zip(view.names(worst), worst, strict=True)
-        )
-        + "."
+    parts = (each.flat[worst] for each in (split.input, split.low_rank, np.abs(split.misfit)))
+    clauses = (
+        f"{name} is {value:.5g}, not {expected:.5g} ({levels:,.0f} noise levels)"
+        for name, value, expected, levels in zip(view.names(worst), *parts, strict=True)
     )
+    return f"Furthest from the expected: {'; '.join(clauses)}."
+
+
+def _draw_unusual(view: View, split: Split, sample: int, source: Source | None) -> Chart:
+    is_series = view.form == "bars" and view.stored.is_timed and len(view.stored.features) == 1
+    worst = _worst(split, _DRAWN_FEATURES).tolist() if is_series and split.is_true_input else []
+    chart = charts.draw_incident(view, sample, worst, source) if worst and source else None
+    chart = chart or pictures.draw_split(view, split)
+    chart.caption = _features_behind(view, split)
+    return chart
 
 
 def _unusual(view: View, scores: series.Scores) -> Section:
@@ -96,13 +108,11 @@ def _unusual(view: View, scores: series.Scores) -> Section:
                 else stored.label(sample)
             )
             heading = f"{number}. {label} · score {score:.3g}"
-            chart = pictures.draw_split(view, split)
-            chart.caption = _features_behind(view, split)
-            plates[number] = _plate(chart, heading)
+            plates[number] = _plate(_draw_unusual(view, split, sample, source), heading)
     words = [
         "The input is gone, has changed or is slow to read again, so the low-rank part plus the outliers "
         "stands in for it. That lacks the noise." * (not is_true),
-        "Frames close to a more unusual one are passed over." * (stored.record.kind == "video"),
+        "Those close in time to a more unusual one are passed over." * stored.is_timed,
         "Red outliers lie above the low-rank part, and blue ones below." * (split.input.ndim == 2),
         "Each shows the features that fit worst." * (view.form == "bars"),
         view.left_out,
@@ -145,14 +155,27 @@ def _events(stored: Stored) -> Section:
     return section
 
 
-def _modes(stored: Stored) -> Modes | None:
+def _has_parts(stored: Stored) -> bool:
+    return stored.is_counts or bool(stored.record.settings.get("nonneg"))
+
+
+def _modes(view: View) -> Modes | None:
     """Free atoms mean nothing one by one, so their principal components are shown, if that is quick."""
-    settings, size = stored.record.settings, stored.rank * math.prod(stored.features.values())
-    if stored.record.kind != "matrix" or any(settings.get(each) for each in ("nonneg", "sparsity", "tensor")):
+    stored, settings = view.stored, view.stored.record.settings
+    if (
+        stored.record.kind != "matrix"
+        or _has_parts(stored)
+        or settings.get("sparsity")
+        or settings.get("tensor")
+    ):
         return None
+    size = stored.rank * math.prod(stored.features.values())
     reads = max(size * stored.record.position.versions, stored.rank * stored.n_samples)
-    modes = find_modes(stored) if stored.n_samples and size <= _MODE_VALUES and reads <= _MODE_READS else None
-    return modes if modes and len(modes.shares) else None
+    if not stored.n_samples or size > _MODE_VALUES or reads > _MODE_READS:
+        return None
+    # Otherwise the column with the largest numbers would be the first mode.
+    modes = find_modes(stored, standardize=not stored.units and (view.form == "bars" or "units" in stored))
+    return modes if len(modes.shares) else None
 
 
 def _dictionary(view: View, usage: np.ndarray) -> Section:
@@ -165,7 +188,7 @@ def _dictionary(view: View, usage: np.ndarray) -> Section:
     if record.kind == "image":
         section.plates.append(_plate(charts.draw_usage(usage)))
     if (
-        record.settings.get("nonneg")
+        _has_parts(view.stored)
         and view.form == "bars"
         and math.prod(view.stored.features.values()) > _TOP_FEATURES
     ):
@@ -195,7 +218,8 @@ def _learning(stored: Stored) -> Section:
 
 
 def _sections(stored: Stored, unusual: int) -> list[Section]:
-    view, modes = View(stored), _modes(stored)
+    view = View(stored)
+    modes = _modes(view)
     codes = series.read_codes(stored, modes)
     sections = [
         Section("The modes", [_plate(pictures.draw_modes(view, modes))])
@@ -212,6 +236,8 @@ def _sections(stored: Stored, unusual: int) -> list[Section]:
         sections.append(Section("Frame by frame" if "mask" in stored else "Sample by sample", plates))
         events.progress("drawing", 2, 4, "parts")
         sections += [_unusual(view, scores)] if scores.unusual else []
+        if modes and view.form == "bars":  # of a table, users ask first what is unusual
+            sections.append(sections.pop(0))
         sections[:0] = [_events(stored)] if "objects" in stored else []
     events.progress("drawing", 3, 4, "parts")
     sections.append(_learning(stored))

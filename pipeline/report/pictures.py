@@ -20,7 +20,7 @@ from ormf.pipeline.report.summary import percent
 from ormf.pipeline.report.views import Split, View
 from ormf.pipeline.store.atomic import replacing
 
-_MOST_ATOMS = {"picture": 24, "map": 12, "motif": 25, "line": 12, "bars": 9}
+_MOST_ATOMS = {"picture": 24, "map": 12, "motif": 25, "line": 12, "bars": 6}
 _MOST_PATCHES, _MOST_MODES = 256, 8
 _ATOM_BARS, _SAMPLE_BARS = 12, 8
 _PANELS_MARK = "ormf panels"
@@ -182,19 +182,21 @@ def draw_atoms(view: View, usage: np.ndarray) -> Chart:
     order = order[: min(max(np.count_nonzero(usage), 1), _MOST_ATOMS[view.form])]
     noun = "Motif" if view.form == "motif" else "Atom"
     titles = [f"{noun} {number} · {percent(usage[number])}" for number in order]
-    words = "Above each atom is how much it is used: its share of the sum of squared codes."
+    words = f"Above each atom is its share of the {'counts' if stored.is_counts else 'sum of squared codes'}."
     words += f" These are the {len(order)} most used of {stored.rank}." * (len(order) < stored.rank)
     return _draw_patterns(view, dict(zip(titles, view.atoms(order), strict=True)), words)
 
 
 def draw_modes(view: View, modes: Modes) -> Chart:
-    count = min(len(modes.shares), _MOST_MODES)
+    count = min(len(modes.shares), _MOST_ATOMS[view.form] - (not modes.are_standardized), _MOST_MODES)
     patterns = {
         f"Mode {each + 1} · {percent(modes.shares[each])}": modes.patterns[each] for each in range(count)
     }
     words = "The principal components of the low-rank part, each with its share of the variance."
+    words += " Each feature is scaled by its standard deviation." * modes.are_standardized
     words += f" These are the first {count} of {len(modes.shares)}." * (count < len(modes.shares))
-    shown = {title: view.shown(values) for title, values in ({"Mean": modes.mean} | patterns).items()}
+    mean = {} if modes.are_standardized else {"Mean": modes.mean}
+    shown = {title: view.shown(values) for title, values in (mean | patterns).items()}
     return _draw_patterns(view, shown, words)
 
 
@@ -221,7 +223,8 @@ def _split_planes(chart: Chart, panels: np.ndarray, view: View, split: Split) ->
 
 def draw_split(view: View, split: Split) -> Chart:
     """Input, low-rank part and outliers, side by side."""
-    is_video, parts = view.stored.record.kind == "video", (split.input, split.low_rank, split.outliers)
+    is_video = view.stored.record.kind == "video"
+    parts = split.input, split.low_rank, split.misfit if view.form == "bars" else split.outliers
     aspect = _aspect(view, split.input[:_SAMPLE_BARS] if view.form == "bars" else split.input)
     chart = Chart(3.25 * aspect + (0.45 if is_video else 0.9 if view.form in ("map", "picture") else 0.5))
     chart.is_dense = view.form == "picture"
@@ -229,7 +232,8 @@ def draw_split(view: View, split: Split) -> Chart:
     _name_axes(panels, view)
     regular = "Background" if is_video else "Low-rank part"
     first = "Input" if split.is_true_input else f"{regular} + outliers"
-    for panel, title in zip(panels[0], (first, regular, "Outliers"), strict=True):
+    last = "Difference, in noise levels" if view.form == "bars" else "Outliers"
+    for panel, title in zip(panels[0], (first, regular, last), strict=True):
         head(panel, title)
     if view.form in ("picture", "map", "motif"):
         _split_planes(chart, panels[0], view, split)

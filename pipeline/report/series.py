@@ -60,9 +60,9 @@ class Scores:
 
 
 def read_scores(stored: Stored, count: int) -> Scores:
-    """Every score is read. A video's unusual frames are kept apart, as neighbours show the same thing."""
+    """Every score is read. Along time the unusual samples are kept apart, as neighbours show the same incident."""
     envelope, array = Envelope(stored.n_samples), stored["outlier_score"]
-    apart = min(stored.n_samples // (3 * count), 100) if stored.record.kind == "video" else 0
+    apart = min(stored.n_samples // (3 * count), 100) if stored.is_timed else 0
     most = count * (2 * apart + 1)
     samples, scores = np.empty(0, np.int64), np.empty(0, np.float32)
     for lines in stored.blocks("outlier_score"):
@@ -86,7 +86,7 @@ class Codes:
     read: Callable[[slice], np.ndarray]
     envelope: Envelope
     usage: np.ndarray
-    """Each atom's share of the sum of squared codes, or each mode's of the variance."""
+    """Each atom's share of the counts or else of the squared codes, or each mode's of the variance."""
     is_partial: bool
     """Whether only evenly spaced stretches were read."""
     are_modes: bool
@@ -101,12 +101,12 @@ def read_codes(stored: Stored, modes: Modes | None = None) -> Codes:
         return modes.scores(codes, stored["dictionary_version"][lines]) if modes else codes
 
     width, blocks = len(modes.shares) if modes else stored.rank, stored.blocks("codes")
-    envelope, squares = Envelope(stored.n_samples, width), np.zeros(width)
+    envelope, sums = Envelope(stored.n_samples, width), np.zeros(width)
     for number in spread(len(blocks), _MOST_CODE_BLOCKS):
         codes = read(blocks[number]).reshape(-1, width)
         envelope.add(blocks[number].start * stored.line, codes)
-        squares += np.nansum(np.square(codes, dtype=np.float64), axis=0)
-    usage = modes.shares if modes else squares / (squares.sum() or 1)
+        sums += np.nansum(codes.astype(np.float64) ** (1 if stored.is_counts else 2), axis=0)
+    usage = modes.shares if modes else sums / (sums.sum() or 1)
     return Codes(read, envelope, usage, len(blocks) > _MOST_CODE_BLOCKS, modes is not None)
 
 

@@ -17,6 +17,7 @@ from ormf.pipeline.engine.arranged import Arranged
 from ormf.pipeline.engine.overlap import batches
 from ormf.pipeline.engine.reopening import reopen_input
 from ormf.pipeline.sources import Source
+from ormf.pipeline.sources.tables import is_time_name
 from ormf.pipeline.store.commit import Commit
 from ormf.pipeline.store.ledger import Ledger
 
@@ -65,6 +66,14 @@ class Stored(Commit):
     def is_drawn(self) -> bool:
         """Whether the samples were drawn at random, so that their order means nothing."""
         return self.record.kind in ("image", "network")
+
+    @property
+    def is_counts(self) -> bool:
+        return self.record.details.get("noise") == "poisson"
+
+    @property
+    def is_timed(self) -> bool:
+        return self.record.kind == "video" or (self.line == 1 and is_time_name(next(iter(self.samples))))
 
     @property
     def holds_pictures(self) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from ormf.pipeline.engine.figures import describe_store, explained, outlier_share
 from ormf.pipeline.report.stored import Stored
 
-_SETTLED = 0.02  # the drift from which a run raises an alert
+_SETTLED = 0.02
 _LAST_MINIBATCHES = 64
 _WORSE = 1.5
 _STRONG = 1.5  # times the strength that noise alone reaches
@@ -45,7 +45,10 @@ def _explained(stored: Stored) -> Finding:
         "of the variance about the mean is in the low-rank part" + (", outliers aside.", ".")[stored.is_drawn]
     )
     words += "".join(f" {facts[each].capitalize()}." for each in ("Set aside", "Warning") if each in facts)
-    return Finding("Explained", percent(share), words, share < 0.5 or "Warning" in facts)
+    words += " Low counts are mostly noise, so a low share is usual." * (stored.is_counts and share < 0.5)
+    return Finding(
+        "Explained", percent(share), words, (share < 0.5 and not stored.is_counts) or "Warning" in facts
+    )
 
 
 def _foreground(stored: Stored) -> Finding:
@@ -80,7 +83,9 @@ def _learning(stored: Stored) -> Finding:
         return Finding("Learning", f"{count:,} segments", words)
     tail = max(len(changes) // 8, 1)
     change, loss = float(np.median(changes[-tail:])), float(np.median(losses[-tail:]))
-    if change > _SETTLED:
+    learned = np.r_[0, stored["learned_samples"][last]]
+    # A step moves the atoms by its share of all samples, times how far its own samples would take them.
+    if change > max(_SETTLED, (1 - learned[-2] / max(learned[-1], 1)) / 2):
         words = (
             f"The last steps still moved the atoms by {percent(change)} each; more samples would change them."
         )
@@ -88,7 +93,11 @@ def _learning(stored: Stored) -> Finding:
     if loss > _WORSE * np.median(losses) > 0:
         words = f"The last loss is {loss / np.median(losses):.1f} times the usual; the data may be changing."
         return Finding("Learning", "Not settled", words, True)
-    moved = f"moved the atoms by only {percent(change)} each" if change else "did not move the atoms"
+    moved = (
+        f"moved the atoms by {percent(change)} each, which is little for the samples they took"
+        if change
+        else "did not move the atoms"
+    )
     return Finding("Learning", "Settled", f"The last steps {moved}.")
 
 
@@ -114,7 +123,7 @@ def _rank(stored: Stored) -> Finding:
     elif max(record.details.get("rank_evidence", []), default=0) <= 1:
         words, is_warning = "The least there can be: no pattern stood out from the noise.", True
     else:
-        words = "Chosen from the data: the patterns that stood clearly above the noise, the mean among them."
+        words = "Chosen from the data: the patterns that stood clearly above the noise."
     return Finding("Rank", f"{rank:,}", words, is_warning)
 
 

@@ -128,8 +128,10 @@ class View:
             low_rank = stored.low_rank(slice(sample, sample + 1), self._selection)
         else:  # a line may hold many samples
             codes, history = stored["codes"][index][None], stored["dictionary_history"]
-            low_rank = rebuild(codes, np.array([version]), history, self._selection)
-        low_rank = self._arranged(stored.where_observed(low_rank[0], version, self._selection))
+            low_rank = rebuild(
+                codes, np.array([version]), history, self._selection, None, stored.get("noise_history")
+            )
+        low_rank = self._arranged(low_rank[0])
         true = self._read_input(sample, source) if source and holds(source, sample, sample + 1) else None
         if "outliers" not in stored:  # only the masks were kept
             shown, mask = low_rank if true is None else true, stored["mask"][(sample, *self._selection[:2])]

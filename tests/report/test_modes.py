@@ -35,6 +35,16 @@ def test_modes_are_those_of_the_data_which_is_not_read_again(tmp_path, is_weight
             result.modes(wrong)
 
 
+def test_standardized_modes_do_not_depend_on_the_features_units(tmp_path):
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=(600, 2)) * [3, 1] @ rng.normal(size=(2, 20)) + rng.normal(0, 0.3, (600, 20))
+    factorize(values * 10 ** rng.uniform(-3, 3, 20), tmp_path / "out.zarr")
+    modes = open_result(tmp_path / "out.zarr").modes(standardize=True)
+    patterns, shares = principal_components(values / values.std(axis=0))
+    assert np.abs(np.vecdot(modes["patterns"].values[:2], patterns[:2])).min() > 0.999
+    np.testing.assert_allclose(modes["explained_variance_ratio"][:2], shares[:2], atol=0.01)
+
+
 @pytest.mark.parametrize("spare", [0, 100])
 def test_modes_span_all_versions(tmp_path, monkeypatch, spare):
     monkeypatch.setattr(modes_module, "_SPARE", spare)

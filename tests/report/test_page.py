@@ -95,14 +95,31 @@ def test_a_scenes_scores_are_a_map(tmp_path):
     np.testing.assert_array_equal(image.get_array(), result["outlier_score"])
 
 
-def test_topics_are_listed_by_their_words(tmp_path):
+def test_a_sensor_table_shows_each_incident_once_with_its_sensors_over_time(tmp_path):
+    values, times = (
+        low_rank(np.random.default_rng(0), 900),
+        pd.date_range("2025-01-01", periods=900, freq="h"),
+    )
+    values[96:104, 3] += 9
+    values[600:604, 5] += 0.3
+    table = pd.DataFrame(values, times.rename("time"), [f"pump {each}" for each in range(16)])
+    table.to_csv(tmp_path / "pumps.csv")
+    factorize(tmp_path / "pumps.csv", tmp_path / "out.zarr")
+    page = report(tmp_path / "out.zarr", tmp_path, unusual=2)
+    assert "1. time 2025-01-05" in page and "2. time 2025-01-26" in page
+    assert {"pump 3", "pump 5", "Input", "Expected"} <= set(drawn_words(page))
+
+
+@pytest.mark.parametrize("kind", ["nonneg", "counts"])
+def test_topics_are_listed_by_their_words(tmp_path, kind):
     rng, words = (
         np.random.default_rng(0),
         [f"{topic}{each}" for topic in ("sea", "sky") for each in range(20)],
     )
     topics = np.kron(np.eye(2), 0.8 ** np.arange(20))
     values = (rng.exponential(size=(300, 2)) * (rng.random((300, 2)) < 0.6)) @ topics
-    factorize(pd.DataFrame(values, columns=words), tmp_path / "out.zarr", nonneg=True, rank=2)
+    values = rng.poisson(2 * values) if kind == "counts" else values
+    factorize(pd.DataFrame(values, columns=words), tmp_path / "out.zarr", nonneg=kind == "nonneg", rank=2)
     page = report(tmp_path / "out.zarr", tmp_path)
     assert "<td>sea0, sea1, sea2, " in page and "<td>sky0, sky1, sky2, " in page
 
