@@ -18,7 +18,7 @@ from ormf.kernels.reference import Array
 class Device:
     """The CPU with the compiled kernels."""
 
-    block_entries: ClassVar[int] = 2**18
+    block_entries: ClassVar[int] = 2**19
     """How much of a minibatch is worked on at a time."""
 
     @property
@@ -31,7 +31,7 @@ class Device:
 
     def put(self, array: Array) -> Array:
         """The array on this device, in its own dtype."""
-        return self.xp.asarray(array)
+        return np.ascontiguousarray(array)  # a kernel is compiled again for each layout
 
     def floats(self, array: np.ndarray) -> Array:
         return self.put(np.ascontiguousarray(array, np.float32))
@@ -53,6 +53,9 @@ class ArrayLibrary(Device):
     @property
     def kernels(self) -> ModuleType:
         return reference
+
+    def put(self, array: Array) -> Array:
+        return self.xp.asarray(array)
 
     def get(self, array: Array) -> np.ndarray:
         return np.from_dlpack(array)

@@ -37,6 +37,37 @@ def standardise(batch: np.ndarray, centre: np.ndarray, noise: np.ndarray) -> np.
     return z
 
 
+@leaf
+def weigh_row(
+    z: np.ndarray,
+    fit: np.ndarray,
+    weights: np.ndarray,
+    variance: np.ndarray,
+    limit: np.float32,
+    end: np.float32,
+    sums: np.ndarray,
+) -> None:
+    """The influence takes the place of `fit`. `sums` go on from those of the row's earlier entries."""
+    count = present = saturated = lost = _ZERO
+    largest = np.int32(0)
+    for j in range(len(fit)):
+        observed, uncertain = z[j] == z[j], variance[j]
+        residual = z[j] - fit[j] if observed else _ZERO
+        freedom = _most(_ONE - weights[j] * uncertain, _LEAST_FREEDOM)
+        size = _most(abs(residual) / (np.sqrt(freedom * (freedom + uncertain)) * limit), _TINY)
+        inner = _least(size, _ONE)
+        bounded = _least(inner, _most(end - size, _ZERO))
+        weight = (bounded / size if size > _ONE else _ONE) if observed else _ZERO
+        fit[j], weights[j] = weight * residual, weight
+        count += _ONE if observed else _ZERO
+        present += weight
+        saturated += inner * inner
+        largest = np.int32(max(largest, np.int32(bounded * _STEPS)))
+        lost += _ONE if (_ONE - weight) * uncertain > _HIGH_LEVERAGE else _ZERO
+    sums[0], sums[1], sums[2] = sums[0] + count, sums[1] + present, sums[2] + saturated
+    sums[3], sums[4] = max(sums[3], largest / _STEPS), sums[4] + lost
+
+
 @kernel
 def weigh(
     z: np.ndarray,
@@ -46,28 +77,25 @@ def weigh(
     clip: np.ndarray,
     tail: float,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    sums, end = np.empty((len(z), 5), np.float32), np.float32(tail)
+    sums = np.zeros((len(z), 5), np.float32)
     for i in range(len(z)):
-        row, limit = np.uint64(min(i, len(variance) - 1)), clip[i]
-        count = present = saturated = lost = _ZERO
-        largest = np.int32(0)
-        for j in range(z.shape[1]):
-            observed, uncertain = z[i, j] == z[i, j], variance[row, j]
-            residual = z[i, j] - fit[i, j] if observed else _ZERO
-            freedom = _most(_ONE - weights[i, j] * uncertain, _LEAST_FREEDOM)
-            size = _most(abs(residual) / (np.sqrt(freedom * (freedom + uncertain)) * limit), _TINY)
-            inner = _least(size, _ONE)
-            bounded = _least(inner, _most(end - size, _ZERO))
-            weight = (bounded / size if size > _ONE else _ONE) if observed else _ZERO
-            fit[i, j], weights[i, j] = weight * residual, weight
-            count += _ONE if observed else _ZERO
-            present += weight
-            saturated += inner * inner
-            largest = max(largest, np.int32(bounded * _STEPS))
-            lost += _ONE if (_ONE - weight) * uncertain > _HIGH_LEVERAGE else _ZERO
-        sums[i, 0], sums[i, 1], sums[i, 2] = count, present, saturated
-        sums[i, 3], sums[i, 4] = largest / _STEPS, lost
+        weigh_row(
+            z[i], fit[i], weights[i], variance[min(i, len(variance) - 1)], clip[i], np.float32(tail), sums[i]
+        )
     return fit, weights, sums
+
+
+@leaf
+def narrow_row(
+    clip: np.float32, sums: np.ndarray, energy: np.float32, limits: tuple[float, float, float, float]
+) -> tuple[np.float32, bool]:
+    """The next clip, and whether it is steady."""
+    core, widest, breakdown, support = limits
+    crowding, largest = sums[2] / (max(sums[0], 1) * breakdown), sums[3]
+    crowding *= np.sqrt(crowding)
+    moving = min(0.8 * clip, 2 * np.sqrt(energy / support)) if largest > 0.99 else 0.0
+    wanted = np.float32(min(max(clip * max(largest / 2, crowding), moving, core), widest))
+    return wanted, wanted == clip or abs(crowding - 1) < 0.15
 
 
 @kernel
@@ -78,14 +106,10 @@ def narrow(
     is_small: np.ndarray,
     limits: tuple[float, float, float, float],
 ) -> tuple[np.ndarray, np.ndarray]:
-    core, widest, breakdown, support = limits
     wanted, is_settled = np.empty_like(clip), np.empty_like(is_small)
     for i in range(len(clip)):
-        crowding, largest = sums[i, 2] / (max(sums[i, 0], 1) * breakdown), sums[i, 3]
-        crowding *= np.sqrt(crowding)
-        moving = min(0.8 * clip[i], 2 * np.sqrt(energy[i] / support)) if largest > 0.99 else 0.0
-        wanted[i] = min(max(clip[i] * max(largest / 2, crowding), moving, core), widest)
-        is_settled[i] = is_small[i] and (wanted[i] == clip[i] or abs(crowding - 1) < 0.15)
+        wanted[i], is_steady = narrow_row(clip[i], sums[i], energy[i], limits)
+        is_settled[i] = is_small[i] and is_steady
     return wanted, is_settled
 
 

@@ -8,18 +8,21 @@ merely because it is not fitted yet.
 from __future__ import annotations
 
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 
 import numpy as np
 
+from ormf.kernels import fused, sweeps
 from ormf.kernels.reference import LARGEST, Array, unpack
 from ormf.learner.model import Frame, Model
 from ormf.learner.regimes import refined
-from ormf.learner.solvers import MOSTLY, PAIR_ENTRIES, Solver
+from ormf.learner.solvers import MOSTLY, PAIR_ENTRIES, Shared, Solver
 
 HASTE = 0.02
 """The share of the samples that learning does not wait for."""
 _ALL = slice(None)
 _FIRST_CLIP = 1.5  # usual distances from the centre
+_COARSE = 16  # features for each atom
 
 
 @dataclass
@@ -85,9 +88,11 @@ class Coding:
         matrices[own] = unpack(self.covariances[(np.cumsum(self.own) - 1)[rows][own]])
         return matrices
 
-    def fit(self) -> Array:
-        floats = self.model.method.device.floats
-        return floats(self.u) @ floats(self.frame.basis)
+    def fit(self, spare: np.ndarray | None = None) -> Array:
+        """On the CPU, it is made in the memory of `spare`."""
+        device = self.model.method.device
+        u, basis = device.floats(self.u), device.floats(self.frame.basis)
+        return np.matmul(u, basis, out=spare) if isinstance(u, np.ndarray) else u @ basis
 
     def with_codes(self, u: np.ndarray, codes: np.ndarray) -> Coding:
         """The same weights for other codes."""
@@ -151,13 +156,13 @@ class Coder:
             is_settled = is_settled | lacks
         return is_done | is_settled, rows.u + move.step, clip
 
-    def _settle(self, solver: Solver, rows: _Rows, sweeps: int, few: float) -> _Rows:
+    def _settle(self, solver: Solver, rows: _Rows, most: int, few: float) -> _Rows:
         xp, count = self.device.xp, rows.z.shape[0]
         is_done = rows.is_open = xp.zeros(count, dtype=xp.bool)
-        for left in reversed(range(sweeps)):
+        for left in reversed(range(most)):
             is_done, u, clip = self._sweep(solver, rows, is_done)
             n_open = count - int(xp.count_nonzero(is_done))
-            if n_open <= few and sweeps - left > (count <= few):
+            if n_open <= few and most - left > (count <= few):
                 rows.is_open = rows.is_open & is_done
                 break
             if left:
@@ -168,11 +173,50 @@ class Coder:
                     break
         return rows
 
-    def _from(self, z: Array, clip: float, few: float) -> tuple[_Rows, np.ndarray]:
+    def _cold(self, z: Array, clip: float) -> tuple[Array, Array]:
+        count, floats = z.shape[0], self.device.floats
+        return floats(np.zeros((count, self.model.rank))), floats(np.full(count, clip))
+
+    @cached_property
+    def _coarse(self) -> tuple[Coder, Array, Array] | None:
+        """A coder for a few features, drawn by their leverage; those features; and the map from its u to ours.
+
+        It narrows the clip for a fraction of the cost, if it predicts every feature to within half of its noise."""
+        model, count = self.model, _COARSE * (self.model.rank + 4)
+        if not self.fallback or self.n_known < 4 * count or self.first < 4 * self.noise_model.core:
+            return None
+        leverage = np.cumsum(self.device.get(self.solver.variance)[0], dtype=np.float64)
+        some = np.unique(np.searchsorted(leverage, (np.arange(count) + 0.5) * leverage[-1] / count))
+        coder, basis = Coder(model.select(some)), model.frame.basis
+        turn = (coder.model.frame.basis @ np.linalg.pinv(basis[:, some].astype(np.float64))).astype(
+            np.float32
+        )
+        variance = 1 / (1 + coder.model.frame.gram.diagonal()) @ (turn @ basis) ** 2
+        return (coder, self.device.put(some), self.device.floats(turn)) if variance.max() < 0.25 else None
+
+    def _warm(self, z: Array, few: float) -> tuple[Array, Array]:
+        u, clip = self._cold(z, self.first)
+        if not self._coarse:
+            return u, clip
+        xp, (coder, some, turn) = self.device.xp, self._coarse
+        part = xp.take(z, some, axis=1)
+        rough = coder._by_solver(part, *coder._cold(part, coder.first), few)
+        return xp.where(rough.is_open[:, None], u, rough.u @ turn), xp.where(rough.is_open, clip, rough.clip)
+
+    def _by_solver(self, z: Array, u: Array, clip: Array, few: float) -> _Rows:
+        solver, tail = self.solver, self.noise_model.tail
+        if not (isinstance(solver, Shared) and self.device.kernels is fused):
+            return self._settle(solver, _Rows(z, u, clip, self.device.xp.zeros_like(z)), solver.sweeps, few)
+        weights, *found, is_done, lacks = sweeps.settle(
+            z, u, clip, solver.terms, tail, self.limits, self.n_known, MOSTLY
+        )
+        return _Rows(
+            z, u, clip, weights, None, *found, lacks | (~is_done & (np.count_nonzero(~is_done) > few))
+        )
+
+    def _from(self, z: Array, u: Array, clip: Array, few: float) -> tuple[_Rows, np.ndarray]:
         """The settled samples, and the packed covariances of those that needed the fallback."""
-        xp, floats, count, rank = self.device.xp, self.device.floats, z.shape[0], self.model.rank
-        rows = _Rows(z, floats(np.zeros((count, rank))), floats(np.full(count, clip)), xp.zeros_like(z))
-        self._settle(self.solver, rows, self.solver.sweeps, few)
+        xp, rank, rows = self.device.xp, self.model.rank, self._by_solver(z, u, clip, few)
         own, covariances = self.device.get(rows.is_open), [np.zeros((0, rank * (rank + 1) // 2), np.float32)]
         if self.fallback and own.any():
             groups = np.where(own, (np.cumsum(own) - 1) // max(PAIR_ENTRIES // rank**2, 16), -1)
@@ -199,14 +243,15 @@ class Coder:
         doubtful = observed - rows.sums[:, 1] > usual + 3 * xp.sqrt(usual) + 0.5
         if int(xp.count_nonzero(doubtful)) > few:
             z, is_better = rows.z[doubtful], xp.zeros_like(doubtful)
-            second = self._from(z, self.widest, few)[0]
+            second = self._from(z, *self._cold(z, self.widest), few)[0]
             is_better[doubtful] = chosen = self._cost(z, second.u) < self._cost(z, rows.u[doubtful]) - 1
             for name in ("u", "clip", "weights", "influence", "sums"):
                 getattr(rows, name)[is_better] = getattr(second, name)[chosen]
 
     def __call__(self, batch: Array) -> Coding:
         model, get, few = self.model, self.device.get, self.haste * batch.shape[0]
-        rows, covariances = self._from(standardise(model, model.frame, batch), self.first, few)
+        z = standardise(model, model.frame, batch)
+        rows, covariances = self._from(z, *self._warm(z, few), few)
         if self.fallback:
             self._reconsider(rows, few)
         u, clip, sums = get(rows.u).astype(np.float64), get(rows.clip).astype(np.float64), get(rows.sums)

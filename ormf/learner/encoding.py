@@ -108,7 +108,7 @@ class Encoder:
         def encode(rows: slice) -> tuple[np.ndarray, ...]:
             values = device.put(batch[rows, ...])
             coding = coder(values)
-            fit = coding.fit()
+            fit = coding.fit(outliers[rows])
             score = self.gauge.score(energies(coder, coding, fit, scales))
             found, sums = device.kernels.split(values, coding.z, fit, device.put(model.noise), cutoff)
             outliers[rows] = device.get(found)

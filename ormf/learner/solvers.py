@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from ormf.kernels import sweeps
 from ormf.kernels.reference import Array, pack, unpack
 from ormf.kernels.small import damped, solve_codes
 from ormf.learner.model import Model
@@ -60,6 +61,13 @@ class Shared:
         self.variance = (1 / (1 + self.gains))[None, :] @ (self.basis * self.basis)
         # A step is small beside the codes' own error, which is `rank` in all, or beside the noise of wide data.
         self.tolerance = 0.1 * max(model.rank, 1e-3 * len(model.noise))
+
+    @cached_property
+    def terms(self) -> sweeps.Terms:
+        basis, variance, doubt = map(sweeps.padded, (self.basis, self.variance, self.doubt))
+        return sweeps.Terms(
+            basis, variance, self.gains, np.hstack(doubt), self.bias, self.tolerance, self.sweeps
+        )
 
     def gradient(self, u: Array, influence: Array, presence: Array) -> Array:
         return influence @ self.basis.T - u - presence * (u @ self.doubt + self.bias)

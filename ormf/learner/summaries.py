@@ -94,8 +94,11 @@ def summarise(coding: Coding, counted: np.ndarray | float = 1.0) -> Summaries:
     doubt = lift.T @ coding.covariance_sum(trust) @ lift
     apart = (coding.u - centre) @ lift
     sizes = np.linalg.norm(model.root, axis=0)  # codes of any size fit float32 when divided by these
-    slope = get(floats(codes.T * trust / sizes[:, None]) @ coding.influence) * np.outer(sizes, model.noise)
-    slope -= (doubt @ model.atoms) * (weight / (count or 1))
+    slope = doubt / sizes[:, None] @ model.atoms
+    slope *= -weight / (count or 1) / model.noise
+    slope += get(floats(codes.T * trust / sizes[:, None]) @ coding.influence)
+    slope *= sizes[:, None]
+    slope *= model.noise
     scatter = (apart.T * trust) @ apart + doubt
     mean = coding.frame.origin + centre @ lift
     return Summaries(count, mean, scatter, slope, observed, weight, squares * model.noise**2, freedom)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_ROUND_ENTRIES = 2**27  # about a second's work for two cores, after which the job can report and stop
+_ROUND_ENTRIES = 2**26  # under a second's work for a core, after which the job can report and stop
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,8 @@ class Executor:
         task = partial(partial, _on_threads, max(self.threads // lanes, 1))
         graph: dict[tuple[str, int], Any] = {}
         for k, (start, stop) in enumerate(ranges):
-            earlier = [("merge", k - lanes)] * (k >= lanes) + [("read", k - 1)] * (in_turn and k > 0)
+            waits = {("compute", k - lanes), ("merge", k - 2 * lanes), ("read", k - 1 if in_turn else -1)}
+            earlier = sorted(key for key in waits if key[1] >= 0)
             graph["read", k] = task(partial(work.read, job, start, stop), 0), *earlier
             graph["compute", k] = task(partial(work.compute, job, start, stop), 1), ("read", k)
             graph["merge", k] = (add, ("merge", k - 1), ("compute", k)) if k else ("compute", 0)
@@ -98,14 +99,12 @@ class Executor:
         writer.flush()
         slots = {name: writer.slot(name, 0) for name in writer.along("sample") if writer.schema.is_wide(name)}
         work = Work(partial(_read_to_encode, limit), partial(_encode_and_write, slots))
-        count = max(_ROUND_ENTRIES // (job.plan.batch * job.source.layout.n_features) // 2, 2) * max(
-            self.width // 2, 1
-        )
+        count = max(_ROUND_ENTRIES // (job.plan.batch * job.source.layout.n_features), 8) * self.width
         while some := list(islice(ranges, count)):
             yield from self.encode_round(loop, work, some)
 
     def shares_encoding(self, job: Job[Any]) -> bool:
-        return job.is_divisible
+        return job.is_divisible or job.lanes > 1
 
     def encode_round(self, loop: Loop, work: Work[list[Encoded]], ranges: list[Range]) -> list[Encoded]:
         return self.total(loop.job, work, ranges)

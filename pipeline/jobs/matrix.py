@@ -38,7 +38,7 @@ from ormf.pipeline.store.schema import FEATURES, USUAL_VARIABLES, Variable
 from ormf.pipeline.store.states import StateFolder
 from ormf.settings import LearnerSettings
 
-_CHUNK_ENTRIES, _SPARSE_CHUNK_FEATURES = 2**20, 2**16
+_CHUNK_ENTRIES, _SPARSE_CHUNK_FEATURES = 2**21, 2**16
 _PLANNED_RANK = 32  # a higher one takes the memory that the plan leaves
 
 

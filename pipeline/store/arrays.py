@@ -114,7 +114,8 @@ class StoredArray:
         if self.dtype == object:
             return VLenUTF8()
         blosc = self.metadata["codecs"][1]["configuration"]
-        return Blosc(blosc["cname"], blosc["clevel"], _SHUFFLES[blosc["shuffle"]])
+        block = 2**20 * (blosc["cname"] == "zstd")  # Blosc's own are tiny, and each costs zstd a context
+        return Blosc(blosc["cname"], blosc["clevel"], _SHUFFLES[blosc["shuffle"]], block)
 
     def _blank_chunk(self) -> np.ndarray:
         """What lies past the shape is zero, so that an array can grow into it as it is."""

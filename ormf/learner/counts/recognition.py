@@ -14,6 +14,8 @@ _STRAY = 0.01  # of the values may be negative, as marks of a fault are
 
 def are_counts(samples: Array) -> bool:
     """Sparse values that are not negative, as word weights are; or whole numbers with the marks of counting."""
+    if not issparse(samples) and (np.floor(samples[:1]) < samples[:1]).any():
+        return False
     values = samples.data if issparse(samples) else samples[samples != 0]
     values = values[np.isfinite(values)]
     if not len(values) or np.mean(values < 0) > _STRAY or samples.shape[1] < _LEAST_SIDE:
