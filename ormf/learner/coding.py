@@ -14,6 +14,7 @@ import numpy as np
 
 from ormf.kernels import fused, sweeps
 from ormf.kernels.reference import LARGEST, Array, unpack
+from ormf.kernels.threads import map_pieces
 from ormf.learner.model import Frame, Model
 from ormf.learner.regimes import refined
 from ormf.learner.solvers import MOSTLY, PAIR_ENTRIES, Shared, Solver
@@ -45,7 +46,7 @@ class _Rows:
         return _Rows(self.z[rows], self.u[rows], self.clip[rows], self.weights[rows], variance)
 
     def put(self, rows: Array, part: _Rows) -> None:
-        for each in fields(self)[1:]:
+        for each in fields(self)[1:] if part is not self else ():
             if (values := getattr(part, each.name)) is not None:
                 getattr(self, each.name)[rows] = values
 
@@ -156,22 +157,27 @@ class Coder:
             is_settled = is_settled | lacks
         return is_done | is_settled, rows.u + move.step, clip
 
-    def _settle(self, solver: Solver, rows: _Rows, most: int, few: float) -> _Rows:
-        xp, count = self.device.xp, rows.z.shape[0]
+    def _settle(self, solver: Solver, whole: _Rows, few: float) -> _Rows:
+        """Sweeps until no more than a `few` samples are open. Those that are done drop out on the way."""
+        xp, rows, count = self.device.xp, whole, whole.z.shape[0]
         is_done = rows.is_open = xp.zeros(count, dtype=xp.bool)
-        for left in reversed(range(most)):
+        is_active = ~is_done
+        for sweep in range(1, solver.sweeps + 1):
             is_done, u, clip = self._sweep(solver, rows, is_done)
-            n_open = count - int(xp.count_nonzero(is_done))
-            if n_open <= few and most - left > (count <= few):
+            n_open = is_done.shape[0] - int(xp.count_nonzero(is_done))
+            if n_open <= few and sweep > (count <= few):
                 rows.is_open = rows.is_open & is_done
                 break
-            if left:
-                rows.u, rows.clip = xp.where(is_done[:, None], rows.u, u), xp.where(is_done, rows.clip, clip)
-                # Further sweeps would move a settled sample's weights, so its code would depend on the others.
-                if n_open < (count / 2 if few else count):
-                    rows.put(~is_done, self._settle(solver, rows.take(~is_done), left, few))
-                    break
-        return rows
+            if sweep == solver.sweeps:
+                break
+            rows.u, rows.clip = xp.where(is_done[:, None], rows.u, u), xp.where(is_done, rows.clip, clip)
+            # Further sweeps would move a settled sample's weights, so its code would depend on the others.
+            if n_open < is_done.shape[0] / (2 if few else 1):
+                whole.put(is_active, rows)
+                is_active[xp.asarray(is_active, copy=True)], rows = ~is_done, rows.take(~is_done)
+                is_done = rows.is_open = xp.zeros(n_open, dtype=xp.bool)
+        whole.put(is_active, rows)
+        return whole
 
     def _cold(self, z: Array, clip: float) -> tuple[Array, Array]:
         count, floats = z.shape[0], self.device.floats
@@ -206,29 +212,31 @@ class Coder:
     def _by_solver(self, z: Array, u: Array, clip: Array, few: float) -> _Rows:
         solver, tail = self.solver, self.noise_model.tail
         if not (isinstance(solver, Shared) and self.device.kernels is fused):
-            return self._settle(solver, _Rows(z, u, clip, self.device.xp.zeros_like(z)), solver.sweeps, few)
-        weights, *found, is_done, lacks = sweeps.settle(
+            return self._settle(solver, _Rows(z, u, clip, self.device.xp.zeros_like(z)), few)
+        weights, influence, sums, covariance, is_done, lacks = sweeps.settle(
             z, u, clip, solver.terms, tail, self.limits, self.n_known, MOSTLY
         )
-        return _Rows(
-            z, u, clip, weights, None, *found, lacks | (~is_done & (np.count_nonzero(~is_done) > few))
-        )
+        is_open = lacks | (~is_done & (np.count_nonzero(~is_done) > few))
+        return _Rows(z, u, clip, weights, None, influence, sums, covariance, is_open)
 
     def _from(self, z: Array, u: Array, clip: Array, few: float) -> tuple[_Rows, np.ndarray]:
         """The settled samples, and the packed covariances of those that needed the fallback."""
-        xp, rank, rows = self.device.xp, self.model.rank, self._by_solver(z, u, clip, few)
-        own, covariances = self.device.get(rows.is_open), [np.zeros((0, rank * (rank + 1) // 2), np.float32)]
-        if self.fallback and own.any():
-            groups = np.where(own, (np.cumsum(own) - 1) // max(PAIR_ENTRIES // rank**2, 16), -1)
-            variance = self.solver.variance + xp.zeros_like(z)
-            for group in range(groups.max() + 1):
-                some = self.device.put(groups == group)
-                part = self._settle(self.fallback, rows.take(some), self.fallback.sweeps, few)
-                variance[some] = part.variance
-                covariances.append(self.device.get(part.covariance))
-                rows.put(some, replace(part, variance=None, covariance=None, is_open=None))
-            rows.variance = variance
-        return rows, np.concatenate(covariances)
+        rank, rows, fallback = self.model.rank, self._by_solver(z, u, clip, few), self.fallback
+        own = self.device.get(rows.is_open)
+        if not (fallback and own.any()):
+            return rows, np.zeros((0, rank * (rank + 1) // 2), np.float32)
+        groups = np.where(own, (np.cumsum(own) - 1) // max(PAIR_ENTRIES // rank**2 // 64 * 64, 16), -1)
+        variance = self.solver.variance + self.device.xp.zeros_like(z)
+
+        def settle(group: int) -> np.ndarray:
+            some = self.device.put(groups == group)
+            part = self._settle(fallback, rows.take(some), few)
+            variance[some] = part.variance
+            rows.put(some, replace(part, variance=None, covariance=None, is_open=None))
+            return self.device.get(part.covariance)
+
+        covariances = map_pieces(settle, range(groups.max() + 1))
+        return replace(rows, variance=variance), np.concatenate(covariances)
 
     def _cost(self, z: Array, u: Array) -> Array:
         """The negative log probability under heavy tails, which can compare fits of any two scales."""

@@ -8,9 +8,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ormf.kernels import sweeps
 from ormf.kernels.reference import Array, pack, unpack
 from ormf.kernels.small import damped, solve_codes
+from ormf.kernels.sweeps import Terms, padded
 from ormf.learner.model import Model
 
 MOSTLY = 0.65
@@ -63,11 +63,10 @@ class Shared:
         self.tolerance = 0.1 * max(model.rank, 1e-3 * len(model.noise))
 
     @cached_property
-    def terms(self) -> sweeps.Terms:
-        basis, variance, doubt = map(sweeps.padded, (self.basis, self.variance, self.doubt))
-        return sweeps.Terms(
-            basis, variance, self.gains, np.hstack(doubt), self.bias, self.tolerance, self.sweeps
-        )
+    def terms(self) -> Terms:
+        """As the compiled sweeps take them."""
+        basis, variance, doubt = map(padded, (self.basis, self.variance, self.doubt))
+        return Terms(basis, variance, self.gains, np.hstack(doubt), self.bias, self.tolerance, self.sweeps)
 
     def gradient(self, u: Array, influence: Array, presence: Array) -> Array:
         return influence @ self.basis.T - u - presence * (u @ self.doubt + self.bias)
