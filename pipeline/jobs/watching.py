@@ -16,6 +16,7 @@ from ormf.learner.encoding import Encoder
 from ormf.learner.incidents import RESIDUAL, STILL, VALUE, Finding, Incident
 from ormf.learner.watch import LEAST_ROWS, Watch, is_local, relearned
 from ormf.pipeline import events
+from ormf.pipeline.engine.deliveries import note_pauses
 from ormf.pipeline.engine.figures import sample_label, score_alerts
 from ormf.pipeline.engine.overlap import batches
 from ormf.pipeline.report.stored import as_labels
@@ -42,14 +43,14 @@ class _Verdict(NamedTuple):
 
 def alerts(job: MatrixJob, record: Record) -> list[str]:
     """The watch's; or else the general rule's, with the sample's largest outliers. Workers do the reading."""
-    wording = _Wording(job.source, record)
+    wording, pauses = _Wording(job.source, record), note_pauses(record, job.source)
     if (incidents := _watch(job, record)) is not None:
-        return list(map(wording, incidents))
+        return [*map(wording, incidents), *pauses]
     found = score_alerts(record, job.source)
     if not found or job.is_sharded or job.encoder is None:
-        return found
+        return found + pauses
     worst = job.executor.run(job, partial(_largest_outliers, job.encoder, record.run["unusual"][0][0]))
-    return ["; ".join([*found, *map(wording.clause, worst)])]
+    return ["; ".join([*found, *map(wording.clause, worst)]), *pauses]
 
 
 def _largest_outliers(encoder: Encoder, sample: int, job: MatrixJob) -> list[Finding]:

@@ -93,6 +93,23 @@ def test_no_data_alerts_when_some_is_due(tmp_path, monkeypatch):
     assert [len(run(day, 3)) for day in (5, 6, 7)] == [1, 1, 0]
 
 
+def test_missing_rows_alert_unless_such_a_pause_is_usual(tmp_path):
+    data = Plant(40).until(3)
+    is_kept = data.time.dt.hour.values >= 2  # the logger is off every night
+    is_kept[(HISTORY + 1) * DAY :][HOURS] = False
+    alerts = [
+        factorize(data[:stop][is_kept[:stop]], tmp_path / "out").alerts
+        for stop in range(HISTORY * DAY, len(data) + 1, DAY)
+    ]
+    told = [[each for each in run if "no samples" in each] for run in alerts]
+    assert told == [
+        [],
+        [],
+        ["there are no samples for 4 hours, between 2025-01-07T08:10 and 2025-01-07T12:20"],
+        [],
+    ]
+
+
 def test_a_run_that_dies_while_it_judges_gives_the_same_alerts_again(tmp_path, monkeypatch):
     plant = Plant(40)
     plant.day(0)[HOURS, 7] += 12 * plant.noise[7]
