@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 from dask.utils import parse_bytes
 
 from ormf.errors import OrmfError
+
+T = TypeVar("T")
 
 # Measured resident size of the interpreter and its libraries, with room for numba to compile the kernels.
 _LIBRARY_BYTES = 420_000_000
@@ -54,10 +58,6 @@ def size_text(n_bytes: float) -> str:
     return f"{n_bytes / 1e3:.3g}kB"
 
 
-def library_bytes() -> int:
-    return _LIBRARY_BYTES + _PREFECT_BYTES * ("prefect" in sys.modules)
-
-
 def memory_budget(memory: str | int | None) -> int:
     """`memory` in bytes; by default, half of what the machine or its container has."""
     if memory is None:
@@ -73,13 +73,41 @@ def memory_budget(memory: str | int | None) -> int:
     return budget
 
 
-def too_large(needed: int, budget: int, on_workers: bool = False) -> OrmfError:
-    enough = size_text(needed * 1.01)
-    if on_workers:
-        return OrmfError(
-            f"This job needs {enough} on each worker, and they pause at {size_text(budget)}; start them with a "
-            "higher --memory-limit or fewer threads."
+class Budget:
+    """Every job's peak is the libraries, what it holds throughout, and the work in hand."""
+
+    def __init__(self, memory: str | int | None) -> None:
+        self.allowed = self._given = memory_budget(memory)
+        """A cluster may lower it, to where its workers pause."""
+        self.libraries = _LIBRARY_BYTES + _PREFECT_BYTES * ("prefect" in sys.modules)
+        self.held = 0
+        self.peak = 0
+        """Of all the work that has been granted."""
+
+    def __str__(self) -> str:
+        return f"{size_text(self.peak)} of the {size_text(self.allowed)} allowed"
+
+    @property
+    def room(self) -> int:
+        return self.allowed - self.libraries - self.held
+
+    def first_fitting(self, ways: Iterable[tuple[T, int]]) -> T:
+        """Of some ways to work, each with its bytes. If none fits, the refusal names a budget that will do."""
+        peaks = []
+        for way, n_bytes in ways:
+            peaks.append(self.libraries + self.held + n_bytes)
+            if peaks[-1] <= self.allowed:
+                self.peak = max(self.peak, peaks[-1])
+                return way
+        enough, allowed = size_text(min(peaks) * 1.01), size_text(self.allowed)
+        if self.allowed < self._given:
+            raise OrmfError(
+                f"This job needs {enough} on each worker, and they pause at {allowed}; start them with a "
+                "higher --memory-limit or fewer threads."
+            )
+        raise OrmfError(
+            f"This job needs {enough} of memory and {allowed} is allowed; give --memory {enough}."
         )
-    return OrmfError(
-        f"This job needs {enough} of memory and {size_text(budget)} is allowed; give --memory {enough}."
-    )
+
+    def require(self, n_bytes: int) -> None:
+        self.first_fitting([(None, n_bytes)])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
@@ -17,7 +17,7 @@ from ormf.pipeline.engine.figures import shape_text
 from ormf.pipeline.engine.intake import Intake, can_resume, pending_spans
 from ormf.pipeline.engine.job import Job
 from ormf.pipeline.engine.paths import check_apart
-from ormf.pipeline.engine.plan import Plan, library_bytes, memory_budget, size_text, too_large
+from ormf.pipeline.engine.plan import Budget, Plan, size_text
 from ormf.pipeline.engine.restaging import Restaged
 from ormf.pipeline.engine.survey import Survey
 from ormf.pipeline.events import Outcome
@@ -50,7 +50,7 @@ class Preparation:
     ) -> None:
         """`faults` are files that proved unreadable after they had been opened, each with the reason."""
         self.job_type, self.place, self.options, self.model = job_type, place, options, model
-        self.budget = memory_budget(options.memory)
+        self.budget = Budget(options.memory)
         self.earlier = earlier if earlier and earlier.position.learned else None
         """The record to go on from."""
         self.ledger = Ledger.load(place, self.earlier) if self.earlier else Ledger()
@@ -75,10 +75,10 @@ class Preparation:
             connect(options, input, Arrangement.of(self.source, **known), self.source, place)
         )
         if self.cluster:
-            self.budget = int(min(self.budget, self.cluster.memory))
+            self.budget.allowed = int(min(self.budget.allowed, self.cluster.memory))
         self.reader: Source = self.source
         """What jobs read: the source, or its restaged copy."""
-        self.plan, self.peak = self._choose_plan()
+        self.plan = self.budget.first_fitting(self._plans())
         if self.reader is not self.source:
             stack.enter_context(self.reader)
 
@@ -115,10 +115,11 @@ class Preparation:
         if not source.layout.n_features:
             raise OrmfError("The input has no features; check --var and --sample-dim.")
         # Before the job is made, which may itself allocate for each feature.
-        if (least := _LEAST_FEATURE_BYTES * source.layout.n_features) > 4 * max(self.budget, library_bytes()):
+        least, budget = _LEAST_FEATURE_BYTES * source.layout.n_features, self.budget
+        if least > 4 * max(budget.allowed, budget.libraries):
             raise OrmfError(
                 f"A sample has {source.layout.n_features:,} features, which take at least {size_text(least)} of "
-                f"memory, and {size_text(self.budget)} is allowed; check --sample-dim, or give fewer features."
+                f"memory, and {size_text(budget.allowed)} is allowed; check --sample-dim, or give fewer features."
             )
         self.settings = self.job_type(source, self.options).settings() | (
             {"model": model.place.label} if model else {}
@@ -169,38 +170,31 @@ class Preparation:
     def n_new(self) -> int:
         return self.source.layout.n_samples - (self.earlier.position.encoded if self.earlier else 0)
 
-    @property
-    def _overhead(self) -> int:
-        copies = self.cluster.threads if self.cluster else 1  # each of a worker's threads opens the input
-        return library_bytes() + copies * self.reader.overhead_bytes + Checksums.n_bytes
-
     def new_job(self) -> Job[Any]:
         job = self._running_type(self.reader, self.options)
         if self.earlier:
             job.known_rank = self.earlier.rank
         elif self._model:
             job.known_rank = self._model.record.rank
-        job.executor, job.budget = self.cluster or job.executor, self.budget - self._overhead
+        job.executor, job.budget = self.cluster or job.executor, self.budget.room
         return job
 
-    def _choose_plan(self) -> tuple[Plan, int]:
+    def _plans(self) -> Iterator[tuple[Plan, int]]:
         """On a cluster, features are divided among the workers only if nothing else will do."""
         reads_old = self.options.reencode or (self.earlier and self.earlier.position.reencoded is not None)
         first = 0 if reads_old else self.source.layout.n_samples - self.n_new
         scratch = Path(self.place.label).parent if isinstance(self.place, Folder) else None
         sharded = self.job_type.sharded(self.options) if self.cluster else None
-        peaks = []
+        copies = self.cluster.threads if self.cluster else 1  # each of a worker's threads opens the input
         for job_type in (self.job_type, self.job_type, sharded or self.job_type):
             needs_restaging = self.source.needs_restaging
             self.reader = Restaged(self.source, scratch, first) if needs_restaging else self.source
             self._running_type = sharded if sharded and needs_restaging else job_type
+            self.budget.held = copies * self.reader.overhead_bytes + Checksums.n_bytes
             job = self.new_job()
             for plan in [Plan(**self.earlier.plan)] if self.earlier else job.plans():
-                peaks.append(self._overhead + job.cost(plan).memory)
-                if peaks[-1] <= self.budget:
-                    return plan, peaks[-1]
+                yield plan, job.cost(plan).memory
             self.source.shrink()
-        raise too_large(min(peaks), self.budget, self.budget < memory_budget(self.options.memory))
 
     def describe(self) -> Outcome:
         layout, job, new = self.input.layout, self.new_job(), self.n_new
@@ -214,7 +208,7 @@ class Preparation:
         facts = {
             "Input": f"samples {shape_text(layout.samples)}, features {shape_text(layout.features)}, {layout.dtype}",
             "New samples": f"{new:,}, in minibatches of {self.plan.batch:,}",
-            "Peak memory": f"{size_text(self.peak)} of the {size_text(self.budget)} allowed",
+            "Peak memory": str(self.budget),
             "Disk": f"about {size_text(disk)}, depending on the outliers",
             "Time": f"about {max(seconds, 1):.0f} s" if seconds < 120 else f"about {seconds / 60:,.0f} min",
         }
@@ -222,7 +216,7 @@ class Preparation:
             facts["Scratch space"] = (
                 f"{size_text(new * layout.n_features * layout.dtype.itemsize)}, to reorder chunks"
             )
-        found = {"new_samples": new, "peak_memory": self.peak, "disk": disk, "seconds": seconds}
+        found = {"new_samples": new, "peak_memory": self.budget.peak, "disk": disk, "seconds": seconds}
         return Outcome(
             self.place.label,
             facts,

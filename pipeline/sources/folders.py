@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Collection
-from pathlib import PurePosixPath
 
 from ormf.errors import OrmfError
 from ormf.pipeline.sources.files import File, children, relative_name
@@ -36,12 +35,9 @@ def adapter_for(file: File) -> str | None:
     """What its name says."""
     if file.is_folder:
         return "zarr_stores" if file.is_zarr else None
-    if file.suffix in (".gz", ".bz2", ".xz"):
-        return (
-            "csv_files"
-            if _ADAPTERS.get(PurePosixPath(file.name.lower()).with_suffix("").suffix) == "csv_files"
-            else None
-        )
+    packed = re.search(r"(\.\w+)\.(gz|bz2|xz|zip)$", file.name.lower())
+    if packed and _ADAPTERS.get(packed[1]) == "csv_files":
+        return "csv_files"
     return _ADAPTERS.get(file.suffix)
 
 

@@ -181,6 +181,10 @@ class JoinedSource(Source):
                 source.conform(replace(source.layout, features=self._frame_sizes))
             self._first, self._first_name, self._first_coords = source.layout, name, coords
             self.variable, self.chunk_features = source.variable, source.chunk_features
+        if source.variable != self.variable:
+            raise UnlikeError(
+                f"{label} holds {source.variable}, not {self.variable}; choose with --var, once for each that you want"
+            )
         source.conform(self._first)
         difference = difference_from(source.layout, self._first)
         for key in self._first_coords.keys() & coords.keys() if count else ():
@@ -194,8 +198,6 @@ class JoinedSource(Source):
                 f"{label} cannot be joined to {self._first_name}: {difference}; "
                 "remove it, or narrow the input with a glob"
             )
-        if source.variable != self.variable:
-            raise UnlikeError(f"{label} does not hold {self.variable}; choose with --var")
         if name in self._parts and count < self._parts[name].n_samples:
             raise OrmfError(f"{label} got shorter while it was read; run again")
         if names and not self._is_counted:

@@ -17,6 +17,7 @@ from natsort import natsorted
 
 from ormf.errors import OrmfError
 from ormf.pipeline.sources.fields import Field
+from ormf.pipeline.sources.matching import look_alikes
 from ormf.pipeline.sources.views import View, deferred, mapped
 
 _KEY = re.compile(
@@ -36,7 +37,7 @@ class Wide:
     values: Field
     sensors: np.ndarray
     times: np.ndarray
-    note: str
+    notes: list[str]
 
 
 def widen(
@@ -82,9 +83,9 @@ def widen(
         return view
 
     held_bytes = values.held_bytes + HELD_BYTES + 2 * times.nbytes
-    note = f"{label} is read as a long table, with a feature for each {' and '.join(keys)}"
+    note = f"The input is read as a long table, with a feature for each {' and '.join(keys)}"
     stored = Field(deferred(shape, np.float64, spread), held_bytes=held_bytes)
-    return Wide(stored, sensors.to_numpy(str), times, note)
+    return Wide(stored, sensors.to_numpy(str), times, [note, *look_alikes(list(sensors), "sensors")])
 
 
 def _column(array: Any, at: int) -> View:

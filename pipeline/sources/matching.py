@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import xarray as xr
@@ -22,6 +23,15 @@ def as_names(labels: np.ndarray) -> list[str] | None:
         labels = labels.astype(np.int64)
     names = [str(label) for label in labels.tolist()] if labels.dtype.kind in "iuOUT" else []
     return names if names and len(set(names)) == len(names) else None
+
+
+def look_alikes(names: Sequence[str], things: str) -> list[str]:
+    """A note on two names that differ only in letter case or width. They stay apart, as many identifiers do."""
+    seen: dict[str, str] = {}
+    for name in names:
+        if (other := seen.setdefault(normalize("NFKC", name).casefold(), name)) != name:
+            return [f"{other[:40]!r} and {name[:40]!r} are two {things}; if they are one, write them alike"]
+    return []
 
 
 def feature_names(layout: Layout) -> list[str] | None:

@@ -13,11 +13,13 @@ from typing import Any
 
 from ormf.errors import OrmfError
 from ormf.pipeline.sources.base import Part, Request, Source
+from ormf.pipeline.sources.companions import join_companions
 from ormf.pipeline.sources.files import File, children, locate, opening, reading, redact, relative_name
 from ormf.pipeline.sources.folders import adapter_for, is_video, sort_out, with_subfolders
 from ormf.pipeline.sources.frame_folders import FrameFolder
 from ormf.pipeline.sources.joined import JoinedSource, Known
 from ormf.pipeline.sources.matching import Columns, feature_names
+from ormf.pipeline.sources.variables import NoSuchVariableError
 
 # These take a pass to count, so even a lone file is a `Part`, which spares later runs that pass.
 _COUNTED = {"video", "csv_files"}
@@ -99,8 +101,13 @@ def _join(place: File, matches: list[File], request: Request, known: Known) -> S
     if kind == "tiff":
         files = _adapter(kind).first_of_each_set(files)
     named = {relative_name(file, place): file for file in files}
-    open_file = partial(_open_file, kind, replace(request, is_part=True))
-    source = (FrameFolder if kind == "images" else JoinedSource)(named, open_file, known, kind == "video")
+    open_file = partial(_open_file, kind, request := replace(request, is_part=True))
+    try:
+        source = (FrameFolder if kind == "images" else JoinedSource)(named, open_file, known, kind == "video")
+    except NoSuchVariableError:
+        if (apart := join_companions(named, partial(_open_file, kind), request, known)) is None:
+            raise
+        source = apart
     if kind == "images" and source.layout.n_samples > len(source.parts):  # some are animated
         source = JoinedSource(named, open_file, known, False)
     source.notes += notes

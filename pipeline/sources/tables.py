@@ -79,7 +79,7 @@ def table_source(
     is_timed = dim in coords and (coords[dim].dtype.kind == "M" or is_time_name(dim))
     names = list(map(str, range(values.shape[1]) if columns is None else columns))
     if is_timed and (wide := widen(values, names, coords, dim, label, resources)):
-        values, columns, coords, notes = wide.values, wide.sensors, {dim: wide.times}, [wide.note]
+        values, columns, coords, notes = wide.values, wide.sensors, {dim: wide.times}, wide.notes
     fields = {name: Field(array, (dim,)) for name, array in coords.items()}
     if columns is not None:
         fields["feature"] = Field(columns, ("feature",))

@@ -18,11 +18,9 @@ def compute(graph: dict[Any, Any], keys: Any, threads: int) -> Any:
         return dask.threaded.get(graph, keys, pool=pool)
 
 
-def in_threads(tasks: Sequence[Callable[[], None]], threads: int) -> None:
+def in_threads(tasks: Sequence[Callable[[], Any]], threads: int) -> Sequence[Any]:
     """Run the tasks on dask's threads, whichever scheduler the user has set for other work."""
-    if threads == 1 or len(tasks) == 1:
-        for task in tasks:
-            task()
-        return
-    graph = {("read", number): (task,) for number, task in enumerate(tasks)}
-    compute(graph, list(graph), threads)
+    if threads == 1 or len(tasks) <= 1:
+        return [task() for task in tasks]
+    graph = {("task", number): (task,) for number, task in enumerate(tasks)}
+    return list(compute(graph, list(graph), threads))

@@ -27,6 +27,10 @@ Settle = Callable[[ArraySource], None]
 """Works out how much of the array's end is written."""
 
 
+class NoSuchVariableError(OrmfError):
+    """Another file of the folder may have it."""
+
+
 def open_variables(
     fields: Mapping[str, Field], request: Request, label: str, threads: int = 1, settle: Settle | None = None
 ) -> Source:
@@ -47,6 +51,9 @@ def open_variables(
     likely = likely or [name for name, stored in data.items() if len(stored.shape) >= 2]
     names = sensors or choose({name: f.shape for name, f in fields.items()}, likely, request.var, label)
     chosen = {name: replace(fields[name], coords=_coordinates(name, fields)) for name in names}
+    if request.is_part and len(names) == len(chosen[names[0]].shape) == 1:  # a file for each sensor
+        chosen[names[0]] = _with_dim(chosen[names[0]], 1, "variable")
+        settle = None
     if len(chosen) == 1:
         source: Source = open_array(chosen[names[0]], request, label, threads, settle, fields)
     else:
@@ -158,8 +165,9 @@ def choose(
     names = likely or list(shapes)
     listed = ", ".join(f"{name} ({' × '.join(map(str, shapes[name]))})" for name in names[:_MOST_LISTED])
     listed += f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
-    problem = "holds several variables" if var is None else f"has no variable {missing!r}"
-    raise OrmfError(f"{label} {problem}; choose with --var from {listed}")
+    if var is None:
+        raise OrmfError(f"{label} holds several variables; choose with --var from {listed}")
+    raise NoSuchVariableError(f"{label} has no variable {missing!r}; choose with --var from {listed}")
 
 
 def choose_one(

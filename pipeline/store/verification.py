@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -16,6 +16,7 @@ from ormf.pipeline import events
 from ormf.pipeline.engine.continuity import input_of
 from ormf.pipeline.engine.reopening import reopen_input
 from ormf.pipeline.events import Outcome
+from ormf.pipeline.sources.threads import in_threads
 from ormf.pipeline.store import checksums
 from ormf.pipeline.store.agreement import agrees
 from ormf.pipeline.store.commit import Commit, stored_steps
@@ -40,10 +41,11 @@ def _check_chunks(place: Place, record: Record) -> tuple[int, list[str]]:
     total = sum(int(np.prod(array.grid())) for array in arrays)
     keys = (array.chunk_key(index) for array in arrays for index in np.ndindex(array.grid()))
     faults: list[str] = []
-    with ThreadPoolExecutor(8) as pool:
-        for done in range(0, total, 256):
-            events.progress("checking", done, total, "chunks")
-            faults += filter(None, pool.map(lambda key: _chunk_fault(place, key), islice(keys, 256)))
+    for done in range(0, total, 256):
+        events.progress("checking", done, total, "chunks")
+        faults += filter(
+            None, in_threads([partial(_chunk_fault, place, key) for key in islice(keys, 256)], 8)
+        )
     return total, faults
 
 

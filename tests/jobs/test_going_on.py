@@ -351,6 +351,21 @@ def test_a_huge_declared_shape_is_answered_without_reading_it(tmp_path, output, 
     assert sum(call.args[2] - call.args[1] for call in read.call_args_list) <= 2000
 
 
+def test_a_variable_that_comes_after_its_companion_and_is_corrected(folder, output):
+    def deliver_variable(name, day, change=0):
+        values = xr.DataArray(rows(10 * day, 10 * day + 10, "ab" if name == "u" else "cd"), name=name)
+        (values.drop_vars("dim_1") + change).to_netcdf(folder / f"{name}-{day}.nc")
+
+    deliver_variable("u", 0), deliver_variable("v", 0), deliver_variable("u", 1)
+    assert counts(copy(folder, output, var=["u", "v"])) == (10, 0)
+    deliver_variable("v", 1)
+    assert counts(copy(folder, output, var=["u", "v"])) == (10, 0)
+    deliver_variable("v", 0, change=np.eye(10, 2))
+    assert counts(copy(folder, output, var=["u", "v"])) == (0, 2)
+    expected = rows(0, 20).values + np.eye(20, 4, 2)
+    np.testing.assert_allclose(open_result(output).outliers.values.reshape(20, 4), expected, rtol=1e-6)
+
+
 def test_a_recorders_folder(folder, output):
     def record(minute, frames=6, size=(32, 64)):
         write_clip(folder / f"2024-05-01_09.{minute:02}.00.mp4", range(minute, minute + frames), size=size)

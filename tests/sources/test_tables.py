@@ -227,6 +227,7 @@ def test_a_spreadsheet_s_day_numbers_are_dates(tmp_path, name, step):
 
 def test_compressed_tables_and_workbooks(tmp_path):
     saved(tmp_path, gzip.compress(CLEAN.encode()), "x.CSV.gz")
+    FRAME.to_csv(tmp_path / "x.csv.zip")
     FRAME.to_csv(tmp_path / "x.tsv.bz2", sep="\t")
     with pd.ExcelWriter(tmp_path / "x.xlsx") as book:
         pd.DataFrame({"About": ["Readings of 2024"]}).to_excel(book, sheet_name="Notes")
@@ -258,6 +259,14 @@ def test_a_long_table_equals_the_wide_one(tmp_path, monkeypatch, order, key, sen
         source = check(input, X)
         assert source.layout.coords["feature"].values.tolist() == list(map(str, sensors))
         np.testing.assert_array_equal(source.found_coords["time"], TIMES)
+
+
+def test_a_folder_of_long_tables_is_noted_once_with_sensors_that_look_alike(tmp_path):
+    for number, rows in enumerate((FRAME[:10], FRAME[10:])):
+        long = rows.set_axis(["Flow", "flow", "p"], axis=1).reset_index().melt("time", var_name="sensor")
+        long.to_csv(tmp_path / f"{number}.csv", index=False)
+    is_long, are_alike = check(tmp_path, X).notes
+    assert "long table" in is_long and "'Flow' and 'flow' are two sensors" in are_alike
 
 
 def test_tables_that_only_look_long():

@@ -52,6 +52,46 @@ def test_several_variables_keep_their_names_and_units(tmp_path):
         refused(input, "no variable 'w'", var=["u", "w"])
 
 
+WIND = xr.Dataset(
+    {
+        name: (("time", "lat", "lon"), X * scale, {"units": "m/s"})
+        for name, scale in (("u", 1), ("v", 2), ("w", 3))
+    },
+    {"time": TIMES, "lat": [1, 2, 3]},
+)
+
+
+@pytest.mark.parametrize(("suffix", "save"), [("nc", "to_netcdf"), ("zarr", "to_zarr")])
+@pytest.mark.parametrize("data", [WIND, WIND.drop_vars("time")], ids=["times", "none"])
+def test_variables_in_separate_files_are_as_if_in_one(tmp_path, data, suffix, save):
+    for name in data:
+        for number in range(3):
+            getattr(data[[name]].isel(time=slice(8 * number, 8 * number + 8)), save)(
+                tmp_path / f"{name}{number}.{suffix}"
+            )
+    layout = check(tmp_path, np.stack([2 * X, X], 1), var=["v", "u"]).layout
+    assert layout.features == {"variable": 2, "lat": 3, "lon": 4}
+    assert layout.coords["variable"].values.tolist() == ["v", "u"]
+    assert check(tmp_path, 3 * X, var="w").layout.features == {"lat": 3, "lon": 4}
+    refused(tmp_path, "holds v, not u; choose with --var")
+    refused(tmp_path, "no variable 'x'", var="x")
+    refused(tmp_path, "No files hold u and x", var=["u", "x"])
+    (tmp_path / f"v1.{suffix}").rename(tmp_path / ".away")
+    assert "u1" in check(tmp_path, np.stack([X, 2 * X], 1)[np.r_[:8, 16:20]], var=["u", "v"]).notes[0]
+
+
+def test_separate_files_must_share_their_times_but_not_their_grid(tmp_path):
+    WIND.u.to_netcdf(tmp_path / "u.nc")
+    WIND.v[:, ::-1].to_netcdf(tmp_path / "v.nc")
+    members = check(tmp_path, np.stack([X, 2 * X[:, ::-1]], 1), var="u,v").layout.members
+    assert members["v"].coords["lat_v"].values.tolist() == [3, 2, 1]
+    WIND.v[::2].to_netcdf(tmp_path / "v.nc")
+    refused(tmp_path, "time of u.nc and v.nc differs", var="u,v")
+    WIND.v[:10].to_netcdf(tmp_path / "v.nc")
+    WIND.v[10:].to_netcdf(tmp_path / "v2.nc")
+    refused(tmp_path, "v2.nc begins in the middle of u.nc", var="u,v")
+
+
 def test_a_variable_for_each_sensor(tmp_path):
     sensors = {name: ("time", X[:, 0, number]) for number, name in enumerate("abcd")}
     sensors["a_qc"] = "time", np.zeros(20, "i1"), {"flag_meanings": "good bad"}
@@ -59,6 +99,12 @@ def test_a_variable_for_each_sensor(tmp_path):
         source = check(input, X[:, 0])
         assert source.layout.coords["variable"].values.tolist() == list("abcd")
         np.testing.assert_array_equal(source.found_coords["time"], TIMES)
+
+
+def test_a_file_for_each_sensor(tmp_path):
+    for number, name in enumerate("abcd"):
+        xr.DataArray(X[:, 0, number], {"time": TIMES}, name=name).to_netcdf(tmp_path / f"{name}.nc")
+    assert check(tmp_path, X[:, 0], var=list("abcd")).layout.features == {"variable": 4}
 
 
 def test_samples_run_along_dates_whatever_their_name(tmp_path):

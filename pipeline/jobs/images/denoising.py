@@ -15,11 +15,11 @@ from ormf.errors import OrmfError
 from ormf.kernels.threads import limit_threads
 from ormf.patches.noise import Noise
 from ormf.patches.picture import Picture
-from ormf.pipeline.engine.plan import memory_budget, size_text
+from ormf.pipeline.engine.plan import Budget
 from ormf.pipeline.events import Outcome, checkpoint
 from ormf.pipeline.jobs.images.loading import SMALLEST_SIDE, ImageFile
-from ormf.pipeline.jobs.images.memory import plan_tiles
 from ormf.pipeline.jobs.images.options import DenoiseOptions
+from ormf.pipeline.jobs.images.tiling import tilings
 from ormf.pipeline.jobs.images.writing import OUTLIERS, RESTORED, check_format, marked, write_image
 from ormf.pipeline.jobs.sampled import BATCH, DrawnSamples, SampledJob
 from ormf.pipeline.options import FactorizeOptions
@@ -53,8 +53,8 @@ def denoise(image: Location, output: Location, **options: Any) -> Outcome:
     size, rank = _patch_size(file, teacher, given), LearnerSettings(given.rank, seed=given.seed).rank or _RANK
     if dictionary is not None:
         rank, size = dictionary.shape[:2]
-    budget = memory_budget(given.memory)
-    plan = plan_tiles(file, mask, teacher, size, rank, outliers_path is not None, budget)
+    budget = Budget(given.memory)
+    side, threads = budget.first_fitting(tilings(file, mask, teacher, size, rank, outliers_path is not None))
     facts = {
         "Image": f"{file.extent}, {_KINDS[file.channels]}, {8 * file.dtype.itemsize} bits",
         "Dictionary": f"{rank} atoms of {size}×{size} pixels",
@@ -62,14 +62,14 @@ def denoise(image: Location, output: Location, **options: Any) -> Outcome:
     figures: dict[str, Any] = {
         "rank": rank,
         "patch_size": size,
-        "tile_side": plan.side,
-        "peak_memory": plan.peak,
+        "tile_side": side,
+        "peak_memory": budget.peak,
     }
     if given.dry_run:
-        facts["Peak memory"] = f"{size_text(plan.peak)} of the {size_text(budget)} allowed"
+        facts["Peak memory"] = str(budget)
         return Outcome(str(path), facts, figures)
 
-    with limit_threads(plan.threads):
+    with limit_threads(threads):
         if teacher:
             dictionary = _learn(Picture(teacher.read()[0], None, size, given.seed), teacher.name, rank, given)
         holes = mask.read_as_mask() if mask else None
@@ -78,7 +78,7 @@ def denoise(image: Location, output: Location, **options: Any) -> Outcome:
         if dictionary is None:
             dictionary = _learn(picture, file.name, rank, given)
         restored = picture.restored(
-            dictionary, plan.side, given.rebuild, partial(checkpoint, "restoring", unit="tiles")
+            dictionary, side, given.rebuild, partial(checkpoint, "restoring", unit="tiles")
         )
     noise, changed = picture.noise, _turn_into_outliers(pixels, restored, holes)
     del picture

@@ -11,17 +11,19 @@ from typing import Any
 import numpy as np
 
 from ormf.errors import OrmfError
+from ormf.kernels.threads import thread_count
+from ormf.motifs import coding
 from ormf.motifs.coding import Motifs
-from ormf.motifs.reconstruction import Reconstruction
+from ormf.motifs.graph import Graph
+from ormf.motifs.reconstruction import Reconstruction, chain_count
 from ormf.motifs.sampling import SAMPLERS
 from ormf.motifs.scoring import score_pairs
-from ormf.pipeline.engine.plan import memory_budget, size_text
+from ormf.pipeline.engine.plan import Budget
 from ormf.pipeline.events import Outcome, checkpoint
-from ormf.pipeline.jobs.networks.memory import Footprint
 from ormf.pipeline.jobs.networks.options import LearnOptions, ReconstructOptions, ScoreOptions
 from ormf.pipeline.jobs.networks.reading import Network, read_network, read_pairs
 from ormf.pipeline.jobs.networks.writing import EDGES, SCORES
-from ormf.pipeline.jobs.sampled import BATCH, DrawnSamples, SampledJob
+from ormf.pipeline.jobs.sampled import BATCH, DrawnSamples, SampledJob, learning_bytes
 from ormf.pipeline.options import FactorizeOptions
 from ormf.pipeline.output_files import Location, checked_output
 from ormf.settings import LearnerSettings
@@ -32,40 +34,48 @@ _MINIBATCHES = 40
 _PENALTIES = (2.0, math.inf)
 _SIZES = range(4, 65)  # a score needs a pair three steps apart
 _PAIRS_AT_ONCE = 1 << 14
+_NODE_BYTES = 350  # a label of a few dozen characters, and the tables that number and sort it
+_EDGE_BYTES = (
+    70  # SciPy's copies while it makes a matrix symmetric; or a kept pair, listed, sorted and checked
+)
+_PAIR_BYTES = 100  # while it is scored
 
 
 class MotifJob(SampledJob):
     kind = "network"
 
 
-def _read(graph: Location, footprint: Footprint) -> Network:
-    network = read_network(graph, footprint.reading)
-    footprint.hold(network.graph.n_nodes, network.graph.n_edges)
+def _check_size(budget: Budget, n_nodes: int, n_rows: int) -> None:
+    budget.require(_NODE_BYTES * n_nodes + _EDGE_BYTES * n_rows)
+
+
+def _read(graph: Location, budget: Budget) -> Network:
+    network = read_network(graph, partial(_check_size, budget))
+    budget.held += _NODE_BYTES * network.graph.n_nodes + 8 * network.graph.n_edges
     return network
 
 
-def _load(model: Location, options: ScoreOptions) -> tuple[Motifs, Footprint]:
+def _load(model: Location, options: ScoreOptions) -> tuple[Motifs, Budget]:
     LearnerSettings(seed=options.seed)  # refuses a bad seed
-    motifs = Motifs(MotifJob.stored_dictionary(model, "ormf network learn"))
-    return motifs, Footprint(memory_budget(options.memory), motifs.size, motifs.rank)
+    return Motifs(MotifJob.stored_dictionary(model, "ormf network learn")), Budget(options.memory)
 
 
-def _outcome(output: str, network: Network, footprint: Footprint, dry_run: bool) -> Outcome:
+def _coding_bytes(motifs: Motifs, graph: Graph) -> int:
+    lane = coding.BATCH * (8 * motifs.size**2 + 48 * motifs.rank) + 24 * graph.n_nodes
+    return thread_count() * lane + 20_000_000
+
+
+def _outcome(output: str, network: Network, rank: int, size: int, budget: Budget, dry_run: bool) -> Outcome:
     """What every job tells."""
     graph = network.graph
     facts = {
         "Network": f"{graph.n_nodes:,} nodes and {graph.n_edges:,} edges",
-        "Dictionary": f"{footprint.rank} motifs of {footprint.size} nodes",
+        "Dictionary": f"{rank} motifs of {size} nodes",
     }
-    if dry_run:
-        facts["Peak memory"] = f"{size_text(footprint.peak)} of the {size_text(footprint.budget)} allowed"
-    figures = {
-        "nodes": graph.n_nodes,
-        "edges": graph.n_edges,
-        "rank": footprint.rank,
-        "peak_memory": footprint.peak,
-    }
-    return Outcome(output, facts, figures, tuple(network.notes))
+    figures = {"nodes": graph.n_nodes, "edges": graph.n_edges, "rank": rank, "peak_memory": budget.peak}
+    return Outcome(
+        output, facts | ({"Peak memory": str(budget)} if dry_run else {}), figures, tuple(network.notes)
+    )
 
 
 def learn(graph: Location, model: Location, **options: Any) -> Outcome:
@@ -78,10 +88,11 @@ def learn(graph: Location, model: Location, **options: Any) -> Outcome:
         )
     if given.sampler not in SAMPLERS:
         raise OrmfError(f"There is no sampler {given.sampler!r}; choose {' or '.join(SAMPLERS)}.")
-    footprint = Footprint(memory_budget(given.memory), size, rank)
-    network = _read(graph, footprint)
+    budget = Budget(given.memory)
+    network = _read(graph, budget)
     read = network.graph
-    footprint.learning(read.n_nodes, read.n_edges, given.sampler == "glauber")
+    counts_of_chains = (8 * size * read.n_nodes + 32 * read.n_edges) * (given.sampler == "glauber")
+    budget.require(learning_bytes(size**2, rank) + counts_of_chains)
     sampler = SAMPLERS[given.sampler](read, size, given.seed)
     source = DrawnSamples(
         lambda start, stop: read.patterns(sampler.chains(start, stop)),
@@ -95,7 +106,7 @@ def learn(graph: Location, model: Location, **options: Any) -> Outcome:
     run = MotifJob.into_store(
         source, model, FactorizeOptions(rank=rank, nonneg=True, exact=_PENALTIES, **shared)
     )
-    outcome = _outcome(run.output, network, footprint, given.dry_run)
+    outcome = _outcome(run.output, network, rank, size, budget, given.dry_run)
     outcome.facts["New chains"] = f"{run.figures['new_samples']:,}"
     return replace(outcome, figures=run.figures | outcome.figures, is_store=run.is_store)
 
@@ -108,17 +119,19 @@ def reconstruct(model: Location, graph: Location, output: Location, **options: A
             f"The threshold must be above 0 and at most 1, not {given.threshold}; or leave it out."
         )
     path = checked_output(output, (model, graph), EDGES.is_ours)
-    motifs, footprint = _load(model, given)
-    network = _read(graph, footprint)
+    motifs, budget = _load(model, given)
+    network = _read(graph, budget)
     read = network.graph
-    footprint.rebuilding(read.n_nodes, read.n_edges)
-    outcome = _outcome(str(path), network, footprint, given.dry_run)
+    chains = chain_count(read.n_edges, motifs.size) * 4 * (2 * motifs.size + motifs.rank)
+    budget.held += chains + _coding_bytes(motifs, read)
+    budget.require(_EDGE_BYTES * read.n_edges)
+    outcome = _outcome(str(path), network, motifs.rank, motifs.size, budget, given.dry_run)
     if given.dry_run:
         return outcome
     rebuilt = Reconstruction(read, motifs, given.seed, partial(checkpoint, "rebuilding", unit="chains"))
     threshold = given.threshold or rebuilt.matching_threshold()
     if given.threshold:
-        footprint.rebuilding(read.n_nodes, read.n_edges, rebuilt.count(threshold))
+        budget.require(_EDGE_BYTES * rebuilt.count(threshold))
     pairs, weights = rebuilt.above(threshold)
     del rebuilt
     EDGES.write(path, network.labels, pairs, weights)
@@ -134,11 +147,11 @@ def score(model: Location, graph: Location, pairs: Location, output: Location, *
     """Write source,target,score for each row of `pairs`. A plausible edge has a high score."""
     given = ScoreOptions.parse(options)
     path = checked_output(output, (model, graph, pairs), SCORES.is_ours)
-    motifs, footprint = _load(model, given)
-    network = _read(graph, footprint)
-    listed = read_pairs(pairs, footprint.reading)
-    footprint.hold(len(listed.labels), len(listed.pairs))
-    footprint.scoring(network.graph.n_nodes, len(listed.pairs))
+    motifs, budget = _load(model, given)
+    network = _read(graph, budget)
+    listed = read_pairs(pairs, partial(_check_size, budget))
+    budget.held += _NODE_BYTES * len(listed.labels) + _coding_bytes(motifs, network.graph)
+    budget.require((8 + _PAIR_BYTES) * len(listed.pairs))
     numbers = network.nodes_of(listed.labels)
     nodes = numbers[listed.pairs]
     known = np.flatnonzero((nodes >= 0).all(axis=1))
@@ -157,7 +170,7 @@ def score(model: Location, graph: Location, pairs: Location, output: Location, *
             f"{len(nodes) - len(known):,} pair(s) score 0 because the graph lacks one of their nodes, "
             f"such as {stranger!r}"
         )
-    outcome = _outcome(str(path), network, footprint, given.dry_run)
+    outcome = _outcome(str(path), network, motifs.rank, motifs.size, budget, given.dry_run)
     outcome.facts["Pairs"] = f"{len(nodes):,}"
     outcome.figures.update(pairs=len(nodes), unknown=len(nodes) - len(known))
     if given.dry_run:

@@ -18,6 +18,7 @@ from ormf.motifs.graph import Graph
 from ormf.pipeline.jobs.networks.edge_lists import EdgeList, read_edge_list
 from ormf.pipeline.sources.extras import require
 from ormf.pipeline.sources.files import File, locate, opening, redact
+from ormf.pipeline.sources.matching import look_alikes
 from ormf.pipeline.spreadsheet import as_text
 
 SizeCheck = Callable[[int, int], None]
@@ -79,23 +80,10 @@ def _from_list(found: EdgeList, name: str) -> Network:
     numbers = {key: number for number, key in enumerate(keys)}
     ends = np.array([numbers[_key(label)] for label in found.labels], np.int32)[found.pairs]
     labels = [first_spelling[key] for key in keys]
-    if alike := _alike(labels):
-        found.notes.append(
-            f"{alike[0]!r} and {alike[1]!r} are two nodes of {name}; if they are one, write them alike"
-        )
+    found.notes += look_alikes(labels, "nodes")
     if found.has_more_columns:
         found.notes.append(f"Every row of {name} counts as one edge; its other columns are not used")
     return _network(ends[:, 0], ends[:, 1], labels, name, found.notes)
-
-
-def _alike(labels: list[str]) -> tuple[str, str] | None:
-    """Two labels that differ only in letter case or width. They stay apart, because many identifiers do."""
-    seen: dict[str, str] = {}
-    for label in labels:
-        other = seen.setdefault(normalize("NFKC", label).casefold(), label)
-        if other != label:
-            return other[:40], label[:40]
-    return None
 
 
 def _from_matrix(matrix: sparse.coo_array, name: str) -> Network:

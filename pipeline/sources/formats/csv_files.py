@@ -44,11 +44,9 @@ def open_file(
     source = table_source(values, names, labels, file.label, request, resources)
     source.notes, source.alerts = (*source.notes, *index.notes), tuple(index.alerts)
     if layout.header is None and layout.labels:
-        source.notes += (f"{file.label} seems to have no header, so its first row is a sample",)
+        source.notes += ("The table seems to have no header, so its first row is a sample",)
     elif names is not None and all(kind(name) == "number" for name in names):
-        source.notes += (
-            f"The numbers in the first row of {file.label} are taken as the names of its columns",
-        )
+        source.notes += ("The numbers in the first row are taken as the names of the columns",)
     if index.last_line_is_open and source.order[0] == 0:
         source.unsettled, source.modified = 1, file.modified_ns / 1e9
     source.memo = vars(index) if len(index.blocks) > 2 else None  # a smaller file is as quickly read again

@@ -142,7 +142,8 @@ class Rows:
 
     def matching(self, positions: Sequence[int], pattern: str) -> np.ndarray:
         """Which rows have the pattern in one of these cells."""
-        return matching(self.columns(positions), pattern).reshape(len(self.lines), len(positions)).any(axis=1)
+        found = matching(self.columns(positions), pattern)
+        return np.asarray(found.reshape(len(self.lines), len(positions)).any(axis=1))
 
     def sift(
         self, above: int, is_odd: np.ndarray, is_data: Callable[[int, list[str]], bool], label: str
@@ -153,6 +154,6 @@ class Rows:
                 f"Line {self.unclosed} of {label} opens a quote that is never closed; correct it"
             )
         kept = self.lines > above
-        for at in np.flatnonzero(is_odd & kept):
+        for at in np.flatnonzero(is_odd & kept).tolist():
             kept[at] = any(row := self[at]) and is_data(int(self.lines[at]), row)
         self.lines, self._starts, self.widths = self.lines[kept], self._starts[kept], self.widths[kept]

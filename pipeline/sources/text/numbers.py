@@ -78,7 +78,8 @@ def numbers(cells: Any, marks: str) -> tuple[np.ndarray, np.ndarray]:
 
 def find_marks(blocks: Iterable[Any], width: int, separator: str, label: str) -> str:
     """Look at the cells of each block in turn, until one shows which mark is the decimal one."""
-    votes, doubtful, grouping, has_hundreds = Counter[str](), {}, set(), np.zeros(width, bool)
+    votes, doubtful, grouping = Counter[str](), dict[str, str](), set[str]()
+    has_hundreds = np.zeros(width, bool)
 
     def columns(pattern: str) -> np.ndarray:
         return matching(cells, rf"^[^\w.,]*{pattern}[^\w.,]*$").reshape(-1, width)

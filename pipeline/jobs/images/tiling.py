@@ -1,25 +1,17 @@
-"""The peak memory of `denoise`, and the tiles that keep it within the budget."""
+"""The ways to cut an image into tiles, and the memory that each takes."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 from ormf.kernels.threads import thread_count
 from ormf.patches.restoration import margin
-from ormf.pipeline.engine.plan import library_bytes, too_large
 from ormf.pipeline.jobs.images.loading import ImageFile
 from ormf.pipeline.jobs.sampled import learning_bytes
 
 _TILE_VALUE = 130  # about thirty float32 arrays over a tile are alive at once
 _SIDES = (512, 384, 256, 128)
-_COMPILER_BYTES = 120_000_000  # the part of `library_bytes` that is not in use before the first kernel runs
-
-
-@dataclass(frozen=True)
-class TilePlan:
-    side: int
-    threads: int
-    peak: int
+_COMPILER_BYTES = 120_000_000  # the part of the libraries that is not in use before the first kernel runs
 
 
 def _reading(file: ImageFile) -> int:
@@ -27,15 +19,15 @@ def _reading(file: ImageFile) -> int:
     return file.codec_bytes + 2 * file.n_bytes
 
 
-def plan_tiles(
+def tilings(
     file: ImageFile,
     mask: ImageFile | None,
     teacher: ImageFile | None,
     size: int,
     rank: int,
     writes_outliers: bool,
-    budget: int,
-) -> TilePlan:
+) -> Iterator[tuple[tuple[int, int], int]]:
+    """A tile's side and a number of threads, the fastest first."""
     n_features = size * size * file.channels
     holes = file.n_pixels if mask else 0
     reading = max(
@@ -52,7 +44,4 @@ def plan_tiles(
             span = max(side + 2 * margin(size) + size, 256)
             tile = min(span, file.height) * min(span, file.width) * file.channels * _TILE_VALUE
             restoring = 2 * file.n_bytes + holes + threads * (tile + 128 * n_features**2) + 3 * products
-            peak = library_bytes() + max(fixed, restoring)
-            if peak <= budget:
-                return TilePlan(side, threads, peak)
-    raise too_large(peak, budget)
+            yield (side, threads), max(fixed, restoring)
