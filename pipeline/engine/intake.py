@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import time
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
 from ormf.pipeline.engine.arranged import Span, first_steps
+from ormf.pipeline.engine.repeats import repeated
 from ormf.pipeline.engine.survey import parts_of
 from ormf.pipeline.sources import QUIET_SECONDS, Source
+from ormf.pipeline.sources.files import UnreadableError
 from ormf.pipeline.sources.growth import n_steps, unwritten
 from ormf.pipeline.sources.joined import JoinedSource
 from ormf.pipeline.sources.ranges import Ranges
@@ -80,8 +84,8 @@ class Intake:
         self.source, self.line, self.firsts = source, source.layout.line, first_steps(source)
         self.target, self.width, self.learns_all = stored, width, learns_all
         self.counts = Counter[str]()
-        """Samples that are "new", and of those "late" and "blank"; that are "corrected"; that are "waiting"."""
-        self.files: dict[str, list[str]] = {"late": [], "corrected": [], "gone": []}
+        """Samples that are "new" (and of those "late" and "blank"), "corrected", "waiting" or "repeated"."""
+        self.files: dict[str, list[str]] = defaultdict(list)
         self._unlearned: list[tuple[int, int]] = []
 
         parts, known = parts_of(source), {entry.part.name: entry for entry in surveyed.entries}
@@ -94,8 +98,12 @@ class Intake:
             for part in (source.in_order(order) if isinstance(source, JoinedSource) else order)
         ]
         present = [entry for entry in entries if entry.part.name in parts and not entry.fault]
-        self.waiting, self.blank = self._unwritten(present, is_live, bool(stored))
         last = max((number for number, entry in enumerate(entries) if entry.pieces), default=0)
+        # Of two neighbours, the one that came later, or else the second, gives up the rows that both have.
+        for entry, other in [(a, b) if b.pieces and not a.pieces else (b, a) for a, b in pairwise(present)]:
+            with suppress(UnreadableError):  # the run will set that file aside
+                self._pass_over_repeats(entry, other)
+        self.waiting, self.blank = self._unwritten(present, is_live, bool(stored))
         for number, entry in enumerate(entries):
             is_gone = entry.part.name not in parts
             self.files["gone"] += [entry.part.name] * (is_gone and not entry.is_gone)
@@ -128,6 +136,29 @@ class Intake:
         for start, stop, is_known in Ranges((p.step, p.step + p.length) for p in known).split(0, length):
             if not is_known:
                 yield Piece(start, NOWHERE, stop - start, is_learned=False)
+
+    def _pass_over_repeats(self, entry: Entry, other: Entry) -> None:
+        times = [entry.part.first_time, entry.part.last_time, other.part.first_time, other.part.last_time]
+        first, last, other_first, other_last = np.array(times, float)
+        if self.learns_all or not (first <= other_last and other_first <= last):
+            return
+        own, theirs = (
+            range(at := self.firsts[each.part.name], at + each.part.n_samples // self.line)
+            for each in (entry, other)
+        )
+        new = (piece for piece in self._fresh(entry) if not piece.is_stale)
+        if not (fresh := Ranges((own[piece.step], own[piece.step] + piece.length) for piece in new)):
+            return
+        found = repeated(self.source, own, theirs)
+        if found is None:
+            self.files["parallel"].append(entry.part.name)
+        elif found := found & fresh:
+            entry.pieces = [
+                *entry.pieces,
+                *(Piece(start - own.start, NOWHERE, stop - start) for start, stop in found),
+            ]
+            self.counts["repeated"] += found.size
+            self.files["repeated"].append(entry.part.name)
 
     def _unwritten(self, entries: list[Entry], is_live: bool, is_later_run: bool) -> tuple[Ranges, Ranges]:
         """The input's steps that wait for a later run, and those that are stored but not learned."""
@@ -204,6 +235,10 @@ class Intake:
             yield f"{counts['late']:,} sample(s){named('late')} came late; open_result has them in their place"
         if counts["corrected"]:
             yield f"{counts['corrected']:,} sample(s){named('corrected')} have changed, and are encoded again"
+        if counts["repeated"]:
+            yield f"{counts['repeated']:,} sample(s){named('repeated')} repeat those of another file, and are left out"
+        if self.files["parallel"]:
+            yield f"Some samples{named('parallel')} differ from another file's for the same times; both are kept"
         if self.files["gone"]:
             yield f"The samples{named('gone')} are no longer in the input, and stay in the result"
         if counts["blank"]:

@@ -131,7 +131,9 @@ class Survey:
     def _compared(self, entry: Entry, ledger: Ledger) -> list[Piece]:
         part, stamps = entry.part, self.source.stamps()
         moved = self._realigned(entry)
-        entry = replace(entry, pieces=moved or entry.pieces)
+        # Rows that repeated another file's may no longer do so.
+        own = [piece for piece in entry.pieces if piece.stored != NOWHERE or piece.is_stale]
+        entry = replace(entry, pieces=moved or own)
         pieces = list(usable(entry, part.n_samples // self.line))
         suspects = _EVERYTHING
         if not part.name and moved is None:

@@ -16,8 +16,6 @@ from ormf.pipeline.sources.threads import IN_FLIGHT_BYTES, THREADS, in_threads
 class FrameFolder(JoinedSource):
     """Still images, which are decoded several at a time."""
 
-    is_recorded = True
-
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._frame_bytes = self._source(self.parts[0].name).overhead_bytes

@@ -46,9 +46,6 @@ class Known(NamedTuple):
 class JoinedSource(Source):
     """Keeps one file open at a time, which threads take turns to read."""
 
-    is_recorded = False
-    """Whether its files are frames, of which a camera is usually writing the last."""
-
     def __init__(
         self,
         files: Mapping[str, File],
@@ -121,11 +118,12 @@ class JoinedSource(Source):
                 if isinstance(error, UnlikeError) and not known_parts:
                     raise  # nothing tells yet which of two files is the odd one
                 errors.append(error)
-                is_fresh &= isinstance(error, UnreadableError)
-                self.notes += (waiting,) if is_fresh else ()
                 # A recorder is always in the middle of its last clip or frame.
-                is_usual = is_fresh and (self._are_clips or self.is_recorded)
-                self.alerts += () if is_usual else (set_aside(error),)
+                is_recorded = self._are_clips or (self._first and self._first.sample_dim == "frame")
+                if is_fresh and is_recorded and isinstance(error, UnreadableError):
+                    self.notes += (waiting,)
+                else:
+                    self.alerts += (set_aside(error),)
                 continue
             if is_fresh and self._parts and (source.is_damaged or (self._are_clips and file.has_changed())):
                 self.notes += (waiting,)

@@ -39,7 +39,7 @@ class Piece(NamedTuple):
     step: int
     """The first, in its file; NOWHERE if the file has dropped them."""
     stored: int
-    """The first, in the store; NOWHERE if a run was cut short before it had encoded them."""
+    """The first, in the store; NOWHERE if they repeat another file's, or if a run stopped before it encoded them."""
     length: int
     form: Form = Form()
     is_learned: bool = True

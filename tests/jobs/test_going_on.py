@@ -366,6 +366,34 @@ def test_a_variable_that_comes_after_its_companion_and_is_corrected(folder, outp
     np.testing.assert_allclose(open_result(output).outliers.values.reshape(20, 4), expected, rtol=1e-6)
 
 
+def test_rows_that_another_file_repeats_are_taken_once(folder, output):
+    for day in range(3):
+        rows(max(10 * day - 3, 0), 10 * day + 10).to_csv(folder / f"day-{day}.csv")
+        if day:
+            assert "3 sample(s) of day-" in copy(folder, output).notes[0]
+    shutil.copy(folder / "day-1.csv", folder / "day-1 (1).csv")
+    shutil.copy(folder / "day-2.csv", folder / "day-2_again.csv")
+    assert counts(copy(folder, output)) == (0, 0)
+    (folder / "day-0.csv").unlink()
+    rows(17, 35).to_csv(folder / "day-2_again.csv")
+    assert counts(copy(folder, output)) == (5, 0)
+    assert not copy(folder, output).notes
+    assert_holds(output, rows(0, 35))
+    assert learned(output) == numbers(0, 35)
+    verify(output)
+
+
+@pytest.mark.parametrize(
+    "south", [rows(0, 10).assign(site="south"), rows(0, 10).cumsum().assign(site="north")]
+)
+def test_other_rows_for_the_same_times_are_kept(folder, output, south):
+    rows(0, 10).assign(site="north").to_csv(folder / "north.csv")
+    south.to_csv(folder / "south.csv")
+    outcome = copy(folder, output)
+    assert counts(outcome) == (20, 0)
+    assert any("both are kept" in note for note in outcome.notes)
+
+
 def test_a_recorders_folder(folder, output):
     def record(minute, frames=6, size=(32, 64)):
         write_clip(folder / f"2024-05-01_09.{minute:02}.00.mp4", range(minute, minute + frames), size=size)
