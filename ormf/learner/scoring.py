@@ -26,7 +26,7 @@ _LEAST_ENERGIES = np.array(
 _DISTANCE = 4.0  # how much more than its due the third energy counts in a table
 _MOST_CHANGE = 4.0
 _LEAST_ROWS = 8
-_LEAST_TYPICAL, _MOST_TYPICAL, _TYPICAL_ENTRIES = 16, 128, 2**15
+_MOST_CLUSTERS, _CLUSTER_ENTRIES = 64, 2**14
 
 
 class Scales(NamedTuple):
@@ -34,7 +34,7 @@ class Scales(NamedTuple):
 
     features: np.ndarray
     typical: np.ndarray
-    """The positions of the typical samples."""
+    """Their positions."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,8 @@ class Gauge:
     spread: np.ndarray = field(default_factory=lambda: np.zeros((2, 0)))
     """Each feature's median, and its sizes below and above that, in the input's units."""
     typical: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
-    """Some samples from the three quarters that are nearest to the median, so that outliers find few of their kind."""
+    """The means of equal clusters of the three quarters of the samples that are nearest to the median, among which
+    outliers find few of their kind. No sample is kept, since models get passed on."""
     weights: np.ndarray = field(default_factory=lambda: np.array([1.0, 1.0, 0.0]))
     """Of the three energies."""
     limit: float = 3.0
@@ -99,11 +100,11 @@ def _energies(device: Device, z: Array, fit: Array, codes: np.ndarray, scales: S
     count, residual, distance = device.get(sums).T
     if len(scales.typical):
         # The mean square to the nearest eighth is the distance to a measure, which follows any shape and overlooks
-        # a small cluster. The nearest of all may be the sample itself.
+        # a small cluster.
         positions = (energy.fused_positions if is_fused else energy.reference_positions)(z, fit, features)
         rest = positions @ device.put(-2 * scales.typical.T)
         rest += device.put(np.vecdot(scales.typical, scales.typical))
-        nearest = xp.sort(rest, axis=1, stable=False)[:, 1 : 1 + len(scales.typical) // 8]
+        nearest = xp.sort(rest, axis=1, stable=False)[:, : -(-len(scales.typical) // 8)]
         distance = np.maximum(distance + device.get(xp.mean(nearest, axis=1)), 0)
     return np.stack([residual, codes, distance * count / z.shape[1]], axis=1) / np.maximum(count, 1)[:, None]
 
@@ -156,14 +157,14 @@ def measure(coder: Coder, rows: np.ndarray, is_timed: bool, earlier: Gauge, shar
         )
         moved = np.clip(gauge.centre - earlier.centre, -earlier.spread[0], earlier.spread[1])
         gauge = replace(gauge, tails=tails, centre=earlier.centre + share * moved, spread=spread)
-    count = min(_MOST_TYPICAL, _TYPICAL_ENTRIES // len(middle))
-    if not is_timed and count >= _LEAST_TYPICAL:
+    count = min(_MOST_CLUSTERS, _CLUSTER_ENTRIES // len(middle))
+    if not is_timed and count > 1:
         typical = _typical(model, z, fit, gauge.scales(model), count)
-        if is_minor and len(earlier.typical):
-            typical = np.vstack([typical[: int(np.ceil(share * len(earlier.typical)))], earlier.typical])[
-                :count
+        if is_minor and (kept := len(earlier.typical)):
+            typical = np.vstack([typical[: int(np.ceil(share * kept))], earlier.typical])[
+                : max(kept, len(typical))
             ]
-        gauge = replace(gauge, typical=typical if len(typical) >= _LEAST_TYPICAL else none)
+        gauge = replace(gauge, typical=typical)
     found = _energies(Device(), z, fit, codes, gauge.scales(model))
     weights = _IN_TIME if is_timed else _table_weights(found)
     weights = weights / max(float(np.median(found @ weights)), float(_LEAST_ENERGIES @ weights))
@@ -176,10 +177,28 @@ def measure(coder: Coder, rows: np.ndarray, is_timed: bool, earlier: Gauge, shar
 
 
 def _typical(model: Model, z: np.ndarray, fit: np.ndarray, scales: Scales, count: int) -> np.ndarray:
-    """In no order, and with their gaps filled."""
-    nearer = np.argsort(energy.fused_sums(z, fit, scales.features)[:, 2], kind="stable")[: 3 * len(z) // 4]
-    rows = np.random.default_rng(0).permutation(np.sort(nearer))[:count]
-    return model.frame.centre + np.where(np.isnan(z[rows]), fit[rows], z[rows]) * model.noise
+    """Up to `count`, in no order. The clusters come from halving along the widest direction, again and again."""
+    rng, nearer = (
+        np.random.default_rng(0),
+        np.argsort(energy.fused_sums(z, fit, scales.features)[:, 2], kind="stable"),
+    )
+    rows = rng.permutation(np.sort(nearer[: max(3 * len(z) // 4, _LEAST_ROWS)]))[: 2 * _LEAST_ROWS * count]
+    halvings = int(np.log2(min(count, len(rows) // _LEAST_ROWS)))
+    rows = rows[: len(rows) >> halvings << halvings]
+    z, fit, clusters = z[rows], fit[rows], np.arange(len(rows))[None]
+    positions = energy.fused_positions(z, fit, scales.features)
+    for _ in range(halvings):
+        apart = positions[clusters]
+        apart -= apart.mean(axis=1, keepdims=True)
+        along = rng.standard_normal((*clusters.shape, 1), np.float32)
+        for _ in range(3):
+            along = apart @ (apart.mT @ along)
+            along /= np.abs(along).max() or 1
+        clusters = np.take_along_axis(clusters, along[..., 0].argsort(), axis=1).reshape(
+            2 * len(clusters), -1
+        )
+    means = np.where(np.isnan(z), fit, z)[rng.permutation(clusters)].mean(axis=1, dtype=float)
+    return model.frame.centre + means * model.noise
 
 
 def _table_weights(found: np.ndarray) -> np.ndarray:
