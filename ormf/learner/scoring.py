@@ -20,13 +20,11 @@ from ormf.learner.model import Model
 from ormf.learner.sizes import row_blocks
 
 _IN_TIME = np.array([1, 0.4, 0])  # codes wander slowly, so they bring less news with each sample
-_LEAST_ENERGIES = np.array(
-    [0.1, 0.1, 0.01]
-)  # data with no noise has none, and rounding is not to be magnified
+_LEAST_ENERGIES = np.array([0.1, 0.1, 0.01])  # so that the rounding of noiseless data is not magnified
 _DISTANCE = 4.0  # how much more than its due the third energy counts in a table
 _MOST_CHANGE = 4.0
 _LEAST_ROWS = 8
-_MOST_CLUSTERS, _CLUSTER_ENTRIES = 64, 2**14
+_MOST_CLUSTERS, _CLUSTER_ENTRIES = 64, 2**13
 
 
 class Scales(NamedTuple):
@@ -34,7 +32,7 @@ class Scales(NamedTuple):
 
     features: np.ndarray
     typical: np.ndarray
-    """Their positions."""
+    """As positions: see `energy.reference_positions`."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +47,7 @@ class Gauge:
     spread: np.ndarray = field(default_factory=lambda: np.zeros((2, 0)))
     """Each feature's median, and its sizes below and above that, in the input's units."""
     typical: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
-    """The means of equal clusters of the three quarters of the samples that are nearest to the median, among which
-    outliers find few of their kind. No sample is kept, since models get passed on."""
+    """Means of clusters of ordinary samples, less `centre`. No sample is kept, since models get passed on."""
     weights: np.ndarray = field(default_factory=lambda: np.array([1.0, 1.0, 0.0]))
     """Of the three energies."""
     limit: float = 3.0
@@ -58,23 +55,15 @@ class Gauge:
 
     def scales(self, model: Model) -> Scales:
         whole = self.widened(model)
-        rows = ((np.vstack([whole.centre, whole.typical]) - model.frame.centre) / model.noise).astype(
-            np.float32
-        )
-        features = np.vstack([rows[0], model.noise / whole.spread, 1 / whole.tails], dtype=np.float32)
-        return Scales(
-            features, energy.fused_positions(rows[1:], rows[1:], features) if len(rows) > 1 else rows[1:]
-        )
+        centre = (whole.centre - model.frame.centre) / model.noise
+        features = np.vstack([centre, model.noise / whole.spread, 1 / whole.tails], dtype=np.float32)
+        z = (centre + whole.typical / model.noise).astype(np.float32)
+        return Scales(features, energy.fused_positions(z, z, features) if len(z) else z)
 
     def widened(self, model: Model) -> Gauge:
         """With the model's word for the features that have not been measured."""
         frame, whole = model.frame, {}
-        given = {
-            "tails": 1,
-            "centre": frame.centre,
-            "spread": frame.spread * model.noise,
-            "typical": frame.centre,
-        }
+        given = {"tails": 1, "centre": frame.centre, "spread": frame.spread * model.noise, "typical": 0}
         for name, new in given.items():
             old = getattr(self, name)
             blank = np.full((*old.shape[:-1], len(model.noise) - len(self.tails)), np.nan)
@@ -161,7 +150,7 @@ def measure(coder: Coder, rows: np.ndarray, is_timed: bool, earlier: Gauge, shar
     if not is_timed and count > 1:
         typical = _typical(model, z, fit, gauge.scales(model), count)
         if is_minor and (kept := len(earlier.typical)):
-            typical = np.vstack([typical[: int(np.ceil(share * kept))], earlier.typical])[
+            typical = np.vstack([typical[: int(np.ceil(share * kept))], earlier.typical], dtype=np.float32)[
                 : max(kept, len(typical))
             ]
         gauge = replace(gauge, typical=typical)
@@ -171,13 +160,14 @@ def measure(coder: Coder, rows: np.ndarray, is_timed: bool, earlier: Gauge, shar
     lower, upper, rare = np.quantile(np.sqrt(found @ weights), [0.25, 0.75, 0.999])
     own = np.r_[weights, max(min(upper + 3 * (upper - lower), rare), 1)]
     own = _blended(np.r_[earlier.weights, earlier.limit], own, share) if is_minor else own
-    known = np.where(model.known, 1, np.nan)
+    known = np.where(model.known, 1, np.nan).astype(np.float32)
     measured = (each * known for each in (gauge.tails, gauge.centre, gauge.spread, gauge.typical))
     return Gauge(*measured, weights=own[:3], limit=float(own[3]))  # type: ignore[misc]
 
 
 def _typical(model: Model, z: np.ndarray, fit: np.ndarray, scales: Scales, count: int) -> np.ndarray:
-    """Up to `count`, in no order. The clusters come from halving along the widest direction, again and again."""
+    """Up to `count`, in no order, from the three quarters of the samples that are nearest to the median, where
+    outliers find few of their kind. They are halved along their widest direction, again and again."""
     rng, nearer = (
         np.random.default_rng(0),
         np.argsort(energy.fused_sums(z, fit, scales.features)[:, 2], kind="stable"),
@@ -198,7 +188,7 @@ def _typical(model: Model, z: np.ndarray, fit: np.ndarray, scales: Scales, count
             2 * len(clusters), -1
         )
     means = np.where(np.isnan(z), fit, z)[rng.permutation(clusters)].mean(axis=1, dtype=float)
-    return model.frame.centre + means * model.noise
+    return ((means - scales.features[0]) * model.noise).astype(np.float32)
 
 
 def _table_weights(found: np.ndarray) -> np.ndarray:
