@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ormf.kernels.recent import MEMORY
 from ormf.pipeline.sources import Source
 from ormf.pipeline.store.places import Place
 from ormf.pipeline.store.record import Record
@@ -150,7 +151,7 @@ def describe_store(record: Record) -> dict[str, str]:
     if details.get("held_out"):
         error, of_mean, ratio = details["held_out"]
         facts["Set aside"] = (
-            f"entries that it had not seen are off by {error:.3g}; by their means, {of_mean:.3g}"
+            f"the error on hidden entries is {error:.3g}, against {of_mean:.3g} for each feature's mean"
         )
         if ratio > _NO_BETTER:
             facts["Warning"] = "the model predicts no better than each feature's mean"
@@ -166,8 +167,13 @@ def describe_run(record: Record, found: dict[str, Any], labels: list[str]) -> di
         facts["New samples"] += f", with {found['outlier_share']:.2%} outliers"
     facts |= describe_store(record)
     if found["unusual"]:
-        pairs = zip(labels, found["unusual"], strict=True)
-        facts["Most unusual"] = ", ".join(f"{label} (score {score:.3g})" for label, (_, score) in pairs)
+        samples, scores = np.transpose(found["unusual"])
+        apart = MEMORY * (record.kind == "video" or "recent_score" in record.details)
+        facts["Most unusual"] = ", ".join(
+            f"{labels[place]} (score {scores[place]:.3g})"
+            for place, sample in enumerate(samples)
+            if (np.abs(samples[:place] - sample) > apart).all()  # along time, neighbours are one incident
+        )
     if found["drift"] is not None:
         facts["Drift"] = f"{found['drift']:.2%} of the low-rank part since the last run"
     return facts
