@@ -221,18 +221,20 @@ class Coder:
 
     def _from(self, z: Array, u: Array, clip: Array, few: float) -> tuple[_Rows, np.ndarray]:
         """The settled samples, and the packed covariances of those that needed the fallback."""
-        rank, rows, fallback = self.model.rank, self._by_solver(z, u, clip, few), self.fallback
+        xp, rank, rows, fallback = self.device.xp, self.model.rank, self._by_solver(z, u, clip, few), self.fallback
         own = self.device.get(rows.is_open)
         if not (fallback and own.any()):
             return rows, np.zeros((0, rank * (rank + 1) // 2), np.float32)
         groups = np.where(own, (np.cumsum(own) - 1) // max(PAIR_ENTRIES // rank**2 // 64 * 64, 16), -1)
-        variance = self.solver.variance + self.device.xp.zeros_like(z)
+        variance = self.solver.variance + xp.zeros_like(z)
 
         def settle(group: int) -> np.ndarray:
             some = self.device.put(groups == group)
             part = self._settle(fallback, rows.take(some), few)
             variance[some] = part.variance
-            rows.put(some, replace(part, variance=None, covariance=None, is_open=None))
+            # A sample that was cut short may have just taken back entries that it does not fit yet.
+            clip = xp.maximum(part.clip, xp.max(xp.abs(part.influence), axis=1) / 2)
+            rows.put(some, replace(part, clip=clip, variance=None, covariance=None, is_open=None))
             return self.device.get(part.covariance)
 
         covariances = map_pieces(settle, range(groups.max() + 1))

@@ -75,5 +75,5 @@ def pilot_rows(n_samples: int, count: int, seed: int, chunk: int = 1) -> np.ndar
 def row_blocks(shape: tuple[int, ...], device: Device) -> list[slice]:
     """Even ranges of a minibatch that each stay in the cache. They do not depend on the number of threads."""
     n_samples, n_features = shape
-    count = -(-n_samples // int(np.clip(device.block_entries // n_features, 16, device.block_entries // 64)))
+    count = -(-n_samples // int(np.clip(device.block_entries // n_features, 16, device.block_entries // 128)))
     return [slice(n_samples * k // count, n_samples * (k + 1) // count) for k in range(count)]

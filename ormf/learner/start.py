@@ -14,6 +14,7 @@ from ormf.learner.constraints import Constraint, RankOne, tensor_start
 from ormf.learner.features import Features, fit_features, mended, suspects
 from ormf.learner.fitting import ROUGH, Fit, Samples, is_costly, refit
 from ormf.learner.model import Method, Model
+from ormf.learner.narrow import simplest
 from ormf.learner.regimes import fit_regimes
 from ormf.learner.summaries import Summaries
 
@@ -71,6 +72,8 @@ def _grow(
 def _finish(method: Method, model: Model, samples: Samples, most: int, tolerance: float) -> Fit:
     """Mend the features that need it, drop the atoms that do not, and take on the constraint."""
     fit = refit(model, samples, tolerance)
+    if simpler := simplest(fit.coding):
+        fit = refit(simpler, samples, tolerance)
     coding = fit.coding
     if (which := suspects(fit) | (samples.known & ~model.known)).any():
         model = mended(coding, samples.values, Features(coding.model, fit.summaries), which).model
