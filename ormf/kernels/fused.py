@@ -57,7 +57,8 @@ def weigh_row(
         size = _most(abs(residual) / (np.sqrt(freedom * (freedom + uncertain)) * limit), _TINY)
         inner = _least(size, _ONE)
         bounded = _least(inner, _most(end - size, _ZERO))
-        weight = (bounded / size if size > _ONE else _ONE) if observed else _ZERO
+        weight = bounded * freedom / (size * freedom + (size - bounded) * uncertain)
+        weight = (weight if size > _ONE else _ONE) if observed else _ZERO
         fit[j], weights[j] = weight * residual, weight
         count += _ONE if observed else _ZERO
         present += weight

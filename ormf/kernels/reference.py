@@ -36,7 +36,8 @@ def weigh(
 
     An entry is judged by the residual that it would have if it were left out of `fit`, in which it had
     `weights`, and which has `variance`. Its weight is 1 up to its sample's `clip`; from there
-    its influence is constant, and then falls to 0 at `tail` clips.
+    its influence is constant, and then falls to 0 at `tail` clips. What falls is the precision of that residual,
+    with the doubt about the fit in it: an entry that all but decides a code would still do so at half its weight.
 
     The sums are: observed entries; weights; min(residual / clip, 1)²; the largest influence, in
     clips; and entries of high leverage that have lost weight.
@@ -48,7 +49,7 @@ def weigh(
     size = xp.clip(xp.abs(residual) / xp.sqrt(freedom * (freedom + variance)) / clip[:, None], 1e-30, None)
     inner = xp.clip(size, None, 1.0)
     bounded = xp.minimum(inner, xp.clip(tail - size, 0.0, None))
-    weights = xp.where(observed, bounded / size, 0.0)
+    weights = xp.where(observed, bounded * freedom / (size * freedom + (size - bounded) * variance), 0.0)
     sums = [
         xp.sum(xp.astype(observed, xp.float32), axis=1),
         xp.sum(weights, axis=1),

@@ -221,7 +221,12 @@ class Coder:
 
     def _from(self, z: Array, u: Array, clip: Array, few: float) -> tuple[_Rows, np.ndarray]:
         """The settled samples, and the packed covariances of those that needed the fallback."""
-        xp, rank, rows, fallback = self.device.xp, self.model.rank, self._by_solver(z, u, clip, few), self.fallback
+        xp, rank, rows, fallback = (
+            self.device.xp,
+            self.model.rank,
+            self._by_solver(z, u, clip, few),
+            self.fallback,
+        )
         own = self.device.get(rows.is_open)
         if not (fallback and own.any()):
             return rows, np.zeros((0, rank * (rank + 1) // 2), np.float32)

@@ -181,6 +181,29 @@ def test_values_near_the_limits_of_float32_are_right_or_refused(scale):
         assert np.isfinite(outliers).all()
 
 
+@pytest.mark.parametrize(("width", "rank"), [(3, 1), (6, 2), (8, 3), (10, 5)])
+def test_a_narrow_table_gets_no_atom_for_a_wrong_noise_level(width, rank):
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        clean = rng.normal(size=(3000, rank)) @ rng.normal(size=(rank, width))
+        model = ORMF()
+        codes = model.fit_transform(clean + rng.normal(0, 0.1, clean.shape))
+        assert model.n_components_ == rank
+        assert np.std(model.inverse_transform(codes) - clean) < 0.115 * np.sqrt(rank / width)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_one_gross_outlier_in_a_narrow_table_is_blamed_on_its_own_feature(seed):
+    rng = np.random.default_rng(seed)
+    clean, noise = rng.normal(size=(5000, 4)) @ rng.normal(size=(4, 10)), 0.1 * rng.lognormal(0, 0.5, 10)
+    is_outlier = rng.random(clean.shape) < 0.03
+    data = clean + rng.normal(0, noise, clean.shape) + is_outlier * rng.uniform(5, 20, clean.shape)
+    model = ORMF()
+    error = np.std(model.inverse_transform(model.fit_transform(data)) - clean, axis=1)
+    assert model.n_components_ == 4
+    assert np.mean(error[is_outlier.sum(axis=1) == 1] > 0.5) < 0.04
+
+
 def test_threads_may_share_a_model_and_it_keeps_no_samples():
     data = plant(n=2400).data
     model = ORMF().fit(data)
