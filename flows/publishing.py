@@ -38,9 +38,8 @@ def summary_markdown(job: str, outcome: Outcome) -> str:
     rows = [f"| {as_text(label)} | {as_text(value)} |" for label, value in outcome.facts.items()]
     remarks = [f"- **Unusual:** {as_text(alert)}" for alert in outcome.alerts]
     remarks += [f"- {as_text(note)}" for note in outcome.notes]
-    return "\n".join(
-        [f"# ormf {job}", "", f"| Result | {as_text(outcome.output)} |", "| --- | --- |", *rows, "", *remarks]
-    )
+    header = [f"| Result | {as_text(outcome.output)} |", "| --- | --- |"]
+    return "\n".join([f"# ormf {job}", "", *remarks, "", *header, *rows])
 
 
 def _write_report(outcome: Outcome) -> str:
