@@ -19,21 +19,26 @@ def _descend(
     grams: np.ndarray, pull: np.ndarray, codes: np.ndarray, shrink: float, nonneg: bool, first: int, last: int
 ) -> None:
     """Coordinate descent, until a pass gains a negligible share of what the first one did."""
-    rank = codes.shape[1]
+    rank = np.uint64(codes.shape[1])
+    diagonal, inverse, slope = np.empty(rank), np.empty(rank), np.empty(rank)
     for i in range(first, last):
-        gram, slope, code = grams[min(i, len(grams) - 1)], pull[i], codes[i]
+        gram, code = grams[min(i, len(grams) - 1)], codes[i]
+        for k in range(rank):
+            diagonal[k], slope[k] = gram[k, k], pull[i, k]
+            inverse[k] = 1 / gram[k, k] if gram[k, k] > 0 else 0.0
         first_gain = 0.0
         for _ in range(_MAX_PASSES):
             gain = 0.0
             for k in range(rank):
-                target = code[k] * gram[k, k] + slope[k]
+                target = code[k] * diagonal[k] + slope[k]
                 size = max((target if nonneg else abs(target)) - shrink, 0.0)
-                step = (size if target > 0 else -size) / gram[k, k] - code[k] if gram[k, k] > 0 else 0.0
-                if step != 0:
-                    code[k] += step
-                    gain += step * step * gram[k, k]
-                    for other in range(rank):
-                        slope[other] -= step * gram[k, other]
+                if size == 0 and code[k] == 0:
+                    continue
+                step = (size if target > 0 else -size) * inverse[k] - code[k]
+                code[k] += step
+                gain += step * step * diagonal[k]
+                for other in range(rank):
+                    slope[other] -= step * gram[k, other]
             first_gain = max(first_gain, gain)
             if gain <= _TOLERANCE**2 * first_gain:
                 break

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from ormf.errors import OrmfError
 from ormf.kernels.threads import serial_blas
 from ormf.pipeline import events
 from ormf.pipeline.engine.continuity import START_OVER
-from ormf.pipeline.engine.plan import Cost, Plan
+from ormf.pipeline.engine.plan import Plan
 from ormf.pipeline.engine.run import run_job
 from ormf.pipeline.events import Outcome
 from ormf.pipeline.jobs.matrix import MatrixJob
@@ -52,8 +51,10 @@ class DrawnSamples(Source):
 
 
 def learning_bytes(n_features: int, rank: int) -> int:
-    """Minibatches, the first samples and the learner's copies of them; the atoms; the store's chunks."""
-    return 100 * BATCH * n_features + 64 * rank * (n_features + rank + BATCH) + 20_000_000
+    """For a job that plans before it has anything to draw from."""
+    blank = DrawnSamples(np.arange, {"sample": 2**20}, {"feature": n_features}, "", (), {})
+    job = SampledJob(blank, FactorizeOptions(rank=rank, exact=(1.0, 1.0)))
+    return job.cost(next(job.plans())).memory
 
 
 class SampledJob(MatrixJob):
@@ -66,11 +67,6 @@ class SampledJob(MatrixJob):
     def plans(self) -> Iterator[Plan]:
         rank = self.options.rank or 0
         yield Plan(BATCH, BATCH, self.source.layout.n_features, 1, max(2 * BATCH, rank), rank)
-
-    def cost(self, plan: Plan) -> Cost:
-        return replace(
-            super().cost(plan), memory=learning_bytes(self.source.layout.n_features, plan.max_rank)
-        )
 
     def alerts(self, place: Place, record: Record) -> None:
         """Samples that are drawn at random have no history."""

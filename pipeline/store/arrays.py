@@ -9,8 +9,8 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import google_crc32c
@@ -19,6 +19,7 @@ import zarr
 from numcodecs import Blosc, VLenUTF8
 from zarr.storage import StorePath
 
+from ormf.pipeline.sources.threads import in_threads
 from ormf.pipeline.store.places import Place
 
 Codec = tuple[str, int, str]
@@ -136,11 +137,10 @@ class StoredArray:
         values = self._codec().decode(data[:-4])
         return (values if self.dtype == object else np.frombuffer(values, self.dtype)).reshape(self.chunks)
 
-    def each_chunk(self, work: Callable[[Index], object], indices: Iterable[Index]) -> None:
+    def each_chunk(self, work: Callable[[Index], None], indices: Iterable[Index]) -> None:
         indices = iter(indices)
-        with ThreadPoolExecutor(self.place.writers, thread_name_prefix="ormf-chunk") as pool:
-            while some := list(itertools.islice(indices, 1024)):
-                list((pool.map if len(some) > 1 else map)(work, some))
+        while some := list(itertools.islice(indices, 1024)):
+            in_threads([partial(work, index) for index in some], self.place.writers)
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """A range of the first axis. A lost chunk is an error."""

@@ -46,7 +46,7 @@ def test_a_class_of_three_samples_gets_its_atom():
     assert ORMF().fit(truth.data).n_components_ == 5
 
 
-@settings(max_examples=6, derandomize=True, deadline=None)
+@settings(max_examples=6)
 @given(st.sampled_from([1e-20, 1e-3, 6e4, 1e20]), st.integers(0, 100), st.booleans())
 def test_scaled_data_gives_the_scaled_answer(scale, seed, nonneg):
     data = plant(n=700, seed=seed).data

@@ -19,7 +19,7 @@ from ormf.kernels.small import solve_codes
 from ormf.kernels.threads import limit_threads
 from ormf.learner.coding import Coder, code
 
-seeded = settings(max_examples=15, derandomize=True, deadline=None)
+seeded = settings(max_examples=15)
 shapes = st.tuples(st.integers(1, 70), st.integers(1, 300), st.integers(0, 1000))
 
 
