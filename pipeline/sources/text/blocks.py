@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import csv
+import re
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -58,7 +59,8 @@ class TextFile:
             raise OrmfError(f"{self.label} got shorter while it was read; run again")
         if b"\0" in data:
             raise UnreadableError(f"{self.label} is damaged, or is not text; save it as CSV UTF-8")
-        data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
+        if b"\r" in data and b"\r" in (data := data.replace(b"\r\n", b"\n")):  # it stays in a quoted cell
+            data = re.sub(rb'((?<![^\s;,|])(?:"[^"]*")+)|\r', lambda found: found[1] or b"\n", data)
         if data.isascii():
             return data.decode()
         from bs4.dammit import UnicodeDammit
