@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ormf.kernels.small import damped, solve_codes
+from ormf.kernels.pivoting import solve_nonneg
+from ormf.kernels.small import damped
 
 BATCH = 2048
 """Patterns that are coded at once."""
@@ -18,8 +19,9 @@ class Motifs:
         self.atoms = ((dictionary + dictionary.transpose(0, 2, 1)) / 2).astype(np.float32)
         self._rows = self.atoms.reshape(self.rank, -1)
         self._gram = damped(self._rows.astype(np.float64) @ self._rows.T)
+        self._inverse = np.linalg.inv(self._gram)
 
     def code(self, patterns: np.ndarray) -> np.ndarray:
         """Non-negative least squares. An L1 penalty would pull the approximations away from 0 and 1."""
-        start = np.zeros((len(patterns), self.rank))
-        return solve_codes(self._gram, patterns @ self._rows.T, start, nonneg=True).astype(np.float32)
+        targets = patterns @ self._rows.T
+        return solve_nonneg(self._gram, targets, guess=targets @ self._inverse).astype(np.float32)

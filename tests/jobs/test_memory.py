@@ -1,3 +1,5 @@
+import json
+import platform
 import re
 import subprocess
 import sys
@@ -5,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 import zarr
-from PIL import Image
+from inputs import write_noisy_image
 from planted import plant
 
 from ormf import OrmfError
@@ -14,20 +16,33 @@ from ormf.pipeline.engine.overlap import batches, read_ahead
 from ormf.recycling import Recycler
 
 MEASURE = """
-import pkgutil, sys
-job = pkgutil.resolve_name(f"ormf.pipeline.{sys.argv[1]}")
-planned = job(*sys.argv[2:], memory="800MB", dry_run=True).figures["peak_memory"]
-job(*sys.argv[2:], memory="800MB")
-print(planned, open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+import ctypes, json, pathlib, pkgutil, sys
+from ormf.pipeline.engine.plan import Budget
+
+def status(name):
+    return 1024 * int(pathlib.Path("/proc/self/status").read_text().split(name)[1].split()[0])
+
+for name, *paths in json.loads(sys.argv[1]):
+    job = pkgutil.resolve_name(f"ormf.pipeline.{name}")
+    planned = job(*paths, memory="800MB", dry_run=True).figures["peak_memory"]
+    ctypes.CDLL(None).malloc_trim(0)
+    pathlib.Path("/proc/self/clear_refs").write_text("5")  # the peak starts anew
+    before = status("VmRSS:")
+    job(*paths, memory="800MB")
+    print(planned, status("VmHWM:"), planned - Budget(None).libraries, status("VmHWM:") - before)
 """
 
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+on_linux = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="reads the peak from /proc")
 
 
-def assert_within_its_plan(job, *paths):
-    command = [sys.executable, "-P", "-c", MEASURE, job, *paths]
-    planned, peak_kb = map(int, subprocess.run(command, check=True, capture_output=True).stdout.split())
-    assert planned / 3 < peak_kb * 1024 < planned <= 800e6
+def assert_within_their_plans(jobs, warm_up=()):
+    """After a warm-up the libraries are loaded, and each job's own rise is held to its own part of the plan."""
+    command = [sys.executable, "-P", "-c", MEASURE, json.dumps([*warm_up, *jobs], default=str)]
+    lines = subprocess.run(command, check=True, capture_output=True).stdout.splitlines()[len(warm_up) :]
+    for job, line in zip(jobs, lines, strict=True):
+        planned, peak, own, rise = map(int, line.split())
+        assert planned / 3 < peak < planned <= 800e6, job
+        assert not warm_up or own / 5 < rise < own, job
 
 
 @on_linux
@@ -47,27 +62,32 @@ def test_the_measured_peak_is_under_the_planned_one(tmp_path, job, shape, chunks
     zarr.create_array(
         tmp_path / "in.zarr", data=data, chunks=chunks, compressors=zarr.codecs.BloscCodec(cname="lz4")
     )
-    assert_within_its_plan(job, tmp_path / "in.zarr", tmp_path / "out.zarr")
+    assert_within_their_plans([(job, tmp_path / "in.zarr", tmp_path / "out.zarr")])
 
 
 @on_linux
 def test_denoise_keeps_to_its_plan(tmp_path):
-    rng = np.random.default_rng(0)
-    pixels = (128 + 100 * np.outer(np.sin(np.arange(1200) / 40), np.cos(np.arange(1100) / 25))).astype(
-        np.uint8
-    )
-    pixels[rng.random(pixels.shape) < 0.05] = 255
-    Image.fromarray(pixels).save(tmp_path / "in.png")
-    assert_within_its_plan("denoise", tmp_path / "in.png", tmp_path / "out.png")
+    def job(side):
+        write_noisy_image(tmp_path / f"{side}.png", side)
+        return "denoise", tmp_path / f"{side}.png", tmp_path / "out.png"
+
+    assert_within_their_plans([job(768)], warm_up=[job(16)])
 
 
 @on_linux
 def test_the_network_jobs_keep_to_their_plans(tmp_path):
-    rng, graph, model = np.random.default_rng(0), tmp_path / "edges.csv", tmp_path / "model.zarr"
-    sources = rng.integers(10_000, size=80_000)
-    np.savetxt(graph, np.c_[sources, sources + rng.integers(1, 30, 80_000)], "%d", delimiter=",")
-    assert_within_its_plan("networks.learn", graph, model)
-    assert_within_its_plan("networks.reconstruct", model, graph, tmp_path / "out.csv")
+    def jobs(n_nodes):
+        graph, pairs, model = (tmp_path / f"{n_nodes}{end}" for end in (".csv", ".txt", ".zarr"))
+        sources, steps = np.random.default_rng(0).integers([n_nodes, 30], size=(8 * n_nodes, 2)).T
+        np.savetxt(graph, np.c_[sources, sources + steps + 1], "%d", delimiter=",")
+        np.savetxt(pairs, np.c_[sources, sources + 2][:2000], "%d")
+        return [
+            ("networks.learn", graph, model),
+            ("networks.reconstruct", model, graph, tmp_path / "edges.csv"),
+            ("networks.score", model, graph, pairs, tmp_path / "scores.csv"),
+        ]
+
+    assert_within_their_plans(jobs(30_000), warm_up=jobs(100))
 
 
 def test_a_job_that_cannot_fit_is_refused_with_a_size_that_will_do(tmp_path):
