@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import xarray as xr
 
 from ormf.kernels.recent import MEMORY
 from ormf.pipeline.sources import Source
@@ -118,6 +119,8 @@ def sample_label(source: Source, order: list[list[int]], sample: int) -> str:
     layout = source.layout
     step, *others = map(int, np.unravel_index(sample, tuple(layout.samples.values())))
     coordinate = source.sample_coords(step, step + 1).get(layout.sample_dim)
+    if coordinate is not None and "calendar" in coordinate.attrs:
+        coordinate = xr.decode_cf(xr.Dataset({"at": coordinate.to_base_variable()}))["at"].variable
     if coordinate is None or "units" in coordinate.attrs:
         run = next((number for number, (start, stop) in enumerate(order) if start <= step < stop), 0)
         value: object = sum(stop - start for start, stop in order[:run]) + step - order[run][0]

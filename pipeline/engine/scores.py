@@ -7,13 +7,26 @@ import numpy as np
 
 from ormf.kernels.recent import running_scores
 from ormf.pipeline.engine.arranged import Arranged
-from ormf.pipeline.sources.base import Layout
+from ormf.pipeline.sources.base import Layout, Source
 from ormf.pipeline.sources.tables import is_time_name
 from ormf.pipeline.store.record import Record
+
+_GLANCE = 256
 
 
 def is_timed(layout: Layout) -> bool:
     return layout.line == 1 and is_time_name(layout.sample_dim)
+
+
+def runs_along_time(source: Source) -> bool:
+    """By the dimension's name, or by dates that rise. A late row or a change of the clock does not undo that."""
+    layout = source.layout
+    if layout.line != 1 or is_time_name(layout.sample_dim):
+        return layout.line == 1
+    times = source.sample_coords(max(layout.n_samples - _GLANCE, 0), layout.n_samples).get(layout.sample_dim)
+    if times is None or not (times.dtype.kind == "M" or "calendar" in times.attrs):
+        return False
+    return bool(np.count_nonzero(times.values[1:] > times.values[:-1]) >= 0.9 * (len(times) - 1))
 
 
 def with_recent_past(record: Record, view: Arranged, start: int, scores: np.ndarray) -> np.ndarray:

@@ -6,13 +6,15 @@ import csv
 import io
 import re
 from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as arrow
+from pyarrow import parquet
 
 from ormf.pipeline.exports.tables import Columns
-from ormf.pipeline.sources.extras import require
 from ormf.pipeline.spreadsheet import as_text
 from ormf.pipeline.store.atomic import replacing
 
@@ -64,7 +66,6 @@ def write_csv(path: Path, pieces: Iterable[Columns]) -> int:
 
 
 def is_our_parquet(path: Path) -> bool:
-    arrow, parquet = require("pyarrow", "tables"), require("pyarrow.parquet", "tables")
     try:
         return bool((parquet.read_schema(path).metadata or {}).get(b"producer") == _MARK)
     except (arrow.ArrowException, OSError):
@@ -72,20 +73,15 @@ def is_our_parquet(path: Path) -> bool:
 
 
 def write_parquet(path: Path, pieces: Iterable[Columns]) -> int:
-    arrow, parquet = require("pyarrow", "tables"), require("pyarrow.parquet", "tables")
     count, writer = 0, None
-    with replacing(path) as file:
-        try:
-            for columns in pieces:
-                arrays = [
-                    arrow.array(list(map(str, values)), arrow.string()) if values.dtype == object else values
-                    for values in columns.values()
-                ]
-                table = arrow.table(arrays, list(columns), metadata={b"producer": _MARK})
-                writer = writer or parquet.ParquetWriter(file, table.schema)
-                writer.write_table(table)
-                count += len(table)
-        finally:
-            if writer:
-                writer.close()
+    with replacing(path) as file, ExitStack() as stack:
+        for columns in pieces:
+            arrays = [
+                arrow.array(list(map(str, values)), arrow.string()) if values.dtype == object else values
+                for values in columns.values()
+            ]
+            table = arrow.table(arrays, list(columns), metadata={b"producer": _MARK})
+            writer = writer or stack.enter_context(parquet.ParquetWriter(file, table.schema))
+            writer.write_table(table)
+            count += len(table)
     return count

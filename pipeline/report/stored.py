@@ -17,7 +17,6 @@ from ormf.pipeline.engine.arranged import Arranged
 from ormf.pipeline.engine.overlap import batches
 from ormf.pipeline.engine.reopening import reopen_input
 from ormf.pipeline.sources import Source
-from ormf.pipeline.sources.tables import is_time_name
 from ormf.pipeline.store.commit import Commit
 from ormf.pipeline.store.ledger import Ledger
 
@@ -73,7 +72,7 @@ class Stored(Commit):
 
     @property
     def is_timed(self) -> bool:
-        return self.record.kind == "video" or (self.line == 1 and is_time_name(next(iter(self.samples))))
+        return self.record.kind == "video" or "recent_score" in self.record.details
 
     @property
     def holds_pictures(self) -> bool:

@@ -87,11 +87,15 @@ class View:
         parts = [
             f"the first {window.stop:,} of {size:,} along {dim}"
             if dim in self.dims
-            else f"step {window.start:,} of {size:,} along {dim}"
+            else f"step {window.start:,} of {size:,} along {dim}{self._label(dim)}"
             for (dim, window), size in zip(self.window.items(), self.stored.features.values(), strict=True)
             if window.stop - window.start < size and dim != self._colour
         ]
         return f"Shown: {', '.join(parts)}." if parts else ""
+
+    def _label(self, dim: str) -> str:
+        names = self.stored.coordinates(dim)[:1]
+        return "".join(f" ({as_labels(self.stored.coordinate(name, self.window[dim]))[0]})" for name in names)
 
     def _arranged(self, values: np.ndarray) -> np.ndarray:
         """From the stored axes to (point), (down, across) or (down, across, colour)."""
