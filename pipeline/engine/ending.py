@@ -6,7 +6,7 @@ import re
 
 from ormf.pipeline.engine import deliveries, figures
 from ormf.pipeline.engine.preparation import Preparation
-from ormf.pipeline.engine.scores import is_timed
+from ormf.pipeline.engine.scores import runs_along_time
 from ormf.pipeline.events import Outcome
 from ormf.pipeline.report.stored import Stored
 from ormf.pipeline.report.summary import doubts
@@ -27,7 +27,7 @@ def end_run(prepared: Preparation, place: Place, record: Record, own_alerts: lis
     found["alerts"] = [
         *(fault for key, fault in faults.items() if key not in told),
         *(found["alerts"] if own_alerts is None else own_alerts),
-        *(deliveries.note_run(record, bool(encoded)) if is_timed(prepared.source.layout) else ()),
+        *(deliveries.note_run(record, bool(encoded)) if runs_along_time(prepared.source) else ()),
     ]
     record.input["faults"] = list(faults if encoded else dict.fromkeys([*told, *faults]))
     notes = [*run.get("notes", ()), *prepared.notes, *(faults[key] for key in told if key in faults)]
