@@ -14,12 +14,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ormf.batches import stacked
 from ormf.learner import Learner, start_learner
 from ormf.learner.encoding import Encoder
 from ormf.learner.online import Digest
 from ormf.learner.scoring import Gauge
 from ormf.pipeline.engine.executor import Work
-from ormf.pipeline.engine.overlap import Range, read_ahead
+from ormf.pipeline.engine.overlap import Range, batches, read_ahead
 from ormf.settings import LearnerSettings
 
 if TYPE_CHECKING:
@@ -82,23 +83,33 @@ class _Calm:
         return _Calm(both, self.count + later.count, later.is_cut)
 
 
-def _thinning(learner: Learner, batch: Any) -> int:
+def _thinning(learner: Learner, size: int) -> int:
     """One sample in so many is enough, once every feature has been seen so often that its atoms are all but exact."""
-    known = learner.model.known
     if learner.settings.noise == "poisson":  # a rare feature is observed in every sample, and counted in few
         return 1
-    if not isinstance(batch, np.ndarray) or np.isfinite(batch[:, ~known]).any():
-        return 1
-    enough = learner.summaries.weight[known].min() // (_ENOUGH * (learner.model.rank + 1))
-    return int(max(min(enough, _THINNEST, len(batch) // 8), 1))
+    enough = learner.summaries.weight[learner.model.known].min() // (_ENOUGH * (learner.model.rank + 1))
+    return int(max(min(enough, _THINNEST, size // 8), 1))
 
 
-def _digest(learner: Learner, job: MatrixJob, start: int, stop: int, batch: Any) -> _Calm:
-    if batch is None:
-        return _Calm(None, 1)
-    count = batch.shape[0]
-    if (thinning := _thinning(learner, batch)) > 1:
-        batch = batch[np.random.default_rng(start).choice(count, count // thinning, replace=False)]
+def _read_some(
+    pilot: np.ndarray, known: np.ndarray, thinning: int, job: MatrixJob, start: int, stop: int
+) -> tuple[Any, int]:
+    """One sample in `thinning` of each minibatch, and any that has a new feature; and how many they stand for."""
+    pieces, count, rng = [], 0, np.random.default_rng(start)
+    for samples in batches(start, stop, job.plan.batch):
+        if (batch := _read(pilot, job, *samples)) is not None:
+            count += batch.shape[0]
+            if thinning > 1:
+                is_drawn = rng.permutation(len(batch)) % thinning == 0
+                batch = batch[is_drawn | np.isfinite(batch[:, ~known]).any(axis=1)]
+            pieces.append(batch)
+    return stacked(pieces) if pieces else None, count
+
+
+def _digest(learner: Learner, job: MatrixJob, start: int, stop: int, read: tuple[Any, int]) -> _Calm:
+    (batch, count), n_batches = read, len(list(batches(start, stop, job.plan.batch)))
+    if not count:
+        return _Calm(None, n_batches)
     digest = learner.digest(batch)
     misfits = digest.misfits
     if learner.surprise(misfits).max() > learner.threshold:
@@ -107,7 +118,16 @@ def _digest(learner: Learner, job: MatrixJob, start: int, stop: int, batch: Any)
     misfits = replace(
         misfits, rows=misfits.rows[:0].copy(), losses=np.zeros(0), count=count, sums=misfits.sums * factor
     )
-    return _Calm(Digest(digest.summaries * factor, misfits, digest.loss * factor), 1)
+    return _Calm(Digest(digest.summaries * factor, misfits, digest.loss * factor), n_batches)
+
+
+def _calm(job: MatrixJob, learner: Learner, ranges: list[Range]) -> _Calm:
+    """Thinned minibatches are digested several at a time, while that leaves a task for each thread."""
+    thinning, executor = _thinning(learner, job.plan.batch), job.executor
+    size = max(min(thinning, len(ranges) // (4 * (executor.width if executor.is_remote else 2))), 1)
+    groups = [(ranges[k][0], ranges[k : k + size][-1][1]) for k in range(0, len(ranges), size)]
+    work = Work(partial(_read_some, job.pilot, learner.model.known, thinning), partial(_digest, learner))
+    return executor.total(job, work, groups)
 
 
 def through(job: MatrixJob, learner: Learner, ranges: list[Range]) -> Generator[tuple[int, Learner]]:
@@ -124,8 +144,7 @@ def through(job: MatrixJob, learner: Learner, ranges: list[Range]) -> Generator[
         # The last minibatch tests the model, and what is left of it waits for the next run's samples.
         count = min(job.stride, len(ranges) - done - 1)
         if count > 1:
-            work = Work(partial(_read, job.pilot), partial(_digest, learner))
-            calm = executor.total(job, work, ranges[done : done + count])
+            calm = _calm(job, learner, ranges[done : done + count])
             learner, count = learner.advance(calm.digest) if calm.digest else learner, calm.count
             job.stride = 1 if calm.is_cut else min(2 * job.stride, longest)
         else:

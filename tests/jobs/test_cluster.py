@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from distributed import Client, LocalCluster, Status
-from planted import plant, relative_error
+from planted import plant, plant_tensor, relative_error
 from planted_counts import plant_counts
 from stores import KillAfter, Killed, assert_same_arrays, load, rebuilt, save
 
@@ -75,6 +75,14 @@ def test_a_cluster_agrees_on_sparse_counts(cluster, tmp_path, monkeypatch):
     local, shared = (open_result(tmp_path / name) for name in ("local.zarr", "out.zarr"))
     for name in ("low_rank", "outliers"):
         assert relative_error(shared[name], local[name]) < 1e-3
+
+
+def test_a_cluster_agrees_on_a_tensor(cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr("ormf.learner.sizes._MINIBATCH_ENTRIES", 2**15)
+    source = save(tmp_path / "in.zarr", plant_tensor((1600, 12, 10), 3, outliers=0.02).data, rows=64)
+    factorize(source, tmp_path / "local.zarr", tensor=True)
+    factorize(source, tmp_path / "out.zarr", tensor=True, cluster=cluster.scheduler_address)
+    assert_agrees(tmp_path / "out.zarr", load(tmp_path / "local.zarr"))
 
 
 def test_a_cluster_agrees_with_a_local_run(cluster, case, tmp_path):
