@@ -25,7 +25,7 @@ from ormf.learner.sizes import glance_size, held_size, minibatch_size, pilot_row
 from ormf.pipeline.engine.job import Encoded, Job, Learned
 from ormf.pipeline.engine.overlap import WriteBehind, batches
 from ormf.pipeline.engine.plan import Cost, Plan
-from ormf.pipeline.engine.scores import is_timed
+from ormf.pipeline.engine.scores import runs_along_time
 from ormf.pipeline.jobs import steps, tensor, watching
 from ormf.pipeline.jobs.rehearsal import rehearse
 from ormf.pipeline.options import FactorizeOptions
@@ -68,7 +68,7 @@ class MatrixJob(Job[FactorizeOptions]):
         """Whether a segment is under way."""
         self.segment = range(0)
         """The samples that are being learned, or were last."""
-        self.gauge, self.scores_along_time = Gauge(), is_timed(source.layout)
+        self.gauge, self.scores_along_time = Gauge(), runs_along_time(source)
         self.watched: state.Arrays = {}
         """The watch's state."""
         self.stride = 1
