@@ -79,7 +79,8 @@ class Encoder:
 
     @cached_property
     def _watched(self) -> np.ndarray:
-        return np.ones(self.grid.shape, bool) if self.region is None else self.grid.touched(self.region)
+        assert self.region is not None
+        return self.grid.touched(self.region)
 
     def encode(
         self, frames: np.ndarray, before: Sequence[np.ndarray] = (), after: Sequence[np.ndarray] = ()
@@ -127,19 +128,21 @@ class Encoder:
     def _masks(
         self, images: np.ndarray, seen: Comparison, here: slice, transforms: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        grid, scene, watched = self.grid, self.scene, self._watched
+        grid, scene = self.grid, self.scene
         limits = regions.Limits.for_cells(grid.n_cells)
         masks = self.recycler.empty(images.shape[:3], bool, "masks")
         objects = np.zeros((len(images), regions.N_OBJECTS, len(regions.OBJECT_FIELDS)), np.int32)
 
         def work(first: int, last: int) -> None:
             for i in range(first, last):
-                cells, mask = np.empty(grid.shape, np.uint8), masks[i].view(np.uint8)
+                mask = masks[i].view(np.uint8)
+                cells = np.empty(grid.shape, np.uint8) if grid.cell > 1 else mask
                 regions.keep_objects(seen.kinds, here.start + i, limits, cells)
                 if scene.path:
                     smooth = views.mask_as_seen(cells, transforms[i], grid.picture(images[i]), scene.overlay)
                     cells = (smooth > 127).view(np.uint8)
-                cells &= watched
+                if self.region is not None:
+                    cells &= self._watched
                 regions.list_objects(cells, objects[i])
                 if grid.cell == 1:
                     mask[:] = cells

@@ -7,6 +7,7 @@ it keeps the cost of a mask level from 720p up.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,7 +15,10 @@ import cv2
 import numpy as np
 
 from ormf.kernels.compiling import kernel, leaf
-from ormf.kernels.threads import run_ranges
+from ormf.kernels.threads import share_out
+
+Frames = np.ndarray | Sequence[np.ndarray]
+"""Each is a flat row. A list of them need not be copied together."""
 
 STEPS = 8
 """Working values in one grey level. int16 then holds 16 times the range of the first frames."""
@@ -22,7 +26,7 @@ GAP = -32768
 LARGEST = np.float32(32767)
 
 _MOST_CELLS = 240_000  # just above 640 × 360
-_N_PROBES = 2048
+_N_PROBES = 1024
 
 
 def cell_size(height: int, width: int) -> int:
@@ -80,25 +84,23 @@ def _part_bytes(values: np.ndarray, planes: np.ndarray) -> None:
 
 
 @kernel
-def shrink_frames(images: np.ndarray, cell: int, gain: float, bias: float, out: np.ndarray) -> None:
-    """See `reference.shrink`. In int16 the result is rounded, and a cell that holds a gap is `GAP`."""
+def _shrink(
+    images: np.ndarray, cell: int, gain: float, bias: float, column_sums: np.ndarray, out: np.ndarray
+) -> None:
     n_frames, height, _, channels = images.shape
     rows, width = images.reshape(n_frames, height, -1), out.shape[3]
-    column_sums, planes = np.empty(rows.shape[2], np.float32), np.empty((3, width * cell), np.float32)
-    run_sums = np.empty(width, np.float32)
+    planes, run_sums = np.empty((3, width * cell), column_sums.dtype), np.empty(width, column_sums.dtype)
     factor, shift = np.float32(gain / cell**2), np.float32(bias)
     for i in range(n_frames):
         if images.itemsize == 1 and channels == 3 and cell == 1 and gain == STEPS and bias == 0:
             _part_bytes(rows[i].reshape(-1), out[i].reshape(3, -1))  # nothing to sum or round
             continue
         for y in range(out.shape[2]):
-            pixels = rows[i, y * cell]
-            for j in range(len(pixels)):
-                column_sums[j] = pixels[j]
-            for below in range(1, cell):  # cells that overhang the frame repeat its last row
+            column_sums.fill(0)
+            for below in range(cell):  # cells that overhang the frame repeat its last row
                 pixels = rows[i, min(y * cell + below, height - 1)]
                 for j in range(len(pixels)):
-                    column_sums[j] += np.float32(pixels[j])
+                    column_sums[j] += pixels[j]
             _part_planes(column_sums, channels, planes)
             for plane in range(3):
                 if cell > 1:
@@ -106,12 +108,18 @@ def shrink_frames(images: np.ndarray, cell: int, gain: float, bias: float, out: 
                 row, sums = out[i, plane, y], run_sums if cell > 1 else planes[plane]
                 if out.itemsize > 2:
                     for x in range(width):
-                        row[x] = sums[x] * factor - shift
+                        row[x] = np.float32(sums[x]) * factor - shift
                     continue
                 for x in range(width):
-                    value = np.rint(sums[x] * factor - shift)
+                    value = np.rint(np.float32(sums[x]) * factor - shift)
                     bounded = min(max(value, -LARGEST), LARGEST)
                     row[x] = np.int32(bounded if abs(value) < np.inf else np.float32(GAP))
+
+
+def shrink_frames(images: np.ndarray, cell: int, gain: float, bias: float, out: np.ndarray) -> None:
+    """See `reference.shrink`. In int16 the result is rounded, and a cell that holds a gap is `GAP`."""
+    sum_type = np.uint16 if images.dtype == np.uint8 and cell <= 16 else np.float32
+    _shrink(read_only(images), cell, gain, bias, np.empty(images[0, 0].size, sum_type), out)
 
 
 @dataclass(frozen=True)
@@ -140,11 +148,11 @@ class Grid:
         black, white = np.quantile(values, [0.001, 0.999])
         return cls(*shape, float(black), float(white - black or np.ptp(values) or abs(black) or 255) / 255)
 
-    @property
+    @cached_property
     def cell(self) -> int:
         return cell_size(self.height, self.width)
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, int]:
         return math.ceil(self.height / self.cell), math.ceil(self.width / self.cell)
 
@@ -176,31 +184,20 @@ class Grid:
     def images(self, rows: np.ndarray) -> np.ndarray:
         return rows.reshape(len(rows), self.height, self.width, self.channels)
 
-    def pictures(self, frames: np.ndarray) -> np.ndarray:
-        """Frames, one in each row, as working pictures of shape (frame, 3, y, x)."""
-        images, out = read_only(self.images(frames)), np.empty((len(frames), 3, *self.shape), np.int16)
-        run_ranges(
-            lambda a, b: shrink_frames(images[a:b], self.cell, self.gain, self.bias, out[a:b]),
-            len(frames),
-            frames.size,
-        )
+    def pictures(self, frames: Frames) -> np.ndarray:
+        """Frames as working pictures, of shape (frame, 3, y, x)."""
+        out = np.empty((len(frames), 3, *self.shape), np.int16)
+        self.shrink(frames, out)
         return out
+
+    def shrink(self, frames: Frames, out: Sequence[np.ndarray] | np.ndarray) -> None:
+        size = len(frames) * self.height * self.width // 2
+        share_out(lambda i, _: self.picture(frames[i], out[i]), len(frames), 1, size)
 
     def picture(self, frame: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         """The same for one frame, on the calling thread."""
         out = np.empty((3, *self.shape), np.int16) if out is None else out
-        shrink_frames(read_only(self.images(frame[None])), self.cell, self.gain, self.bias, out[None])
-        return out
-
-    def atoms(self, dictionary: np.ndarray) -> np.ndarray:
-        """The atoms whose sum, less `bias`, is the working picture of the background."""
-        images = read_only(self.images(dictionary))
-        out = np.empty((len(dictionary), 3, *self.shape), np.float32)
-        run_ranges(
-            lambda a, b: shrink_frames(images[a:b], self.cell, self.gain, 0.0, out[a:b]),
-            len(out),
-            dictionary.size,
-        )
+        shrink_frames(self.images(frame[None]), self.cell, self.gain, self.bias, out[None])
         return out
 
     def lines(self, planes: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from ormf.kernels.threads import thread_count
 from ormf.video.background.sampling import PIECE, WHOLE_FRAMES
 from ormf.video.encoding import HALO
 from ormf.video.grid import Grid
-from ormf.video.masks.comparison import GROUP
+from ormf.video.masks.comparison import GROUP, SCRATCH_PLANES
 from ormf.video.settings import VideoSettings
 
 _FIRST_ATOMS = 9  # a scene starts with eight, whatever the rank, and new light adds one
@@ -24,15 +24,15 @@ def _scene_bytes(grid: Grid, rank: int) -> int:
 
 
 def _frozen_bytes(grid: Grid, rank: int) -> int:
-    """A scene, its version and the outliers' limits, with a state's copy and the dictionary that is being written."""
+    """A scene, its version and the next, the outliers' limits, and the dictionary that is being written."""
     n_features = grid.height * grid.width * grid.channels
     version = 12 * rank * grid.n_cells + 4 * n_features * grid.has_detail
-    return 2 * (_scene_bytes(grid, rank) + version) + 4 * n_features * ((rank + 2) // grid.cell + rank + 1)
+    return _scene_bytes(grid, rank) + 2 * version + 4 * n_features * ((rank + 2) // grid.cell + rank + 1)
 
 
 def _scratch_bytes(grid: Grid, n_frames: int) -> int:
-    """Each thread has a group of pictures, their backgrounds, and four planes."""
-    return grid.n_cells * (12 * min(GROUP * thread_count(), n_frames) + 16 * min(thread_count(), n_frames))
+    """A thread has a group of pictures, and the planes of a window that may be as large as one."""
+    return grid.n_cells * (6 * min(GROUP, n_frames) + 4 * SCRATCH_PLANES)
 
 
 def learning_bytes(
@@ -42,17 +42,16 @@ def learning_bytes(
     grid, n_features = Grid(*shape), math.prod(shape)
     samples = min(settings.first_samples(grid.n_cells), n_frames)
     scenes = _frozen_bytes(grid, settings.rank) + 2 * _scene_bytes(grid, max(settings.rank + 1, _FIRST_ATOMS))
-    # A working picture is six bytes a cell, and the first plate takes six copies of that.
-    sampled = 36 * samples * grid.n_cells
+    # A working picture is six bytes a cell. Each has another of a moment later, and eight bytes of labels.
+    sampled = 20 * samples * grid.n_cells
     sampled += 4 * samples**2 * min(grid.n_cells // 30, 1000)  # how alike each pair is, in each tile
     whole = min(WHOLE_FRAMES, n_frames) * (dtype.itemsize + min(dtype.itemsize**2, 4)) * grid.has_detail
     frames = n_features * (2 * min(PIECE, n_frames) * dtype.itemsize + whole)
-    return scenes + sampled + frames + 2 * _scratch_bytes(grid, samples) + _SMALL_ARRAYS
+    return scenes + sampled + frames + thread_count() * _scratch_bytes(grid, samples) + _SMALL_ARRAYS
 
 
-def encoding_bytes(shape: tuple[int, int, int], rank: int, n_frames: int) -> int:
-    """The background and the work, without the frames and the result."""
+def encoding_bytes(shape: tuple[int, int, int], n_frames: int) -> int:
+    """The work on one minibatch, without the background, the frames and the result."""
     grid, with_halo = Grid(*shape), n_frames + 2 * HALO
-    work = 2 * with_halo * grid.n_cells + _scratch_bytes(grid, with_halo) + _SMALL_ARRAYS
-    views = 16 * math.prod(shape) * min(thread_count(), n_frames)  # of a moving camera
-    return _frozen_bytes(grid, rank) + work + views
+    views = 16 * math.prod(shape)  # of a moving camera
+    return 2 * with_halo * grid.n_cells + _scratch_bytes(grid, with_halo) + views

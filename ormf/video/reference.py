@@ -81,26 +81,18 @@ def patch_means(picture: np.ndarray, background: np.ndarray) -> np.ndarray:
 
 
 def products(
-    pictures: np.ndarray, backgrounds: np.ndarray, hidden: np.ndarray, white: np.ndarray, freedom: np.ndarray
+    picture: np.ndarray, background: np.ndarray, hidden: np.ndarray, white: np.ndarray, freedom: float
 ) -> np.ndarray:
-    """(8, y, x): sums, where a cell is shown, of the capped `noise.PAIRS`, of patch², and of freedom."""
-    sums = np.zeros((8, *hidden.shape[1:]))
-    for picture, background, left_out, counted in zip(pictures, backgrounds, hidden, freedom, strict=True):
-        residual = picture.astype(np.float64) - background
-        residual *= noise.CAP / np.maximum(np.linalg.norm(whiten(residual, white), axis=0), noise.CAP)
-        patch = np.minimum(np.abs(patch_means(picture, background)), noise.CAP / white[7])
-        terms = [residual[a] * residual[b] for a, b in noise.PAIRS] + [
-            patch**2,
-            np.full(patch.shape, counted),
-        ]
-        sums += np.stack(terms) * ~left_out
-    return sums
+    """(8, y, x): where a cell is shown, its capped `noise.PAIRS`, its patch², and the freedom."""
+    residual = picture.astype(np.float64) - background
+    residual *= noise.CAP / np.maximum(np.linalg.norm(whiten(residual, white), axis=0), noise.CAP)
+    patch = np.minimum(np.abs(patch_means(picture, background)), noise.CAP / white[7])
+    pairs = [residual[a] * residual[b] for a, b in noise.PAIRS]
+    return np.stack([*pairs, patch**2, np.full(patch.shape, freedom)]) * ~hidden
 
 
-def weigh(
-    picture: np.ndarray, background: np.ndarray, white: np.ndarray, rules: Rules
-) -> tuple[np.ndarray, float]:
-    """The evidence that each cell is foreground, and the root mean square of the whitened residual."""
+def weigh(picture: np.ndarray, background: np.ndarray, white: np.ndarray, rules: Rules) -> np.ndarray:
+    """The evidence that each cell is foreground."""
     picture, background = picture.astype(np.float64), background.astype(np.float64)
     z, y = whiten(picture - background, white), whiten(background, white)
     distance = np.linalg.norm(z, axis=0)
@@ -126,8 +118,7 @@ def weigh(
             (roughness * brightness / 3 * white[6] - rules.texture_threshold) * rules.texture_slope,
         ]
     )
-    evidence = np.clip(np.minimum(changed * rules.slope, not_light), -rules.most_against, rules.most_for)
-    return evidence, float(np.sqrt(np.mean(z**2)))
+    return np.clip(np.minimum(changed * rules.slope, not_light), -rules.most_against, rules.most_for)
 
 
 def bind(picture: np.ndarray, background: np.ndarray, rules: Rules) -> np.ndarray:

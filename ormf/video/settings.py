@@ -9,7 +9,7 @@ from ormf.settings import LearnerSettings
 
 DEFAULT_RANK = 8
 DEFAULT_ABSORB_AFTER = 3000
-SAMPLES = 32
+SEGMENT_FRAMES, SAMPLES = 256, 32
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class VideoSettings:
     rank: int = DEFAULT_RANK
     absorb_after: int = DEFAULT_ABSORB_AFTER
     """Frames after which something that has stopped becomes background."""
-    segment_frames: int = 256
+    segment_frames: int = SEGMENT_FRAMES
     look_ahead: int = 1024
     """Frames from which the first background of a scene is made."""
     samples: int = SAMPLES

@@ -7,6 +7,7 @@ import re
 import zlib
 from collections.abc import Generator, Iterator
 from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from ormf.pipeline.engine.job import Encoded, Job, Learned
 from ormf.pipeline.engine.overlap import WriteBehind
 from ormf.pipeline.engine.plan import Cost, Plan
 from ormf.pipeline.jobs import video_states
-from ormf.pipeline.jobs.video_frames import HeldFrames
+from ormf.pipeline.jobs.video_frames import HeldFrames, NextSegment
 from ormf.pipeline.options import SeparateOptions
 from ormf.pipeline.report.stored import Stored
 from ormf.pipeline.report.visits import visit_alerts
@@ -30,19 +31,22 @@ from ormf.pipeline.store.schema import FEATURES, USUAL_VARIABLES, Variable
 from ormf.pipeline.store.states import StateFolder
 from ormf.recycling import Recycler
 from ormf.video import memory
-from ormf.video.background.learning import Scene, SegmentLearner
+from ormf.video.background.learning import Scene, Segment, SegmentLearner
 from ormf.video.background.versions import Version
 from ormf.video.encoding import HALO, Encoder, outlier_dtype
 from ormf.video.masks.regions import N_OBJECTS, OBJECT_FIELDS
-from ormf.video.settings import DEFAULT_ABSORB_AFTER, DEFAULT_RANK, SAMPLES, VideoSettings
+from ormf.video.settings import DEFAULT_ABSORB_AFTER, DEFAULT_RANK, SAMPLES, SEGMENT_FRAMES, VideoSettings
 
 _MOST_CHANNELS = 4
 _TIGHT, _FAST = ("zstd", 1, "shuffle"), ("lz4", 5, "shuffle")
 _SMALL_FRAME = 2**19  # values. In larger frames, zstd takes longer over the zeros than all the other work
 _DOUBT_FRAMES = 12  # fewer are not worth an alert, and do not part two ranges
 _RANGES_NAMED = 5
-_CHUNK_VALUES = 2**22  # in whole frames where they fit, which are written without a copy
+_CHUNK_VALUES = 2**25  # in whole frames, which are written without a copy. Each file costs a millisecond
+_CHUNK_FEATURES = 2**23
 _BATCH_VALUES = 2**25
+_MOST_LANES = 4
+_LEAD_BYTES = 2**28  # of frames that are still to be encoded when learning the next segment begins
 _MOST_HELD_BYTES = 3e9  # a segment of 1080p
 
 
@@ -113,14 +117,17 @@ class VideoJob(Job[SeparateOptions]):
         if options.keep not in ("all", "masks"):
             raise OrmfError(f"keep is all or masks, not {options.keep!r}.")
         self.is_plain = options.keep == "masks"
+        self._outlier_size = 0 if self.is_plain else outlier_dtype(source.layout.dtype).itemsize
+        self._lead = min(
+            _LEAD_BYTES // (source.layout.n_features * source.layout.dtype.itemsize), SEGMENT_FRAMES
+        )
         self.axes = _frame_axes(source.layout)
         height, width, channels = [*(source.layout.features[name] for name in self.axes), 1][:3]
         self.shape = height, width, channels
         self.region = None if options.roi is None else _region(str(options.roi), *self.shape[:2])
         self._settings(SAMPLES)
-        self._frames: HeldFrames | None = None
         self._encoder: Encoder | None = None
-        self._reads_ahead = False
+        self._next: NextSegment[Segment] | None = None
         self._recycler = Recycler()
 
     def _settings(self, pilot: int) -> VideoSettings:
@@ -143,45 +150,51 @@ class VideoJob(Job[SeparateOptions]):
 
     def plans(self) -> Iterator[Plan]:
         layout, segment = self.source.layout, self._settings(SAMPLES).longest_segment
-        best = next((n for n in (64, 32) if n * layout.n_features <= _BATCH_VALUES), 16)
-        frames = next((n for n in (16, 8, 4, 2) if n * layout.n_features <= _CHUNK_VALUES), 1)
-        sizes = [(n, SAMPLES) for n in (64, 32, 16, 8, 4) if n <= best] + [(4, 24), (4, 16), (2, 12)]
+        best = 32 if 32 * layout.n_features <= _BATCH_VALUES else 16
+        frames = next((n for n in (32, 16, 8, 4, 2) if n * layout.n_features <= _CHUNK_VALUES), 1)
+        sizes = [(n, SAMPLES) for n in (32, 16, 8, 4) if n <= best] + [(4, 24), (4, 16), (2, 12)]
         if segment * layout.n_features * layout.dtype.itemsize <= _MOST_HELD_BYTES:
             sizes.insert(0, (best, segment))
         for batch, pilot in dict.fromkeys(sizes):
-            yield Plan(batch, min(batch, frames), 2 * _CHUNK_VALUES, 1, pilot, self._settings(SAMPLES).rank)
+            yield Plan(batch, min(batch, frames), _CHUNK_FEATURES, 1, pilot, self._settings(SAMPLES).rank)
 
-    def cost(self, plan: Plan) -> Cost:
+    def _peak(self, plan: Plan, lanes: int) -> int:
         layout, settings = self.source.layout, self._settings(plan.pilot)
         frame, n_frames = layout.n_features * layout.dtype.itemsize, layout.n_samples
-        batch, outlier_size = (
-            min(plan.batch, n_frames),
-            0 if self.is_plain else outlier_dtype(layout.dtype).itemsize,
-        )
-        held = min((plan.pilot if plan.pilot > SAMPLES else 0) + 4 * batch, n_frames) * frame
-        waiting = (plan.prefetch + 1) * (batch + 2 * HALO) * frame
+        batch = min(plan.batch, n_frames)
+        held = (plan.pilot + self._lead) * (plan.pilot > SAMPLES) + (lanes + 2) * batch
+        held = min(held, n_frames) * frame
         chunk = min(plan.chunk_samples, batch) * min(layout.n_features, plan.chunk_features)
-        written = (
-            2 * batch * (layout.n_features * outlier_size + math.prod(self.shape[:2]))
-            + 3 * chunk * outlier_size
+        written = (batch * layout.n_features + 3 * chunk) * self._outlier_size + batch * math.prod(
+            self.shape[:2]
         )
-        learning = memory.learning_bytes(self.shape, layout.dtype, settings, n_frames)
-        encoding = memory.encoding_bytes(self.shape, settings.rank, batch) + waiting
+        lane = (batch + 2 * HALO) * frame + written + memory.encoding_bytes(self.shape, batch)
+        return held + lanes * lane + memory.learning_bytes(self.shape, layout.dtype, settings, n_frames)
+
+    def _lanes(self, plan: Plan) -> int:
+        """Each lane reads, encodes and writes a minibatch. Threads beyond the lanes share their work."""
+        most = min(self.executor.threads, _MOST_LANES)
+        return next((lanes for lanes in range(most, 1, -1) if self._peak(plan, lanes) <= self.budget), 1)
+
+    @cached_property
+    def lanes(self) -> int:
+        return self._lanes(self.plan)
+
+    def cost(self, plan: Plan) -> Cost:
+        n_features = self.source.layout.n_features
         return Cost(
-            memory=held + written + max(learning, encoding),
-            disk_per_sample=layout.n_features * (0.002 + 0.02 * outlier_size),
-            seconds_per_sample=layout.n_features * 6e-9,
+            memory=self._peak(plan, self._lanes(plan)),
+            disk_per_sample=n_features * (0.002 + 0.02 * self._outlier_size),
+            seconds_per_sample=n_features * 3e-9,
         )
 
     @property
     def rank(self) -> int:
         return len(self.encoder.version.cells)
 
-    @property
+    @cached_property
     def frames(self) -> HeldFrames:
-        if self._frames is None:
-            self._frames = HeldFrames(self.source, self.plan.batch)
-        return self._frames
+        return HeldFrames(self.source, self.plan.batch)
 
     @property
     def encoder(self) -> Encoder:
@@ -217,13 +230,19 @@ class VideoJob(Job[SeparateOptions]):
         trusted = Commit(place, record).as_stored()["trusted"][first:]
         return visit_alerts(Stored(place, record)) + _distrust(trusted, first)
 
-    def learn(self, start: int, stop: int) -> Generator[Learned]:
+    def _learned(self, start: int, stop: int, scene: Scene | None) -> Segment:
         learner = SegmentLearner(self._settings(self.plan.pilot), self.shape, self.frames.read_rows, stop)
-        self._reads_ahead = self.plan.pilot > SAMPLES
-        if self._reads_ahead:
+        if self.plan.pilot > SAMPLES:
             self.frames.hold(start, learner.planned_stop(start), stop)
-        last = self._encoder
-        segment = learner.learn(start, last.scene if last else None)
+        return learner.learn(start, scene)
+
+    def learn(self, start: int, stop: int) -> Generator[Learned]:
+        last, expected = self._encoder, self._next
+        if expected and (expected.start, expected.stop) == (start, stop):
+            segment, self._next = expected.result(), None
+        else:
+            self.close()
+            segment = self._learned(start, stop, last.scene if last else None)
         background = segment.scene.background
         if (
             last
@@ -239,6 +258,10 @@ class VideoJob(Job[SeparateOptions]):
         limit = np.maximum(self.state.get("mean_error_limit", 0.0), self.encoder.mean_error_limit)
         own = {"translation": translation, "mean_error_limit": np.array(limit)}
         self.state = segment.scene.arrays() | version.arrays() | own
+        if self.plan.pilot > SAMPLES and segment.stop < stop:
+            self._next = NextSegment(
+                segment.stop, stop, partial(self._learned, segment.stop, stop, segment.scene)
+            )
         yield Learned(segment.stop, True, segment.misfit, segment.covered, segment.change, new_version=is_new)
 
     def _freeze(self, scene: Scene, version: Version, translation: np.ndarray) -> None:
@@ -246,6 +269,7 @@ class VideoJob(Job[SeparateOptions]):
 
     def load(self, folder: StateFolder) -> None:
         super().load(folder)
+        self.close()
         if folder.format == 1:
             self.state = video_states.migrate(self.shape, self.state)
         state, scene = self.state, Scene.from_arrays(self.shape, self.state)
@@ -259,10 +283,14 @@ class VideoJob(Job[SeparateOptions]):
     def read(self, start: int, stop: int, limit: int) -> list[np.ndarray]:
         """The frames, and the halo before and after them."""
         first, last = max(start - HALO, 0), min(stop + HALO, limit)
-        # The next segment is decoded while this one is encoded, in the room that this one frees.
-        end = stop + self._settings(SAMPLES).segment_frames if self._reads_ahead else last
-        self.frames.keep_only(first, first + self.plan.pilot + 2 * self.plan.batch)
-        self.frames.hold(first, end, limit)
+        behind = (self.lanes - 1) * self.plan.batch
+        self.frames.keep_only(first - behind, last + self.plan.pilot + self._lead + behind)
+        self.frames.hold(first, last, limit)
+        if ahead := self._next:  # which is decoded while this one is encoded, in the room that this one frees
+            if stop + self._lead >= ahead.start:
+                ahead.begin()
+            else:
+                self.frames.hold(ahead.start, stop + SEGMENT_FRAMES, limit)
         return [self.frames.read(*each) for each in ((start, stop), (first, start), (stop, last))]
 
     def encode(self, start: int, stop: int, batch: list[np.ndarray]) -> Encoded:
@@ -275,3 +303,8 @@ class VideoJob(Job[SeparateOptions]):
         return Encoded(
             start, stop, {name: each for name, each in vars(found).items() if each is not None}, totals
         )
+
+    def close(self) -> None:
+        ahead, self._next = self._next, None
+        if ahead:
+            ahead.close()

@@ -1,49 +1,120 @@
-"""Frames kept between learning and encoding, so that the input is decoded once where memory allows."""
+"""What a video job has ready ahead of time: frames, so that each is decoded once, and the next background."""
 
 from __future__ import annotations
 
-from itertools import groupby
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
+from dataclasses import dataclass, field
+from functools import partial
+from threading import Lock
+from typing import Generic, TypeVar
 
 import numpy as np
 
+from ormf.kernels.threads import map_pieces
 from ormf.pipeline.engine.overlap import batches
 from ormf.pipeline.sources import Source
+from ormf.pipeline.sources.base import runs
+
+Piece = TypeVar("Piece")
+T = TypeVar("T")
+
+
+class NextSegment(Generic[T]):
+    """Learning that may begin while the segment before is encoded. Its result does not depend on when it does.
+
+    It has a thread of its own, outside the dask graph, because it outlasts that graph and fills the time in which
+    its tasks wait for the disk.
+    """
+
+    def __init__(self, start: int, stop: int, learn: Callable[[], T]) -> None:
+        self.start, self.stop, self._learn = start, stop, partial(copy_context().run, learn)
+        self._pool, self._lock = ThreadPoolExecutor(1, "ormf-learn"), Lock()
+        self._future: Future[T] | None = None
+
+    def begin(self) -> Future[T]:
+        with self._lock:
+            self._future = self._future or self._pool.submit(self._learn)
+            return self._future
+
+    def result(self) -> T:
+        with self._pool:
+            return self.begin().result()
+
+    def close(self) -> None:
+        self._pool.shutdown()
+
+
+@dataclass
+class _Block:
+    first: int
+    frames: np.ndarray | None = None
+    lock: Lock = field(default_factory=Lock)
+
+
+_NONE = _Block(0)
 
 
 class HeldFrames:
-    """A window of a source's frames that moves forwards. One thread at a time uses it."""
+    """A window of a source's frames that moves forwards, in blocks of whole chunks. Threads may share it."""
 
     def __init__(self, source: Source, batch: int) -> None:
-        self._source, self._batch = source, batch
-        self._held: dict[int, tuple[np.ndarray, int]] = {}
-        """For each frame, the block that it was read in and its row there."""
+        self._source, chunk = source, source.chunk_samples
+        self._has_chunks = 1 < chunk <= batch
+        self._size = batch // chunk * chunk if self._has_chunks else batch
+        self._blocks: dict[int, _Block] = {}
+
+    def _each(self, work: Callable[[Piece], T], pieces: Sequence[Piece]) -> list[T]:
+        """Chunks are decoded side by side. A video's decoder has to go in order."""
+        return map_pieces(work, pieces) if self._has_chunks else list(map(work, pieces))
 
     def hold(self, start: int, stop: int, limit: int) -> None:
         """Read what is missing of a range, and the rest of its last block, up to `limit`."""
-        chunk = self._source.chunk_samples if self._source.chunk_samples <= self._batch else 1
-        size = self._batch // chunk * chunk
-        wanted = range(start, min(-(-stop // size) * size, limit))
-        for is_held, run in groupby(wanted, self._held.__contains__):
-            if not is_held:
-                indices = list(run)
-                for first, last in batches(indices[0], indices[-1] + 1, size):
-                    block = self._source.read(first, last)
-                    self._held.update({first + row: (block, row) for row in range(len(block))})
+
+        def load(number: int) -> None:
+            first, end = max(number * self._size, start), min((number + 1) * self._size, limit)
+            block = self._blocks.setdefault(number, _Block(first))
+            with block.lock:
+                if block.frames is None:
+                    block.frames = self._source.read(block.first, end)
+
+        numbers = range(start // self._size, -(-min(stop, limit) // self._size) if start < stop else 0)
+        self._each(load, [each for each in numbers if self._blocks.get(each, _NONE).frames is None])
 
     def keep_only(self, start: int, stop: int) -> None:
-        self._held = {index: place for index, place in self._held.items() if start <= index < stop}
+        for number in list(self._blocks):
+            if not start < (number + 1) * self._size < stop + self._size:
+                self._blocks.pop(number, None)
+
+    def _held(self, start: int, stop: int) -> np.ndarray | None:
+        block = self._blocks.get(start // self._size, _NONE)
+        if block.frames is not None and block.first <= start and stop <= block.first + len(block.frames):
+            return block.frames[start - block.first : stop - block.first]
+        return None
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """Frames of one block are not copied."""
-        if start in self._held:
-            block, row = self._held[start]
-            if row + stop - start <= len(block):
-                return block[row : row + stop - start]
-        return self.read_rows(np.arange(start, stop))
+        pieces = [
+            self._source.read(*each) if (held := self._held(*each)) is None else held
+            for each in batches(start, stop, self._size)
+        ]
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces or [self._source.read(start, stop)])
 
-    def read_rows(self, indices: np.ndarray) -> np.ndarray:
-        """Frames outside the window are read, and not kept."""
-        if not any(index in self._held for index in indices.tolist()):
-            return self._source.read_rows(indices)
-        reads = ((self if index in self._held else self._source, index) for index in indices.tolist())
-        return np.concatenate([frames.read(index, index + 1) for frames, index in reads])
+    def read_rows(self, indices: np.ndarray) -> list[np.ndarray]:
+        """Frames outside the window are read and not kept, and each has its own memory."""
+        chunk, n_frames = self._source.chunk_samples, self._source.layout.n_samples
+
+        def take(run: slice) -> list[np.ndarray]:
+            wanted = indices[run]
+            first, stop = int(wanted.min()), int(wanted.max()) + 1
+            if (held := self._held(first, stop)) is not None:
+                return [held[row] for row in wanted - first]
+            if not self._has_chunks:
+                return list(map(np.copy, self._source.read_rows(wanted)))
+            first = first // chunk * chunk
+            frames = self._source.read(first, min(first + chunk, n_frames))
+            return [frames[row].copy() for row in wanted - first]
+
+        groups = runs(indices // (chunk if self._has_chunks else self._size))
+        return [frame for frames in self._each(take, groups) for frame in frames]

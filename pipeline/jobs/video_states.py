@@ -9,14 +9,17 @@ from ormf.video.background.detail import Detail
 from ormf.video.background.learning import Scene, State
 from ormf.video.background.model import Background
 from ormf.video.background.versions import Version
-from ormf.video.grid import Grid
+from ormf.video.grid import Grid, shrink_frames
 
 
 def migrate(shape: tuple[int, int, int], old: State) -> State:
     """Its dictionary stays the version that frames are encoded under, until the next segment is learned."""
     grid, dictionary = Grid(*shape, *old["scale"].tolist()), old["dictionary"]
     spread = np.where(old["spread"] > 0, old["spread"], grid.level)
-    atoms = grid.atoms(dictionary * spread.astype(np.float32)[:, None])
+    atoms = np.empty((len(dictionary), 3, *grid.shape), np.float32)
+    shrink_frames(
+        grid.images(dictionary * spread.astype(np.float32)[:, None]), grid.cell, grid.gain, 0.0, atoms
+    )
     background = Background(grid, atoms, old["usual"] / spread, old["covariance"])
     detail = Detail.none(grid)
     if grid.has_detail:

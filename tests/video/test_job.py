@@ -5,11 +5,13 @@ import tracemalloc
 import numpy as np
 import pytest
 import xarray as xr
+import zarr
 from footage import STILL, X, Y, disc, film, separate_in_steps
 from PIL import Image
 
 from ormf.errors import OrmfError
 from ormf.pipeline import apply, open_result, separate, verify
+from ormf.pipeline.engine.arranged import Arranged
 from ormf.pipeline.jobs import video as video_job
 from ormf.pipeline.jobs.video import VideoJob
 from ormf.pipeline.options import SeparateOptions
@@ -33,16 +35,6 @@ def store(street, tmp_path_factory):
 
 def f_measure(found, truth):
     return 2 * (found & truth).sum() / (found.sum() + truth.sum())
-
-
-def run_plan(job, plan):
-    """What the loop does, without a store."""
-    job.plan, start, n_frames = plan, 0, job.source.layout.n_samples
-    while start < n_frames:
-        (learned,) = job.learn(start, n_frames)
-        ranges = [(at, min(at + plan.batch, learned.stop)) for at in range(start, learned.stop, plan.batch)]
-        yield from job.encode_ranges(ranges, n_frames, None)
-        start = learned.stop
 
 
 def test_the_store_rebuilds_the_input(street, store):
@@ -151,36 +143,29 @@ def test_refusals(tmp_path, shape, options, message):
     assert not (tmp_path / "out.zarr").exists()
 
 
-def test_each_frame_is_read_once_where_a_segment_fits(monkeypatch):
+@pytest.mark.parametrize("chunk", [1, 16])
+def test_each_frame_is_read_once_where_a_segment_fits(tmp_path, monkeypatch, chunk):
     frames = np.tile(generate_scene(100, 18, 24)[0], (16, 1, 1, 1))
-    with open_source(frames) as source:
-        reads, read = np.zeros(len(frames), int), source.read
-
-        def counted(start, stop):
-            reads[start:stop] += 1
-            return read(start, stop)
-
-        monkeypatch.setattr(source, "read", counted)
-        job = VideoJob(source, SeparateOptions())
-        assert sum(len(each.values["mask"]) for each in run_plan(job, next(job.plans()))) == len(frames)
-    assert (reads[1024:] == 1).all()
+    path = tmp_path / ("in.npy" if chunk == 1 else "in.zarr")
+    np.save(path, frames) if chunk == 1 else zarr.create_array(path, data=frames, chunks=(chunk, 18, 24, 3))
+    reads, read = [], Arranged.read
+    monkeypatch.setattr(Arranged, "read", lambda view, *at: reads.extend(range(*at[:2])) or read(view, *at))
+    separate(path, tmp_path / "out.zarr")
+    assert (np.bincount(reads)[1056:-1] == 1).all()
 
 
 @pytest.mark.parametrize("which", [0, -1], ids=["fastest", "smallest"])
-def test_memory_stays_within_the_formula(store, which):
+def test_memory_stays_within_the_formula(tmp_path, monkeypatch, which):
     frames = generate_scene(50, 90, 120)[0].repeat(6, axis=1).repeat(6, axis=2)
-    with open_source(frames[:3]) as source:  # so that compiling is not counted
-        job = VideoJob(source, SeparateOptions())
-        list(run_plan(job, next(job.plans())))
-    with open_source(frames) as source:
-        job = VideoJob(source, SeparateOptions())
-        plan = list(job.plans())[which]
-        tracemalloc.start()
-        for _ in run_plan(job, plan):
-            pass
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        assert job.cost(plan).memory / 4 < peak < job.cost(plan).memory
+    separate(frames[:3], tmp_path / "first.zarr")  # so that compiling is not counted
+    plans, cost, promised = VideoJob.plans, VideoJob.cost, []
+    monkeypatch.setattr(VideoJob, "plans", lambda job: [list(plans(job))[which]])
+    monkeypatch.setattr(VideoJob, "cost", lambda *given: promised.append(cost(*given)) or promised[-1])
+    tracemalloc.start()
+    separate(frames, tmp_path / "out.zarr", rank=8)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert promised[-1].memory / 4 < peak < promised[-1].memory
 
 
 @pytest.mark.parametrize(("height", "width", "budget"), [(1080, 1920, 1.5e9), (2160, 3840, 4.5e9)])

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from ormf.video import reference
+from ormf.video import reference, strips
 from ormf.video.background import fitting, noise
-from ormf.video.grid import GAP, STEPS, read_only, shrink_frames
-from ormf.video.masks import labelling, pixels, regions
+from ormf.video.background.model import Background
+from ormf.video.grid import GAP, STEPS, Grid, read_only, shrink_frames
+from ormf.video.masks import labelling, pixels, regions, windows
+from ormf.video.masks.comparison import compare
 
 SHAPES = [(1, 1), (1, 9), (7, 1), (3, 4), (37, 53), (48, 80)]
 RULES = labelling.RULES
@@ -75,16 +77,16 @@ def test_codes_match_the_reference_and_the_truth(rank, gain, hidden):
     assert np.abs(np.tensordot(codes[0] - truth, atoms, 1)).mean() < 3
 
 
-@pytest.mark.parametrize(("n_frames", "rank"), [(1, 1), (3, 8), (19, 5)])
-def test_render(n_frames, rank):
+@pytest.mark.parametrize("rank", [1, 5, 8])
+def test_render(rank):
     rng = np.random.default_rng(0)
-    codes = rng.normal(size=(n_frames, rank)).astype(np.float32)
+    code = rng.normal(size=rank).astype(np.float32)
     atoms = rng.normal(0, 500, (rank, 3, 13, 21)).astype(np.float32)
-    pictures = np.where(rng.random((n_frames, 3, 13, 21)) < 0.1, GAP, 7).astype(np.int16)
-    filled, out = pictures.copy(), np.empty_like(pictures)
-    fitting.render(codes, atoms, 30.0, 900.0, filled, out)
-    np.testing.assert_allclose(out, reference.render(codes, atoms, 30.0, 900.0), atol=0.51)
-    np.testing.assert_array_equal(filled, np.where(pictures == GAP, out, 7))
+    picture = np.where(rng.random((3, 9, 17)) < 0.1, GAP, 7).astype(np.int16)
+    filled, out = picture.copy(), np.empty_like(picture)
+    fitting.render(code, atoms, 30.0, 900.0, (4, 2), filled, out)
+    np.testing.assert_allclose(out, reference.render(code, atoms, 30.0, 900.0)[:, 4:, 2:19], atol=0.51)
+    np.testing.assert_array_equal(filled, np.where(picture == GAP, out, 7))
 
 
 def test_whitening_gives_the_mahalanobis_distance():
@@ -103,24 +105,55 @@ def test_whitening_gives_the_mahalanobis_distance():
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_noise_products(shape):
-    pictures, backgrounds, whites = map(
-        np.stack, zip(*(changed_scene(shape, seed) for seed in range(3)), strict=True)
-    )
-    hidden, freedom = np.random.default_rng(0).random((3, *shape)) < 0.3, np.array([1, 0.5, 0.2], np.float32)
-    sums = np.zeros((8, *shape), np.float32)
-    noise.add_products(pictures, backgrounds, hidden, whites[0], freedom, noise.CAP, sums)
-    expected = reference.products(pictures, backgrounds, hidden, whites[0], freedom)
+    picture, background, white = changed_scene(shape)
+    hidden, sums = np.random.default_rng(0).random(shape) < 0.3, np.ones((8, *shape), np.float32)
+    noise.add_products(picture, background, hidden, white, np.float32(0.5), sums)
+    expected = 1 + reference.products(picture, background, hidden, white, 0.5)
     np.testing.assert_allclose(sums, expected, rtol=1e-3, atol=0.1)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("rank", [1, 8, 11])
+def test_the_screen_passes_all_positive_evidence(shape, rank):
+    (picture, background, white), rng = changed_scene(shape), np.random.default_rng(0)
+    codes, atoms = rng.normal(size=(1, rank)).astype(np.float32), rng.normal(0, 50, (rank, 3, *shape))
+    codes[0, 0] = 1
+    atoms[0] += background + 30 - np.tensordot(codes[0], atoms, 1)
+    background, changed = np.minimum(background, 1100), np.empty((1, *shape), np.uint8)
+    model = strips.padded(codes), atoms.astype(np.float32), 30.0, 1100.0, white, RULES
+    (score,) = windows.screen(picture[None], *model, changed)
+    distances = np.linalg.norm(reference.whiten(picture - 1.0 * background, white), axis=0)
+    assert score == pytest.approx(np.sqrt(np.mean(distances**2) / 3), rel=1e-3)
+    assert changed[0, reference.weigh(picture, background, white, RULES) > 1e-3].all()
+    assert not changed[0, distances < RULES.backed_threshold].any()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_windows_label_as_the_whole_picture_does(seed):
+    rng, shape = np.random.default_rng(seed), (150, 250)
+    changed, plain, _ = changed_scene(shape, seed)
+    covariance = noise.isotropic(*np.full((2, *shape), 3.0 * STEPS))
+    background = Background(Grid(*shape, 3), plain[None].astype(np.float32), np.ones(1), covariance)
+    picture = np.where(blobs(rng, shape, 0.01 * 2**seed, 6), changed, plain)
+    (kinds,) = compare(background, picture[None]).kinds
+    evidence = reference.weigh(picture, plain, background.white, RULES)
+    whole = reference.settle(evidence, reference.bind(picture, plain, RULES), RULES) > 0
+    whole = reference.fill_holes(whole, regions.Limits.for_cells(whole.size).hole)
+    assert np.count_nonzero((kinds > 0) != whole) < 0.03 * whole.sum()
+
+    covered = np.zeros(shape, int)
+    for top, left, bottom, right in windows.find_windows((evidence > 0).view(np.uint8)):
+        covered[top:bottom, left:right] += 1
+    assert covered.max() == 1
+    assert seed > 0 or covered.mean() < 0.3
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_evidence_bonds_and_labels(shape):
     picture, background, white = changed_scene(shape)
     evidence, bonds = np.empty(shape, np.float32), np.full((3, *shape), np.nan, np.float32)
-    score = labelling.weigh(picture, background, white, RULES, bonds, evidence)
-    expected, expected_score = reference.weigh(picture, background, white, RULES)
-    np.testing.assert_allclose(evidence, expected, atol=2e-3)
-    assert score == pytest.approx(expected_score, rel=1e-4)
+    labelling.weigh(picture, background, white, RULES, bonds, evidence)
+    np.testing.assert_allclose(evidence, reference.weigh(picture, background, white, RULES), atol=2e-3)
 
     labelling.bind(picture, background, RULES, bonds)
     np.testing.assert_allclose(bonds, reference.bind(picture, background, RULES), atol=1e-5)

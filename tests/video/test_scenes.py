@@ -110,6 +110,15 @@ def test_rippling_water(planes):
     assert np.mean(result.outliers[~result.masks] != 0) < 0.002
 
 
+def test_the_noise_level_follows_the_noise_down():
+    frames = film(450, lambda _: STILL, noise=1.0)[0].astype(float)
+    frames[:128] += np.random.default_rng(0).normal(0, 14, frames[:128].shape)
+    frames[[100, 440], 5] += 32
+    outliers = separate(frames.clip(0, 255).astype(np.uint8)).outliers
+    assert np.mean(outliers[100, 5] != 0) < 0.1
+    assert outliers[440, 5].all()
+
+
 @pytest.mark.parametrize("cut", [41, 128, 201])
 def test_a_cut_ends_a_segment_at_its_very_frame(cut):
     other = scenery(seed=5)

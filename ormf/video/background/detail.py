@@ -96,7 +96,7 @@ class Detail:
         grid, whole, path = sample.grid, sample.whole, sample.path
         if not grid.has_detail:
             return self
-        images = grid.images(sample.frames)
+        images = grid.images(np.stack(sample.frames))
         if path:
             images = images.astype(np.uint8 if images.dtype == np.uint8 else np.float32)
             transforms = views.in_pixels(path.transforms[sample.indices[whole] - path.start], grid)

@@ -29,7 +29,6 @@ MOST_STRAIN = 900.0
 PRIOR_WEIGHT = 4.0
 """Of the usual code. Neighbouring cells err together, so the probes hold less evidence than their number says."""
 
-_STRIP = 1536  # values of a few atoms, which stay in the L1 cache from frame to frame
 _ZERO, _ONE = np.float32(0), np.float32(1)
 
 
@@ -139,21 +138,22 @@ def fit_codes(
 
 @kernel
 def render(
-    codes: np.ndarray, atoms: np.ndarray, bias: float, ceiling: float, pictures: np.ndarray, out: np.ndarray
+    code: np.ndarray,
+    atoms: np.ndarray,
+    bias: float,
+    ceiling: float,
+    corner: tuple[int, int],
+    picture: np.ndarray,
+    out: np.ndarray,
 ) -> None:
-    """See `reference.render`. The gaps of `pictures` are filled with the background."""
-    n_frames, rank = codes.shape
-    atoms, seen, drawn = atoms.reshape(rank, -1), pictures.reshape(n_frames, -1), out.reshape(n_frames, -1)
-    strip = new_tile(1, _STRIP)[0]
+    """See `reference.render`, for the window at `corner`. The gaps of `picture` are filled with the background."""
+    (rank, _, height, width), (_, rows, columns) = atoms.shape, picture.shape
+    flat, values = atoms.reshape(rank, -1), new_tile(1, columns)[0]
     offset, highest = np.float32(-bias), np.float32(ceiling)
-    for start in range(0, atoms.shape[1], _STRIP):
-        values = strip[: atoms.shape[1] - start]
-        for i in range(n_frames):
-            combine(values, offset, codes[i], atoms, start)
-            picture, background, lowest = seen[i, start:], drawn[i, start:], np.int16(0)
-            for j in range(len(values)):
-                background[j] = np.int32(min(max(np.rint(values[j]), -LARGEST), highest))
-                lowest = min(lowest, picture[j])
-            for j in range(len(values) if lowest == GAP else 0):
-                if picture[j] == GAP:
-                    picture[j] = background[j]
+    for plane in range(3):
+        for y in range(rows):
+            combine(values, offset, code, flat, (plane * height + corner[0] + y) * width + corner[1])
+            seen, background = picture[plane, y], out[plane, y]
+            for x in range(columns):
+                usual = np.int32(min(max(np.rint(values[x]), -LARGEST), highest))
+                background[x], seen[x] = usual, usual if seen[x] == GAP else seen[x]

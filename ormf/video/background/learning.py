@@ -30,7 +30,6 @@ _FIRST_ROUNDS = 2
 _FIRST_MEMORY = 2.0
 _FIRST_VOTES = 2  # frames that must show a ghost; later it takes half of a segment
 _MEMORY = 16.0  # in sampled frames: half as many as a segment brings
-_RESTS = 4  # a settled background still learns from its first three segments, and then from one in so many
 _STAYS = 0.9  # the share of a segment for which a cell is covered by something that has stopped
 _LOST = 0.6  # the share of the picture that is covered in every frame, once the view itself has changed
 _UNSEEN = -1  # the age of a cell that has never been in view
@@ -50,8 +49,6 @@ class Scene:
     overlay: np.ndarray
     """See `Sample`."""
     has_ended: bool
-    count: int = 0
-    """The segments that it has had before."""
 
     def arrays(self) -> State:
         own = {
@@ -59,7 +56,6 @@ class Scene:
             "thumbnail": self.thumbnail,
             "ends_scene": np.array(self.has_ended),
             "overlay": self.overlay,
-            "count": np.array(self.count),
         }
         path = {name: getattr(self.path, name) for name in ("transforms", "found", "checksums") if self.path}
         return self.background.arrays() | vars(self.detail) | own | path
@@ -76,7 +72,6 @@ class Scene:
             path,
             state["overlay"],
             bool(state["ends_scene"]),
-            int(state["count"]),
         )
 
 
@@ -148,7 +143,9 @@ class SegmentLearner:
         if before and not before.path:
             old = before.background
             picture = self.footage.pictures(old.grid, np.array([start]))
-            fading = (old.render(old.code(picture), picture)[0] + old.grid.bias) * (grid.gain / old.grid.gain)
+            fading = (old.render(old.code(picture)[0], picture[0])[1] + old.grid.bias) * (
+                grid.gain / old.grid.gain
+            )
         new = replace(new, atoms=new.atoms[:n_kept], usual=new.usual[:n_kept])
         new = new.with_atom(fading - grid.bias - new.plate)
         scene = replace(
@@ -191,9 +188,9 @@ class SegmentLearner:
         if _relit(seen).any():
             background = self._step(background, sample, seen, memory)[0]
             seen = compare(background, pictures)
-        is_due = scene.count < 2 or scene.count % _RESTS == 0 or background is not scene.background
-        segment = self._finish(background, scene.detail, sample, seen, memory, age, is_due)
-        return replace(segment, scene=replace(segment.scene, count=scene.count + 1))
+        return self._finish(
+            background, scene.detail, sample, seen, memory, age, background is not scene.background
+        )
 
     def _look(
         self, background: Background, sample: Sample, least_votes: int
@@ -267,9 +264,7 @@ def _hidden(background: Background, pictures: np.ndarray, seen: Comparison, leas
         for i in range(first, last):
             objects = seen.kinds[i] > DOT
             if np.count_nonzero(objects) > least * grid.n_cells and not relit[i]:
-                filled = pictures[i : i + 1].copy()
-                usual = background.render(seen.codes[i : i + 1], filled)
-                noise.patch_means(filled[0], usual[0], scratch, patches)
+                noise.patch_means(*background.render(seen.codes[i], pictures[i]), scratch, patches)
                 changed = (np.abs(patches) > faint) & widen(objects, size) | objects
                 count, labels = cv2.connectedComponents(changed.view(np.uint8))
                 hidden[i] |= (np.bincount(labels[objects], minlength=count) > 0)[labels]

@@ -65,8 +65,8 @@ class Background:
         fitting.fit_codes(pictures, self.grid.bias, *self.regression, codes)
         return codes
 
-    def render(self, codes: np.ndarray, pictures: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-        """The working pictures of the backgrounds, which also fill the gaps of `pictures`."""
-        out = np.empty_like(pictures) if out is None else out
-        fitting.render(codes, self.atoms, self.grid.bias, self.grid.ceiling, pictures, out)
-        return out
+    def render(self, code: np.ndarray, picture: np.ndarray, top: int = 0) -> tuple[np.ndarray, np.ndarray]:
+        """A picture, or its rows from `top`, with the background in its gaps; and that background."""
+        filled, out, grid = picture.copy(), np.empty(picture.shape, np.int16), self.grid
+        fitting.render(code.astype(np.float32), self.atoms, grid.bias, grid.ceiling, (top, 0), filled, out)
+        return filled, out

@@ -2,16 +2,18 @@
 
 Three things mark the scene. It looks the same whenever it is seen; little moves around it; and when it is
 seen in one tile, it is likely to be seen in the next. So the choice starts at the clearest tile and grows
-outwards, each tile going by the frames in which its settled neighbours were bare. It is then made again,
-with less trust in the colours that were mostly found in front of the scene.
+outwards, each tile going by the frames in which its settled neighbours were bare. If the scene is mostly
+hidden, the choice is made again, with less trust in the colours that were found in front of it.
 """
 
 from __future__ import annotations
 
+import cv2
 import numpy as np
 from scipy import ndimage
 from scipy.spatial.distance import pdist, squareform
 
+from ormf.kernels.threads import map_pieces
 from ormf.video.grid import GAP, STEPS, Grid
 
 _TILE, _SURROUNDINGS = 0.036, 3  # a share of the picture's size, and a number of tiles
@@ -19,7 +21,7 @@ _SMALLEST_TILE, _DISTRICT = 6, 7
 _DARK = 30.0 * STEPS  # added before the logarithm, which would otherwise magnify the noise of dark cells
 _ALIKE = 0.025  # the mean difference of logarithms at which two tiles count as half the same
 _LIGHT_TOLERANCE = 0.7  # the share of a difference in brightness that is overlooked
-_MOTION_NOISE, _FULL_MOTION, _LEAST_MOTION = 12.0 * STEPS, 48.0 * STEPS, 1.0 * STEPS
+_MOTION_NOISE, _FULL_MOTION, _LEAST_MOTION = 12 * STEPS, 48 * STEPS, 1.0 * STEPS
 _BRIGHTNESS_BIN, _HUE_BIN = 0.35, 0.12
 _SECOND_THOUGHTS = 2
 _UNSEEN = 0.02  # the say of a frame in which no neighbour is bare
@@ -32,6 +34,10 @@ def _tiles(image: np.ndarray, side: int) -> np.ndarray:
     return padded.reshape(*others, -1, side, padded.shape[-1] // side, side)
 
 
+def _tile_means(image: np.ndarray, side: int) -> np.ndarray:
+    return _tiles(image, side).sum(axis=-3, dtype=np.float32).mean(axis=-1) / side
+
+
 def _district(values: np.ndarray) -> np.ndarray:
     """What is usual around each tile. A slow boat is stiller than its lake, and must not win by that."""
     return ndimage.percentile_filter(values, 70, _DISTRICT)
@@ -39,12 +45,13 @@ def _district(values: np.ndarray) -> np.ndarray:
 
 def _stillness(pictures: np.ndarray, moments_later: np.ndarray, side: int, shown: np.ndarray) -> np.ndarray:
     """(row, column, frame), from 0 to 1: how little moves around a tile, beside its stillest frames."""
-    tiles = []
-    for now, later in zip(pictures, moments_later, strict=True):
-        change = np.abs(now.astype(np.float32) - later).sum(axis=0)
-        tiles.append(
-            _tiles(np.clip(change - _MOTION_NOISE, 0, _FULL_MOTION), side).sum(axis=1).mean(axis=2) / side
-        )
+
+    def moving(i: int) -> np.ndarray:
+        red, green, blue = map(cv2.absdiff, pictures[i], moments_later[i])
+        change = cv2.add(cv2.add(red, green), blue).clip(_MOTION_NOISE, _MOTION_NOISE + _FULL_MOTION)
+        return _tile_means(change, side) - _MOTION_NOISE
+
+    tiles = map_pieces(moving, range(len(pictures)))
     motion = ndimage.uniform_filter(np.stack(tiles, axis=-1), _SURROUNDINGS, axes=(0, 1)) + _LEAST_MOTION
     ranked = np.sort(np.where(shown > 0.5, motion, motion.max()))
     quiet = np.take_along_axis(ranked, (shown > 0.5).sum(axis=2, keepdims=True) // 8, 2)[..., 0]
@@ -57,15 +64,20 @@ def _likeness(pictures: np.ndarray, side: int, shown: np.ndarray) -> np.ndarray:
     looks = np.stack([_tiles(picture, side)[:, :, ::step, :, ::step] for picture in pictures])
     looks = looks.transpose(2, 4, 0, 1, 3, 5).reshape(looks.shape[2], looks.shape[4], len(pictures), -1)
     apart, closest = np.empty((*looks.shape[:3], len(pictures)), np.float32), np.zeros(looks.shape[:2])
-    for tile in np.ndindex(closest.shape):
-        logs = np.log(np.maximum(looks[tile], 0) + _DARK)
-        logs -= _LIGHT_TOLERANCE * logs.mean(axis=1, keepdims=True)
-        distances = pdist(logs, "cityblock") / logs.shape[1]
-        apart[tile] = squareform(distances)
-        if shown.shape[:2] != (1, 1):
-            distances = distances[squareform(np.outer(shown[tile], shown[tile]), checks=False) > 0.5]
-        if len(distances):
-            closest[tile] = np.partition(distances, len(distances) // 50)[len(distances) // 50]
+
+    def compare(row: int) -> None:
+        logs = np.log(np.maximum(looks[row], 0) + _DARK)
+        logs -= _LIGHT_TOLERANCE * logs.mean(axis=2, keepdims=True)
+        for column, tile in enumerate(logs):
+            distances = pdist(tile, "cityblock") / tile.shape[1]
+            apart[row, column] = squareform(distances)
+            if shown.shape[:2] != (1, 1):
+                both = np.outer(shown[row, column], shown[row, column])
+                distances = distances[squareform(both, checks=False) > 0.5]
+            if len(distances):
+                closest[row, column] = np.partition(distances, len(distances) // 50)[len(distances) // 50]
+
+    map_pieces(compare, range(len(looks)))
     apart /= np.maximum(_district(closest), _ALIKE)[..., None, None]
     apart *= apart
     apart += 1
@@ -95,14 +107,11 @@ def _grow(alike: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 def _colour_bins(pictures: np.ndarray, side: int) -> np.ndarray:
     """(row, column, frame): a number for each tile's mean colour, by its brightness and its two ratios."""
-    means = np.stack(
-        [_tiles(picture, side).sum(axis=2, dtype=np.float32).mean(axis=3) / side for picture in pictures], -1
-    )
+    means = np.stack([_tile_means(picture, side) for picture in pictures], -1)
     red, green, blue = np.log(np.maximum(means, 0) + _DARK)
-    bins = np.floor([green / _BRIGHTNESS_BIN, (red - green) / _HUE_BIN, (blue - green) / _HUE_BIN]).astype(
-        np.int64
-    )
-    return np.unique(np.tensordot([1, 2**10, 2**20], bins, 1), return_inverse=True)[1].reshape(green.shape)
+    bins = np.floor([green / _BRIGHTNESS_BIN, (red - green) / _HUE_BIN, (blue - green) / _HUE_BIN])
+    numbers = np.tensordot([1, 2**10, 2**20], bins.astype(np.int64), 1)
+    return np.unique(numbers, return_inverse=True)[1].reshape(green.shape)
 
 
 def _without_gaps(pictures: np.ndarray, filling: np.ndarray) -> np.ndarray:
@@ -121,12 +130,14 @@ def bare_cells(
         )
         pictures = _without_gaps(pictures, (total / np.maximum(in_view.sum(axis=0), 1)).astype(np.int16))
         moments_later = _without_gaps(moments_later, pictures)
-        shown = _tiles(in_view, side).mean(axis=(2, 4), dtype=np.float32).transpose(1, 2, 0)
+        shown = _tile_means(in_view, side).transpose(1, 2, 0)
         shown = (shown / np.maximum(shown.max(axis=2, keepdims=True), 1e-9)) ** 8
     alike, still = _likeness(pictures, side, shown), _stillness(pictures, moments_later, side, shown)
-    bare, colours = _grow(alike, still) >= 0.5, _colour_bins(pictures, side)
-    for _ in range(_SECOND_THOUGHTS):
-        trust = (np.bincount(colours.ravel(), bare.ravel()) + 1) / (np.bincount(colours.ravel()) + 2)
-        bare = _grow(alike, still * trust[colours]) >= 0.5
+    bare = _grow(alike, still) >= 0.5
+    if bare.mean() < 0.5:
+        colours = _colour_bins(pictures, side)
+        for _ in range(_SECOND_THOUGHTS):
+            trust = (np.bincount(colours.ravel(), bare.ravel()) + 1) / (np.bincount(colours.ravel()) + 2)
+            bare = _grow(alike, still * trust[colours]) >= 0.5
     cells = bare.transpose(2, 0, 1).repeat(side, 2).repeat(side, 1)[:, :height, :width]
     return in_view & (cells | ~(in_view & cells).any(axis=0))

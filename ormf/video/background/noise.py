@@ -7,8 +7,8 @@ not, so a seventh number is the variance of the mean brightness of the patch aro
 
 from __future__ import annotations
 
+import cv2
 import numpy as np
-from scipy import ndimage
 
 from ormf.kernels.compiling import kernel
 from ormf.video.grid import STEPS
@@ -25,7 +25,7 @@ POOL = 1.0  # cells
 PATCH_FLOOR = 5.0 * STEPS
 PATCH_REACH = 3
 
-_ZERO, _ONE = np.float32(0), np.float32(1)
+_ZERO = np.float32(0)
 
 
 def isotropic(levels: np.ndarray, patch_levels: np.ndarray) -> np.ndarray:
@@ -87,44 +87,43 @@ def patch_means(picture: np.ndarray, background: np.ndarray, scratch: np.ndarray
 
 @kernel
 def add_products(
-    pictures: np.ndarray,
-    backgrounds: np.ndarray,
+    picture: np.ndarray,
+    background: np.ndarray,
     hidden: np.ndarray,
     white: np.ndarray,
-    freedom: np.ndarray,
-    cap: np.float32,
+    freedom: np.float32,
     sums: np.ndarray,
 ) -> None:
     """See `reference.products`."""
-    height, width = hidden.shape[1:]
-    r, patches = np.empty((3, width), np.float32), np.empty((len(pictures) + 1, height, width), np.float32)
-    for i in range(len(pictures)):
-        patch_means(pictures[i], backgrounds[i], patches[-1], patches[i])
+    height, width = hidden.shape
+    r, patches = np.empty((3, width), np.float32), np.empty((2, height, width), np.float32)
+    patch_means(picture, background, patches[1], patches[0])
     for y in range(height):
-        for i in range(len(pictures)):
-            for plane in range(3):
-                seen, usual = pictures[i, plane, y], backgrounds[i, plane, y]
-                for x in range(width):
-                    r[plane, x] = np.float32(seen[x]) - np.float32(usual[x])
+        for plane in range(3):
+            seen, usual = picture[plane, y], background[plane, y]
             for x in range(width):
-                z0 = r[0, x] * white[0, y, x]
-                z1 = (r[1, x] - white[1, y, x] * z0) * white[2, y, x]
-                z2 = (r[2, x] - white[3, y, x] * z0 - white[4, y, x] * z1) * white[5, y, x]
-                share = cap / max(np.sqrt(z0 * z0 + z1 * z1 + z2 * z2), cap)
-                share = _ZERO if hidden[i, y, x] else share
-                r[0, x], r[1, x], r[2, x] = r[0, x] * share, r[1, x] * share, r[2, x] * share
-            for k, (a, b) in enumerate(PAIRS):
-                first, second, total = r[a], r[b], sums[k, y]
-                for x in range(width):
-                    total[x] += first[x] * second[x]
-            total, count, counted = sums[6, y], sums[7, y], freedom[i]
+                r[plane, x] = np.float32(seen[x]) - np.float32(usual[x])
+        for x in range(width):
+            z0 = r[0, x] * white[0, y, x]
+            z1 = (r[1, x] - white[1, y, x] * z0) * white[2, y, x]
+            z2 = (r[2, x] - white[3, y, x] * z0 - white[4, y, x] * z1) * white[5, y, x]
+            share = CAP / max(np.sqrt(z0 * z0 + z1 * z1 + z2 * z2), CAP)
+            share = _ZERO if hidden[y, x] else share
+            r[0, x], r[1, x], r[2, x] = r[0, x] * share, r[1, x] * share, r[2, x] * share
+        for k, (a, b) in enumerate(PAIRS):
+            first, second, total = r[a], r[b], sums[k, y]
             for x in range(width):
-                size = min(abs(patches[i, y, x]), cap / white[7, y, x])
-                total[x] += _ZERO if hidden[i, y, x] else size * size
-                count[x] += _ZERO if hidden[i, y, x] else counted
+                total[x] += first[x] * second[x]
+        total, count = sums[6, y], sums[7, y]
+        for x in range(width):
+            size = min(abs(patches[0, y, x]), CAP / white[7, y, x])
+            total[x] += _ZERO if hidden[y, x] else size * size
+            count[x] += _ZERO if hidden[y, x] else freedom
 
 
 def blend(covariance: np.ndarray, weight: float, sums: np.ndarray) -> np.ndarray:
     """The old covariance, counted as `weight` frames, joined by the products of a cell and its neighbours."""
-    pooled = ndimage.gaussian_filter(sums, POOL, axes=(1, 2), truncate=2)
+    pooled = np.stack(
+        [cv2.GaussianBlur(plane, (5, 5), POOL, borderType=cv2.BORDER_REFLECT) for plane in sums]
+    )
     return (np.float32(weight) * covariance + pooled[:7]) / (np.float32(weight) + pooled[7])

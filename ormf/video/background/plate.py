@@ -8,37 +8,34 @@ import cv2
 import numpy as np
 from scipy import ndimage
 
-from ormf.kernels.threads import share_out
+from ormf.kernels.threads import map_pieces
 from ormf.video.background import mosaic, noise
 from ormf.video.background.model import Background
 from ormf.video.grid import GAP, STEPS, Grid
 
+_BLOCK_CELLS = 1024
 _ALIKE = 12 * STEPS
 _FIRST_NOISE, _MOST_FIRST_NOISE = 5.0 * STEPS, 16.0 * STEPS
 _QUIET_PATCH = 0.6  # the mean |z| in one of the quietest patches of standard normal z
 
 
-def _near_median(pictures: np.ndarray, allowed: np.ndarray) -> np.ndarray:
-    """Of the pictures that are allowed in a cell, those whose brightness is near their median."""
-    chosen = np.zeros_like(allowed)
+def _median_look(grid: Grid, pictures: np.ndarray, gains: np.ndarray, allowed: np.ndarray) -> np.ndarray:
+    """(3, cell), with `bias`: at a gain of one, the mean of the allowed pictures that are about as bright as their
+    median. It is 0 where none is allowed."""
+    factors = 1 / gains.astype(np.float32)[:, None, None]
 
-    def work(first: int, last: int) -> None:
-        counted = allowed[:, first:last]
-        bright = pictures[:, :, first:last].sum(axis=1, dtype=np.float32) / 3
-        ranked = np.sort(np.moveaxis(np.where(counted, bright, np.inf), 0, -1).copy())
-        median = np.take_along_axis(ranked, counted.sum(axis=0)[..., None] // 2, -1)[..., 0]
-        chosen[:, first:last] = counted & (np.abs(bright - median) <= _ALIKE)
+    def look(first: int) -> np.ndarray:
+        values, counted = (each[..., first : first + _BLOCK_CELLS] for each in (pictures, allowed))
+        values = (values + np.float32(grid.bias)) * factors
+        bright = np.where(counted, values.sum(axis=1), np.inf)
+        middle = np.count_nonzero(counted, axis=0)[:, None] // 2
+        median = np.take_along_axis(np.sort(bright.T.copy()), middle, 1)[:, 0]
+        chosen = ((bright <= median + 3 * _ALIKE) & (bright >= median - 3 * _ALIKE) & counted).astype(
+            np.float32
+        )
+        return np.einsum("ipj,ij->pj", values, chosen) / np.maximum(chosen.sum(axis=0), 1)
 
-    share_out(work, allowed.shape[1], 4, pictures.size)
-    return chosen
-
-
-def _relit(grid: Grid, pictures: np.ndarray, gains: np.ndarray) -> np.ndarray:
-    """The pictures as they would be with a gain of one."""
-    out, bias = np.empty_like(pictures), np.float32(grid.bias)
-    for i, gain in enumerate(gains.astype(np.float32)):
-        out[i] = ((pictures[i] + bias) / gain - bias).clip(GAP + 1, -GAP - 1)
-    return out
+    return np.concatenate(map_pieces(look, range(0, allowed.shape[1] or 1, _BLOCK_CELLS)), axis=1)
 
 
 def _usual_gains(grid: Grid, pictures: np.ndarray, chosen: np.ndarray) -> np.ndarray:
@@ -60,14 +57,6 @@ def _usual_gains(grid: Grid, pictures: np.ndarray, chosen: np.ndarray) -> np.nda
     return gains
 
 
-def _mean(pictures: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    """The mean of the chosen pictures in each cell, and 0 where none is."""
-    total = np.zeros(pictures.shape[1:], np.float32)
-    for picture, cells in zip(pictures, chosen, strict=True):
-        total += picture * cells
-    return total / np.maximum(chosen.sum(axis=0, dtype=np.float32), 1)
-
-
 def _first_atoms(grid: Grid, plate: np.ndarray) -> np.ndarray:
     """The plate, and the ways in which any scene changes: colour, contrast, slopes of light, and shifts."""
     atoms, (height, width) = np.zeros((8, *plate.shape), np.float32), grid.shape
@@ -84,24 +73,29 @@ def _first_atoms(grid: Grid, plate: np.ndarray) -> np.ndarray:
 
 def _quiet_levels(background: Background, pictures: np.ndarray, in_view: np.ndarray) -> np.ndarray:
     """The quietest few residuals of a patch are noise, even where objects hide a cell most of the time."""
-    sizes = np.empty(in_view.shape, np.float32)
-    for i, code in enumerate(background.code(pictures)):
-        filled = pictures[i : i + 1].copy()
-        residual = np.subtract(background.render(code[None], filled)[0], filled[0], dtype=np.float32)
-        size = np.abs(residual, out=residual).sum(axis=0)
-        sizes[i] = np.where(in_view[i], cv2.blur(size, (5, 5)), np.inf)
-    sizes.sort(axis=0)
-    quiet = np.take_along_axis(sizes, in_view.sum(axis=0, keepdims=True) // 12, 0)[0]
-    return np.minimum(quiet / (3 * _QUIET_PATCH), _MOST_FIRST_NOISE)
+    sizes = np.empty(in_view.shape, np.int16)
+
+    def measure(i: int) -> None:
+        (code,) = background.code(pictures[i : i + 1])
+        red, green, blue = map(cv2.absdiff, *background.render(code, pictures[i]))
+        sizes[i] = np.where(in_view[i], cv2.blur(cv2.add(cv2.add(red, green), blue), (5, 5)), -GAP - 1)
+
+    def quiet(y: int) -> np.ndarray:
+        ranked = np.sort(sizes[:, y].T.astype(np.float32, order="C"))
+        return np.take_along_axis(ranked, np.count_nonzero(in_view[:, y], axis=0)[:, None] // 12, 1)[:, 0]
+
+    map_pieces(measure, range(len(pictures)))
+    levels = np.stack(map_pieces(quiet, range(in_view.shape[1])))
+    return np.minimum(levels / (3 * _QUIET_PATCH), _MOST_FIRST_NOISE)
 
 
 def first_background(grid: Grid, pictures: np.ndarray, moments_later: np.ndarray) -> Background:
     """A background to start learning from."""
-    in_view = (pictures != GAP).all(axis=1)
+    in_view, count = pictures.min(axis=1) != GAP, len(pictures)
     bare = mosaic.bare_cells(grid, pictures, moments_later, in_view)
-    relit = _relit(grid, pictures, _usual_gains(grid, pictures, bare))
-    plate = _mean(relit, _near_median(relit, bare))
-    del relit
+    gains = _usual_gains(grid, pictures, bare)
+    look = _median_look(grid, pictures.reshape(count, 3, -1), gains, bare.reshape(count, -1))
+    plate = look.reshape(3, *grid.shape) - np.float32(grid.bias)
     if not (known := in_view.any(axis=0)).all() and known.any():
         plate = plate[:, *ndimage.distance_transform_edt(~known, None, False, True)]
     atoms = _first_atoms(grid, plate)
@@ -113,15 +107,11 @@ def first_background(grid: Grid, pictures: np.ndarray, moments_later: np.ndarray
 
 def repaint(background: Background, pictures: np.ndarray, codes: np.ndarray, shown: np.ndarray) -> Background:
     """Make the background what the pictures show in the `shown` cells, following the overall gain only."""
-    grid, where = background.grid, np.asarray(shown.any(axis=0))
+    grid, shown = background.grid, shown & (pictures.min(axis=1) != GAP)
     probed = grid.probed(background.atoms).reshape(len(background.atoms), -1).astype(np.float64)
     plate = background.usual @ probed
     gain_of_atom = probed @ plate / max(plate @ plate, 1e-300)
-    values = pictures[..., where][:, :, None]
-    relit = _relit(grid, values, np.maximum(codes @ gain_of_atom, 0.05))
-    chosen = _near_median(relit, shown[:, where][:, None] & (values != GAP).all(axis=1))
-    painted = np.asarray(chosen.any(axis=0))
-    where[where] = painted[0]
-    atoms = background.atoms.copy()
-    atoms[..., where] = gain_of_atom[:, None, None] * (_mean(relit, chosen)[:, painted] + grid.bias)
+    atoms, where = background.atoms.copy(), shown.any(axis=0)
+    look = _median_look(grid, pictures[..., where], np.maximum(codes @ gain_of_atom, 0.05), shown[:, where])
+    atoms[..., where] = gain_of_atom[:, None, None] * look
     return replace(background, atoms=atoms)

@@ -11,9 +11,9 @@ import numpy as np
 
 from ormf.video.background import camera, cuts, thumbnails, views
 from ormf.video.background.model import Background
-from ormf.video.grid import GAP, Grid
+from ormf.video.grid import GAP, Frames, Grid
 
-ReadRows = Callable[[np.ndarray], np.ndarray]
+ReadRows = Callable[[np.ndarray], Frames]
 
 WHOLE_FRAMES = 10
 """Frames of a sample that are kept at full resolution."""
@@ -83,7 +83,7 @@ class Sample:
     moments_later: np.ndarray
     whole: np.ndarray
     """Which of the pictures are in `frames` too."""
-    frames: np.ndarray
+    frames: list[np.ndarray]
     overlay: np.ndarray
     """A picture of what goes with a moving camera, such as a caption, and gaps elsewhere."""
     path: Path | None = None
@@ -107,9 +107,10 @@ class Footage:
         self.shape, self.read_rows, self.n_frames = shape, read_rows, n_frames
 
     def _fit_grid(self, start: int, stop: int) -> Grid:
-        first = self.read_rows(np.array([start]))
+        (first,) = self.read_rows(np.array([start]))
         return Grid.fit(
-            self.shape, first if first.dtype == np.uint8 else self.read_rows(_spread(start, stop, PIECE))
+            self.shape,
+            first if first.dtype == np.uint8 else np.asarray(self.read_rows(_spread(start, stop, PIECE))),
         )
 
     def pictures(self, grid: Grid, indices: np.ndarray) -> np.ndarray:
@@ -123,14 +124,11 @@ class Footage:
         later = np.where(indices + _MOMENT < stop, indices + _MOMENT, np.maximum(indices - _MOMENT, start))
         wanted = np.concatenate([indices, later]) if moments else indices
         whole = _spread(0, len(indices), WHOLE_FRAMES if grid.has_detail else 0)
-        pictures, frames = np.empty((len(wanted), 3, *grid.shape), np.int16), None
+        pictures, frames = np.empty((len(wanted), 3, *grid.shape), np.int16), []
         for piece in np.array_split(np.argsort(wanted, kind="stable"), -(-len(wanted) // PIECE)):
             rows = self.read_rows(wanted[piece])
-            frames = np.empty((len(whole), rows.shape[1]), rows.dtype) if frames is None else frames
-            pictures[piece] = grid.pictures(rows)
-            for row, place in zip(rows, piece.tolist(), strict=True):
-                frames[whole == place] = row
-        assert frames is not None
+            grid.shrink(rows, [pictures[place] for place in piece])
+            frames += [row for row, place in zip(rows, piece, strict=True) if place in whole]
         now, moments_later = np.split(pictures, [len(indices)])
         overlay = np.full(now.shape[1:] if path else 0, GAP, np.int16)
         if path:

@@ -5,10 +5,13 @@ The pictures are coded on the grid's probes, and those codes are carried to each
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from ormf.device import Device
-from ormf.kernels.threads import map_pieces, run_ranges
+from ormf.kernels.compiling import kernel
+from ormf.kernels.threads import map_pieces
 from ormf.learner import method_for
 from ormf.learner.coding import Coding, code
 from ormf.learner.growth import CLEAR, Residual
@@ -23,34 +26,69 @@ _LENIENCE = 1.5  # times a cell's noise level, since what is clearly an object h
 _LEAST_VARIANCE = 0.02  # of a code, so that the gain stays free
 _NEW_ATOMS = 2
 _FAINTEST = 0.5  # times the atom that noise alone would give, which is less than the levels' floors suggest
-_OFF_CENTRE, _LOUD, _MOST_OFF = 0.5, 1.5, 0.01  # in noise levels, and the share of the probes that may be
+_OFF_CENTRE, _QUIET, _LOUD = 0.5, 0.5, 1.5  # in noise levels
+_MOST_OFF = 0.01  # the share of the probes that may be
 _FEW = 8  # pictures, which say little of a probe
-_BLOCK_CELLS = 3072
-_GROUP = 8  # pictures whose noise is summed together, whatever the number of threads
-
-Cells = slice | np.ndarray
+_BLOCK_CELLS, _FEWEST_BLOCKS = 5120, 4
+_BAND = 60  # rows whose noise is summed together, in the cache
 
 
-def _model(background: Background, cells: Cells) -> Model:
-    """The background in some cells, as the learner's model. Each plane of a cell is a feature."""
-    rank = len(background.usual)
-    atoms = background.atoms.reshape(rank, 3, -1)[..., cells].astype(np.float64).reshape(rank, -1)
-    levels = np.tile(_LENIENCE / background.per_noise.ravel()[cells].astype(np.float64), 3)
-    method = method_for(LearnerSettings(), len(levels), Device())
-    model = Model.certain(method, atoms, levels, levels, np.ones(len(levels), bool))
-    return model.with_codes(background.usual, np.diag(np.maximum(1 - background.usual**2, _LEAST_VARIANCE)))
+@kernel
+def _batch(pictures: np.ndarray, hidden: np.ndarray, bias: float, first: int, count: int) -> np.ndarray:
+    """Some cells of (picture, plane, cell) as a minibatch. Each plane of a cell is a feature."""
+    batch, offset = np.empty((len(pictures), 3, count), np.float32), np.float32(bias)
+    for i in range(len(pictures)):
+        for plane in range(3):
+            values, left_out, out = pictures[i, plane, first:], hidden[i, first:], batch[i, plane]
+            for j in range(count):
+                is_gap = left_out[j] | (values[j] == GAP)
+                out[j] = np.float32(np.nan) if is_gap else np.float32(values[j]) + offset
+    return batch.reshape(len(pictures), -1)
 
 
-def _batch(background: Background, pictures: np.ndarray, hidden: np.ndarray, cells: Cells) -> np.ndarray:
-    values = pictures.reshape(len(pictures), 3, -1)[..., cells]
-    batch = np.add(values, np.float32(background.grid.bias), order="C")
-    np.copyto(batch, np.nan, where=(values == GAP) | hidden.reshape(len(hidden), 1, -1)[..., cells])
-    return batch.reshape(len(batch), -1)
+@dataclass(frozen=True)
+class _Cells:
+    """Part of the background as the learner's model, and the same part of some pictures as a minibatch."""
 
+    model: Model
+    batch: np.ndarray
 
-def _coded(background: Background, pictures: np.ndarray, hidden: np.ndarray) -> Coding:
-    probes = background.grid.probes
-    return code(_model(background, probes), _batch(background, pictures, hidden, probes))
+    @classmethod
+    def of(
+        cls, background: Background, pictures: np.ndarray, hidden: np.ndarray, block: slice | None
+    ) -> _Cells:
+        """Without a `block`, the probes."""
+        grid, arrays = background.grid, (background.atoms, background.per_noise, pictures, hidden)
+        flat = (each.reshape(*each.shape[:-2], -1) if block else grid.probed(each) for each in arrays)
+        (atoms, per_noise, pictures, hidden), block = flat, block or slice(0, None)
+        levels = np.tile(_LENIENCE / per_noise[block].astype(np.float64), 3)
+        atoms = atoms[..., block].astype(np.float64).reshape(len(atoms), -1)
+        method = method_for(LearnerSettings(), len(levels), Device())
+        model = Model.certain(method, atoms, levels, levels, np.ones(len(levels), bool))
+        variances = np.maximum(1 - background.usual**2, _LEAST_VARIANCE)
+        batch = _batch(pictures, hidden, grid.bias, block.start, len(levels) // 3)
+        return cls(model.with_codes(background.usual, np.diag(variances)), batch)
+
+    def grown(self, codes: np.ndarray, patterns: np.ndarray) -> _Cells:
+        """With an atom for each pattern in what `codes` leave."""
+        if not patterns.size:
+            return self
+        residuals = self.batch - codes.astype(np.float32) @ self.model.atoms.astype(np.float32)
+        atoms = patterns.T.astype(np.float32) @ (np.fmax(residuals, 0) + np.fmin(residuals, 0))
+        return _Cells(self.model.extended(atoms / np.sqrt(len(codes)), np.ones(len(atoms))), self.batch)
+
+    def coded(self) -> Coding:
+        return code(self.model, self.batch)
+
+    def fitted(self, coding: Coding, memory: float) -> tuple[np.ndarray, Summaries]:
+        """The atoms as (atom, plane, cell), under the codes of other cells, and the summaries."""
+        model, counts = self.model, np.full(len(self.model.noise), memory)
+        past = Summaries(
+            memory, model.mean, memory * model.covariance, np.zeros_like(model.atoms), *[counts] * 4
+        )
+        summaries = past + summarise(coding.carried_to(model, self.batch))
+        atoms = model.method.constraint.fit_atoms(model, summaries, None).atoms
+        return atoms.astype(np.float32).reshape(len(atoms), 3, -1), summaries
 
 
 def _patterns(coding: Coding, is_relit: bool) -> np.ndarray:
@@ -61,46 +99,6 @@ def _patterns(coding: Coding, is_relit: bool) -> np.ndarray:
     return np.linalg.qr(codes[:, strengths > CLEAR])[0]
 
 
-def _grown(
-    old: Background, coding: Coding, pictures: np.ndarray, hidden: np.ndarray, is_relit: bool
-) -> Background:
-    """With an atom for each pattern."""
-    codes = (_patterns(coding, is_relit) / np.sqrt(len(pictures))).astype(np.float32)
-    atoms, grown = np.zeros((codes.shape[1], *pictures.shape[1:]), np.float32), old
-    for i in range(len(pictures) if len(atoms) else 0):
-        filled = pictures[i : i + 1].copy()
-        usual = old.render(coding.codes[i : i + 1].astype(np.float32), filled)
-        residual = np.subtract(filled[0], usual[0], dtype=np.float32)
-        residual *= ~hidden[i]
-        for atom, amount in zip(atoms, codes[i], strict=True):
-            atom += amount * residual
-    for atom in atoms:
-        grown = grown.with_atom(atom)
-    return grown
-
-
-def _fitted(
-    old: Background, coding: Coding, pictures: np.ndarray, hidden: np.ndarray, memory: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """The new atoms, and the mean of the codes' outer products."""
-    atoms = np.empty((len(old.atoms), 3, old.grid.n_cells), np.float32)
-
-    def fit(cells: slice) -> np.ndarray:
-        model = _model(old, cells)
-        counts = np.full(len(model.noise), memory)
-        past = Summaries(
-            memory, model.mean, memory * model.covariance, np.zeros_like(model.atoms), *[counts] * 4
-        )
-        summaries = past + summarise(coding.carried_to(model, _batch(old, pictures, hidden, cells)))
-        atoms[..., cells] = model.method.constraint.fit_atoms(model, summaries, None).atoms.reshape(
-            len(atoms), 3, -1
-        )
-        return summaries.moments / summaries.count
-
-    blocks = [slice(first, first + _BLOCK_CELLS) for first in range(0, old.grid.n_cells, _BLOCK_CELLS)]
-    return atoms.reshape(old.atoms.shape), map_pieces(fit, blocks)[0]
-
-
 def _noise_sums(
     new: Background,
     pictures: np.ndarray,
@@ -109,29 +107,30 @@ def _noise_sums(
     white: np.ndarray,
     freedom: np.ndarray,
 ) -> np.ndarray:
-    sums = np.zeros((-(-len(pictures) // _GROUP), 8, *new.grid.shape), np.float32)
+    height = new.grid.shape[0]
 
-    def work(first: int, last: int) -> None:
-        for group in range(first, last):
-            here = slice(group * _GROUP, (group + 1) * _GROUP)
-            filled = pictures[here].copy()
-            left_out = hidden[here] | (filled[:, 0] == GAP)
-            backgrounds = new.render(codes[here], filled)
-            noise.add_products(filled, backgrounds, left_out, white, freedom[here], noise.CAP, sums[group])
+    def band(first: int) -> np.ndarray:
+        top = max(first - noise.PATCH_REACH, 0)
+        rows = np.s_[..., top : first + _BAND + noise.PATCH_REACH, :]
+        near = np.ascontiguousarray(white[rows])
+        sums, left_out = np.zeros_like(near), hidden[rows] | (pictures[:, 0][rows] == GAP)
+        for i, picture in enumerate(pictures[rows]):
+            noise.add_products(*new.render(codes[i], picture, top), left_out[i], near, freedom[i], sums)
+        return sums[:, first - top :][:, :_BAND]
 
-    run_ranges(work, len(sums), pictures.size)
-    return sums.sum(axis=0)
+    return np.concatenate(map_pieces(band, range(0, height, _BAND)), axis=1)
 
 
 def is_settled(background: Background, pictures: np.ndarray, hidden: np.ndarray) -> bool:
-    """Whether a step has nothing to learn: the residuals are centred, no larger than the noise, and do not recur."""
-    coding = _coded(background, pictures, hidden)
+    """Whether a step has nothing to learn: the residuals are centred, the size of the noise, and do not recur."""
+    coding = _Cells.of(background, pictures, hidden, None).coded()
     residuals = _LENIENCE * np.nan_to_num(coding.z - coding.fit())
-    counts = np.maximum(np.count_nonzero(coding.z == coding.z, axis=0), _FEW)
-    is_off = (np.abs(residuals.sum(axis=0)) > _OFF_CENTRE * counts) | (
-        (residuals**2).sum(axis=0) > _LOUD**2 * counts
-    )
-    return is_off.mean() < _MOST_OFF and not _patterns(coding, False).size
+    counts = np.count_nonzero(coding.z == coding.z, axis=0)
+    means, squares = (each.sum(axis=0) / np.maximum(counts, _FEW) for each in (residuals, residuals**2))
+    floors = np.tile(noise.BRIGHTNESS_FLOOR * background.grid.probed(background.per_noise), 3)
+    is_quiet = (np.sqrt(squares) + floors < _QUIET) & (counts >= _FEW)
+    is_off = (np.abs(means) > _OFF_CENTRE) | (squares > _LOUD**2)
+    return max(is_off.mean(), is_quiet.mean()) < _MOST_OFF and not _patterns(coding, False).size
 
 
 def step(
@@ -142,10 +141,21 @@ def step(
     The old background counts as `memory` pictures. The new one has the atoms that stand out from the noise, up
     to `most`, the strongest first.
     """
-    grid, coding = old.grid, _coded(old, pictures, hidden)
-    grown = _grown(old, coding, pictures, hidden, is_relit)
-    coding = coding if grown is old else _coded(grown, pictures, hidden)
-    atoms, moments = _fitted(grown, coding, pictures, hidden, memory)
+    grid, probes = old.grid, _Cells.of(old, pictures, hidden, None)
+    coding = probes.coded()
+    growth = coding.codes, _patterns(coding, is_relit)
+    coding = probes.grown(*growth).coded() if growth[1].size else coding
+
+    # Each block has its own prior, which switches off the atoms that are absent from that part of the picture.
+    block = min(_BLOCK_CELLS, -(-grid.n_cells // _FEWEST_BLOCKS))
+
+    def fit(first: int) -> tuple[np.ndarray, np.ndarray]:
+        cells = _Cells.of(old, pictures, hidden, slice(first, first + block))
+        atoms, summaries = cells.grown(*growth).fitted(coding, memory)
+        return atoms, summaries.moments / summaries.count
+
+    blocks, (moments, *_) = zip(*map_pieces(fit, range(0, grid.n_cells, block)), strict=True)
+    atoms = np.concatenate(blocks, axis=2).reshape(-1, 3, *grid.shape)
 
     root, count = np.linalg.cholesky(moments).T, memory + len(pictures)
     probed = root @ (grid.probed(atoms) * grid.probed(old.per_noise)).reshape(len(atoms), -1)

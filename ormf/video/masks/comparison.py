@@ -4,19 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from threading import get_ident
 
 import numpy as np
 
 from ormf.kernels.compiling import kernel
 from ormf.kernels.threads import share_out, thread_count
 from ormf.recycling import Recycler
-from ormf.video.background import views
+from ormf.video import strips
+from ormf.video.background import fitting, views
 from ormf.video.background.model import Background
-from ormf.video.masks import labelling, regions
+from ormf.video.masks import labelling, regions, windows
 
-GROUP = 9
-"""Frames that share one reading of the atoms. One more than a power of two, which leaves room for the halo."""
+GROUP = 18
+"""Frames that share one reading of the atoms. Sixteen, and their halo."""
+SCRATCH_PLANES = 15
+"""Of float32: four for the random field, eight of noise, and three that hold two pictures."""
+_OUTSIDE = np.float32(4)
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,10 @@ class Comparison:
 @kernel
 def _label(
     pictures: np.ndarray,
-    backgrounds: np.ndarray,
+    codes: np.ndarray,
+    atoms: np.ndarray,
+    bias: float,
+    ceiling: float,
     white: np.ndarray,
     rules: labelling.Rules,
     limits: regions.Limits,
@@ -40,13 +46,35 @@ def _label(
     scores: np.ndarray,
 ) -> None:
     """One call for many frames, since each return to Python waits for the GIL."""
-    evidence, bonds = scratch[0], scratch[1:]
+    found = windows.screen(pictures, codes, atoms, bias, ceiling, white, rules, kinds)
+    _, height, width = kinds.shape
+    floats, shorts = scratch[:12].reshape(-1), scratch[12:].reshape(-1).view(np.int16)
     for i in range(len(pictures)):
-        scores[i] = labelling.weigh(pictures[i], backgrounds[i], white, rules, bonds, evidence)
-        labelling.bind(pictures[i], backgrounds[i], rules, bonds)
-        labelling.settle(evidence, bonds, rules, kinds[i])
-        regions.fill_holes(kinds[i], limits.hole)
-        regions.classify(pictures[i], backgrounds[i], white, limits, kinds[i])
+        scores[i], boxes = found[i], windows.find_windows(kinds[i])
+        kinds[i].fill(0)
+        for top, left, bottom, right in boxes:
+            box, shape = (top, left, bottom, right), (bottom - top, right - left)
+            size = shape[0] * shape[1]
+            noise = white if shape == (height, width) else windows.cut_out(white, box, floats[4 * size :])
+            picture = windows.cut_out(pictures[i], box, shorts)
+            background, planes = shorts[3 * size : 6 * size].reshape(3, *shape), floats[: 4 * size]
+            evidence, bonds = planes[:size].reshape(shape), planes[size:].reshape(3, *shape)
+            fitting.render(codes[i], atoms, bias, ceiling, (top, left), picture, background)
+            labelling.weigh(picture, background, noise, rules, bonds, evidence)
+            # Beyond the window is background, which pulls on its rim with all of its bonds.
+            for x in range(shape[1]):
+                evidence[0, x] -= _OUTSIDE * (top > 0)
+                evidence[-1, x] -= _OUTSIDE * (bottom < height)
+            for y in range(shape[0]):
+                evidence[y, 0] -= _OUTSIDE * (left > 0)
+                evidence[y, -1] -= _OUTSIDE * (right < width)
+            labels = np.empty(shape, np.uint8)
+            labelling.bind(picture, background, rules, bonds)
+            labelling.settle(evidence, bonds, rules, labels)
+            regions.fill_holes(labels, limits.hole)
+            regions.classify(picture, background, noise, limits, labels)
+            for y in range(shape[0]):
+                strips.copy(labels[y], kinds[i, top + y, left:], shape[1])
 
 
 def compare(
@@ -65,13 +93,12 @@ def compare(
         labelling.GREY_RULES if background.is_grey else labelling.RULES,
         regions.Limits.for_cells(grid.n_cells),
     )
-    group = min(GROUP, -(-n_frames // thread_count()))
+    group = -(-n_frames // max(thread_count(), -(-n_frames // GROUP)))
 
     def work(first: int, last: int) -> None:
-        here, thread = slice(first, last), get_ident()
-        buffers = empty((2, group, 3, *grid.shape), np.int16, ("pictures", thread))
-        scratch = empty((4, *grid.shape), np.float32, ("scratch", thread))
-        pictures, backgrounds = buffers[:, : last - first]
+        here = slice(first, last)
+        pictures = empty((group, 3, *grid.shape), np.int16, "pictures")[: last - first]
+        scratch = empty((SCRATCH_PLANES, grid.n_cells), np.float32, "scratch")
         for i, picture in enumerate(pictures, first):
             if frames[i].ndim > 1:
                 picture[:] = frames[i]
@@ -80,8 +107,8 @@ def compare(
             if transforms is not None:
                 views.stabilise(picture, transforms[i])
         codes[here] = background.code(pictures)
-        background.render(codes[here], pictures, backgrounds)
-        _label(pictures, backgrounds, white, *rules, scratch, kinds[here], scores[here])
+        model = strips.padded(codes[here]), background.atoms, grid.bias, grid.ceiling, white
+        _label(pictures, *model, *rules, scratch, kinds[here], scores[here])
 
     share_out(work, n_frames, group, n_frames * 3 * grid.n_cells)
     return Comparison(codes, kinds, scores)

@@ -81,6 +81,12 @@ def _whitened(white: np.ndarray, j: int, v0: np.float32, v1: np.float32, v2: np.
 
 
 @leaf
+def least_distance(per_noise: np.float32, rules: Rules) -> np.float32:
+    """The distance at which the evidence is zero in a patch that has changed."""
+    return max(rules.threshold * rules.grainy * per_noise, rules.backed_threshold)
+
+
+@leaf
 def _colour(planes: np.ndarray, j: int) -> _Triple:
     return np.float32(planes[0, j]), np.float32(planes[1, j]), np.float32(planes[2, j])
 
@@ -88,20 +94,15 @@ def _colour(planes: np.ndarray, j: int) -> _Triple:
 @leaf
 def _change(
     picture: np.ndarray, background: np.ndarray, white: np.ndarray, rules: Rules, out: np.ndarray
-) -> np.float32:
-    """The evidence of any change, in place of the patch means. Returns the sum of the squared distances."""
-    total = _ZERO
+) -> None:
+    """The evidence of any change, in place of the patch means."""
     for j in range(len(out)):
         (p0, p1, p2), (b0, b1, b2) = _colour(picture, j), _colour(background, j)
         z0, z1, z2 = _whitened(white, j, p0 - b0, p1 - b1, p2 - b2)
-        zz = z0 * z0 + z1 * z1 + z2 * z2
-        distance = np.sqrt(zz)
-        backed = max(rules.threshold * rules.grainy * white[6, j], rules.backed_threshold)
+        distance, backed = np.sqrt(z0 * z0 + z1 * z1 + z2 * z2), least_distance(white[6, j], rules)
         with_patch = min(abs(out[j]) * white[7, j] - rules.patch_threshold, distance - backed)
         changed = max(distance - rules.threshold, with_patch) * rules.slope
         out[j] = min(max(changed, -rules.most_against), rules.most_for)
-        total += zz
-    return total
 
 
 @leaf
@@ -144,7 +145,7 @@ def weigh(
     rules: Rules,
     scratch: np.ndarray,
     out: np.ndarray,
-) -> float:
+) -> None:
     """See `reference.weigh`. `scratch` holds two planes or more."""
     _, height, width = picture.shape
     gains, roughness = scratch[0], scratch[1]
@@ -159,7 +160,7 @@ def weigh(
         for x in range(width - 2):
             inner[x] += abs(right[x] - left[x])
     evidence, flat_roughness = out.reshape(-1), roughness.reshape(-1)
-    total = _change(picture, background, white, rules, evidence)
+    _change(picture, background, white, rules, evidence)
     # Most of a picture has not changed, and its evidence cannot fall further.
     for start in range(0, len(evidence), _STRETCH):
         stretch, n_changed = evidence[start : start + _STRETCH], np.int32(0)
@@ -167,7 +168,6 @@ def weigh(
             n_changed = np.int32(n_changed + (stretch[j] > -rules.most_against))
         if n_changed:
             _discount_light(picture, background, white, flat_roughness, rules, start, stretch)
-    return np.sqrt(total / (3 * height * width))
 
 
 @leaf
