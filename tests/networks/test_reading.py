@@ -61,6 +61,7 @@ def test_lists_as_people_save_them(tmp_path, edges, top, row):
         ("%CD4,b\n#note\nb,c\n", [("%CD4", "b"), ("b", "c")]),
         ("n1,n2\nn3,n4\n", [("n1", "n2"), ("n3", "n4")]),
         ("who,whom\n1,2\n", [("1", "2")]),
+        ('"a,1"|"b"|"1,5"\n"b"|"c,2"|"2,5"\n', [("a,1", "b"), ("b", "c,2")]),
         ("a,b\n", [("a", "b")]),
     ],
 )

@@ -42,6 +42,7 @@ VARIANTS = {
     "padded title": "Readings,,,\n,,,\n" + CLEAN,
     "units": f"{HEADER}\n,m,K,s\n{BODY}",
     "comments": f"# made by a logger\n{HEADER}\n{BODY}# end\n",
+    "a comment as wide": "# one, two, three, four\n" + CLEAN,
     "commented header": "#" + CLEAN + "#end\n",
     "empty rows": CLEAN.replace("\n", "\n\n,,,\n"),
     "margins": "".join(f",{line},\n" for line in CLEAN.splitlines()),
@@ -75,6 +76,7 @@ def test_the_ways_that_programs_write_a_bare_matrix(tmp_path):
         lambda: np.savetxt(path, X),
         lambda: np.savetxt(path, X, delimiter=",", header="a,b,c"),
         lambda: np.savetxt(path, X, header="a b c"),
+        lambda: np.savetxt(path, X, header="Two words", comments=""),
         lambda: pd.DataFrame(X).to_csv(path),
         lambda: pd.DataFrame(X).to_csv(path, index=False),
         lambda: pd.DataFrame(X).to_csv(path, index=False, header=False),
@@ -82,6 +84,9 @@ def test_the_ways_that_programs_write_a_bare_matrix(tmp_path):
         lambda: pd.DataFrame(X, columns=list("abc")).to_csv(path, index_label=False),
         lambda: pd.DataFrame(X, TIMES, [400, 410, 420]).to_csv(path),
         lambda: pd.DataFrame(X, TIMES).to_csv(path, header=False),
+        lambda: pd.DataFrame(X, [f"Site {n}" for n in range(30)], [*"abc"]).to_csv(
+            path, sep="\t", na_rep="NA"
+        ),
         lambda: pd.DataFrame(X, [f"s{n}" for n in range(30)], [400, 410, 420]).to_csv(path),
         lambda: pd.DataFrame(X, [f"s{n}" for n in range(30)], [400, 410, 420]).to_csv(
             path, index_label="site"

@@ -59,7 +59,11 @@ def work_out(lines: Sequence[str], label: str) -> tuple[TableLayout, list[list[s
     kinds = [_column_kind(column) for column in zip(*body, strict=True)]
 
     start = next(n for n, (_, row) in enumerate(numbered) if row is body[0] or _is_data(row, kinds))
-    above = [_names(row, width) for _, row in numbered[:start]]
+    has_row_names = kinds[0] == "text" or all(row[0].isdigit() for row in body)
+    above = [
+        _names(row, width, has_row_names)
+        for row in sorted((row for _, row in numbered[:start]), key=is_comment)
+    ]
     above = [row for row in above if len(row) == width and sum(map(bool, row)) >= max(1, width // 2)]
     header = max(above, key=lambda row: sum(map(bool, row)), default=None)
     if header and sum(map(bool, header)) == 1 and header[0]:
@@ -100,6 +104,8 @@ def _fit(lines: Sequence[str], separator: str) -> float:
     # Decimal commas and the spaces in labels also cut evenly, but leave the true separator in the cells.
     if separator in ", " and all(re.search(r"[\d\"][;\t]|[;\t][-\d]", "".join(row)) for row in rows):
         even /= 4
+    elif separator == " " and any(re.search(r"[^\W\d]{2}[^\t]* \d[^\t]*\t", line) for line in lines[-3:]):
+        even /= 4  # a label such as Site 5, before a tab
     return even * (1 + kinds["number"] / (kinds["number"] + kinds["text"]))
 
 
@@ -122,13 +128,13 @@ def _is_data(row: list[str], kinds: list[str]) -> bool:
     return found["number"] >= max(found["text"], 1)
 
 
-def _names(row: list[str], width: int) -> list[str]:
+def _names(row: list[str], width: int, has_row_names: bool) -> list[str]:
     names = row
     if row[0].startswith("#") and (row[0] != "#" or len(row) != width):  # as numpy.savetxt writes a header
         names = [row[0].lstrip("# "), *row[1:]] if len(row) == width else row[1:]
     if len(names) == width + 1 and not names[-1]:
         return names[:-1]
-    return names if len(names) != width - 1 else ["", *names]  # R leaves out the name of its row labels
+    return ["", *names] if has_row_names and len(names) == width - 1 else names  # as R writes a header
 
 
 def _is_numeric_header(row: list[str], later: list[list[str]], kinds: list[str]) -> bool:
