@@ -7,11 +7,13 @@ import argparse
 import re
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from itertools import count
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from sklearn import datasets
 from sklearn.covariance import LedoitWolf
 from sklearn.ensemble import IsolationForest
 from sklearn.metrics import average_precision_score, roc_auc_score
@@ -29,9 +31,9 @@ def timed(values: np.ndarray, first: int = 0) -> pd.DataFrame:
     return pd.DataFrame(values, minutes, [f"m{number}" for number in range(values.shape[1])])
 
 
-def ormf(train: np.ndarray, folder: Path) -> Scorer:
+def ormf(train: np.ndarray, folder: Path, seed: int) -> Scorer:
     model, numbers = Path(tempfile.mkdtemp(dir=folder)) / "model", count()
-    factorize(timed(train), model)
+    factorize(timed(train), model, seed=seed)
 
     def score(values: np.ndarray) -> np.ndarray:
         outcome = apply(model, timed(values, len(train)), model.with_name(str(next(numbers))))
@@ -57,7 +59,7 @@ def rankings(data: Path, folder: Path) -> None:
         np.load(data / "monitoring/tep.npz"),
     )
     methods: dict[str, Callable[[np.ndarray], Scorer]] = {
-        "ormf": lambda train: ormf(train, folder),
+        **{f"ormf, seed {seed}": partial(ormf, folder=folder, seed=seed) for seed in range(4)},
         "Mahalanobis distance": mahalanobis,
         "the same with two lags and smoothing": lambda train: mahalanobis(train, 2, 10),
     }
@@ -72,15 +74,32 @@ def rankings(data: Path, folder: Path) -> None:
         row(name, float(np.mean(precisions)), float(np.mean(missed)))
 
 
+def bundled(data: Path, folder: Path) -> None:
+    """Tables that come with scikit-learn, with each class in turn made rare."""
+    row("tables", "ormf", "IsolationForest")
+    rng = np.random.default_rng(0)
+    for load in (datasets.load_iris, datasets.load_wine, datasets.load_breast_cancer, datasets.load_digits):
+        (values, classes), found = load(return_X_y=True), []
+        for rare in np.unique(classes):
+            usual = np.flatnonzero(classes != rare)
+            few = rng.permutation(np.flatnonzero(classes == rare))[: len(usual) // 20]
+            rows = rng.permutation(np.r_[usual, few])
+            found.append(aucs(values[rows], classes[rows] == rare, folder / f"{load.__name__}-{rare}"))
+        row(load.__name__.removeprefix("load_"), *np.mean(found, axis=0).tolist())
+
+
+def aucs(values: np.ndarray, is_outlier: np.ndarray, store: Path) -> list[float]:
+    ours = open_result(factorize(values, store).output).outlier_score.values
+    forest = -IsolationForest(random_state=0).fit(values).score_samples(values)
+    return [float(roc_auc_score(is_outlier, each)) for each in (ours, forest)]
+
+
 def tables(data: Path, folder: Path) -> None:
     row("table", "ormf", "IsolationForest")
     found = []
     for path in sorted(data.glob("outliers/*.npz")):
         values, is_outlier = (np.load(path)[name] for name in "Xy")
-        factorize(values, folder / path.stem)
-        ours = open_result(folder / path.stem).outlier_score.values
-        forest = -IsolationForest(random_state=0).fit(values).score_samples(values)
-        found.append([float(roc_auc_score(is_outlier, each)) for each in (ours, forest)])
+        found.append(aucs(values, is_outlier, folder / path.stem))
         row(path.stem, *found[-1])
     row("mean AUC", *np.mean(found, axis=0).tolist())
 
@@ -109,7 +128,7 @@ def replay(data: Path, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    parts = {each.__name__: each for each in (rankings, tables, replay)}
+    parts = {each.__name__: each for each in (rankings, tables, bundled, replay)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--only", choices=parts)
