@@ -8,6 +8,7 @@ from ormf.kernels.compiling import compiled
 
 MEMORY = 8
 """The samples over which evidence adds up."""
+_MOST_ECHO = 2.0  # times a sample's own score, so that a gross fault is over when it ends
 _LONG_MEMORY = 400
 _LARGEST_PULL = 3.0  # of one sample on the long mean, so that a fault does not become the level
 _BEND = 5.0  # past this, a deviation counts by its logarithm
@@ -18,7 +19,8 @@ def running_scores(scores: np.ndarray, level: float) -> tuple[np.ndarray, float]
     """Scores whose squares are a running mean from `level` on, and the level for the samples that follow."""
     found = np.empty(len(scores), np.float32)
     for i in range(len(scores)):
-        level += (np.float64(scores[i]) ** 2 - level) / MEMORY
+        own = np.float64(scores[i]) ** 2
+        level = min(level + (own - level) / MEMORY, max(_MOST_ECHO**2 * own, 1.0))
         found[i] = np.sqrt(level)
     return found, level
 

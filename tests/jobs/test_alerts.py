@@ -134,7 +134,8 @@ def test_scores_use_the_past_and_not_the_future_however_runs_cut_the_input(tmp_p
     whole, cut = (open_result(tmp_path / name).outlier_score.values for name in ("whole", "cut"))
     np.testing.assert_allclose(cut, whole, rtol=1e-4)
     assert 0.85 < whole[:fault].min() < whole[:fault].max() < 1.2
-    assert whole[fault] < whole[fault + 5] < whole[fault + 23] > whole[fault + 26] > 2
+    assert whole[fault] < whole[fault + 5] < whole[fault + 23] > 3
+    assert 2.4 > whole[fault + 24] > whole[fault + 32] > 1.2
 
 
 def test_data_too_wide_to_watch_still_alerts_by_name(tmp_path, monkeypatch):
