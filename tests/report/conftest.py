@@ -48,8 +48,7 @@ def clip(tmp_path_factory):
     """A lossless clip of odd size with uneven times: its frames, true masks and result."""
     folder, (frames, masks) = tmp_path_factory.mktemp("clip"), moving_square()
     with av.open(folder / "clip.mkv", "w") as movie:
-        stream = movie.add_stream("ffv1", 1000)
-        stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], "bgr0"
+        stream = movie.add_stream("ffv1", 1000, height=frames.shape[1], width=frames.shape[2], pix_fmt="bgr0")
         for pixels, time in zip(frames, CLIP_TIMES, strict=True):
             frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
             frame.pts = round(1000 * time)

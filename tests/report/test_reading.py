@@ -11,7 +11,7 @@ from ormf.pipeline.report.summary import percent
 from ormf.pipeline.report.views import View
 
 
-@settings(max_examples=30, deadline=None, derandomize=True)
+@settings(max_examples=30)
 @given(st.integers(1, 5000), st.integers(50, 3000))
 def test_an_envelope_holds_the_extremes_of_each_stretch(length, block):
     values, envelope = np.random.default_rng(length).normal(size=length), Envelope(length)

@@ -27,8 +27,8 @@ NIGHT = 0.4 * YARD.mean(axis=2, keepdims=True)
 def write_clip(path, frames):
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(path, "w") as movie:
-        stream = movie.add_stream("libx264", RATE, {"crf": "16", "preset": "ultrafast"})
-        stream.height, stream.width = SHAPE
+        options = {"crf": "16", "preset": "ultrafast"}
+        stream = movie.add_stream("libx264", RATE, options, height=SHAPE[0], width=SHAPE[1])
         for pixels in frames:
             movie.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
         movie.mux(stream.encode())
