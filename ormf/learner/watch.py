@@ -24,6 +24,7 @@ PATIENCE = 3
 LEAST_ROWS = 64
 """From fewer, nothing is learned about what is usual."""
 _HELD_ROWS = 256
+_ALL = slice(None)
 _LEAST_PEAKS = np.array([1.0, 2.0, 5.0], np.float32)[:, None]  # of each sign: what chance alone gives
 _MARGIN = 1.5  # times a feature's usual peak, from which it is evidence
 _LEAST_EVIDENCE = 0.7  # what one feature gives at three times its usual peak
@@ -69,9 +70,8 @@ class Watch:
         periods = np.array_split(rows, max(round(len(rows) / period), 1))
         signs = [watch._signs(*watch._deviations(each)) for each in periods]
         watch.peaks = np.stack([*(each.max(axis=1) for each in signs), peaks[0]])
-        watch.evidence = np.array(
-            [*(watch._excess(each, watch._usual()).sum(axis=(0, 2)).max() for each in signs), 0]
-        )
+        usual = watch._usual()
+        watch.evidence = np.array([*(watch._excess(each, usual).sum(axis=(0, 2)).max() for each in signs), 0])
         return watch
 
     def _deviations(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -102,11 +102,12 @@ class Watch:
         return np.stack([*map(recent.excursions, deviations, self.means), still], dtype=np.float32)
 
     def _longest_still(self) -> np.ndarray:
-        return _MARGIN * self._usual()[STILL] if len(self.peaks) > 1 else np.full(len(self.last), np.inf)
+        return _MARGIN * self._usual(STILL) if len(self.peaks) > 1 else np.full(len(self.last), np.inf)
 
-    def _usual(self) -> np.ndarray:
+    def _usual(self, signs: int | slice = _ALL) -> np.ndarray:
         """The peak that three periods in four stay under."""
-        return np.maximum(np.quantile(self.peaks[:-1], 0.75, axis=0, method="lower"), _LEAST_PEAKS)
+        peaks = np.sort(self.peaks[:-1, signs], axis=0)
+        return np.maximum(peaks[3 * (len(peaks) - 1) // 4], _LEAST_PEAKS[signs])
 
     def _excess(self, signs: np.ndarray, usual: np.ndarray) -> np.ndarray:
         excess = np.log(np.maximum(signs / (_MARGIN * usual[:, None]), 1))

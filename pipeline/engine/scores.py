@@ -7,15 +7,11 @@ import numpy as np
 
 from ormf.kernels.recent import running_scores
 from ormf.pipeline.engine.arranged import Arranged
-from ormf.pipeline.sources.base import Layout, Source
+from ormf.pipeline.sources.base import Source
 from ormf.pipeline.sources.tables import is_time_name
 from ormf.pipeline.store.record import Record
 
 _GLANCE = 256
-
-
-def is_timed(layout: Layout) -> bool:
-    return layout.line == 1 and is_time_name(layout.sample_dim)
 
 
 def runs_along_time(source: Source) -> bool:

@@ -28,7 +28,10 @@ if TYPE_CHECKING:
     from ormf.pipeline.jobs.matrix import MatrixJob
 
 _MOST_FEATURES = 10_000
-_MOST_ENTRIES = 2**26  # of one run. A larger one is a backfill, and is left to the general rules
+_MOST_ENTRIES, _MOST_UNTIMED = (
+    2**26,
+    2**22,
+)  # of one run. A larger one is a backfill, left to the general rule
 _HISTORY_ENTRIES, _HISTORY_PERIODS, _PIECE_ENTRIES = 2**20, 16, 2**17
 _USUAL_PERIOD, _LONGEST_PERIOD = 256, 2048
 _NAMED = 3
@@ -84,15 +87,15 @@ def _watch(job: MatrixJob, record: Record) -> list[Incident] | None:
 def _judge(watched: state.Arrays, learner: Learner, first: int, stop: int, job: MatrixJob) -> _Verdict:
     watch = state.watch_from_arrays(learner.settings, job.device, watched) if watched else None
     watch = watch and watch.with_features(job.source.layout.n_features - len(watch.last))
-    if watch and _can_judge(watch, stop - first):
+    if watch and _can_judge(watch, stop - first, job.scores_along_time):
         return _Verdict(watch, *watch.run(_pieces(job.source, first, stop)))
     return _Verdict(_begin(learner, job.source, first, stop) or watch)
 
 
-def _can_judge(watch: Watch, count: int) -> bool:
+def _can_judge(watch: Watch, count: int, is_timed: bool) -> bool:
     """Whether it has history enough for a run of so many samples."""
-    seen = watch.learner.n_seen
-    return count * len(watch.last) <= _MOST_ENTRIES and (seen >= _USUAL_PERIOD or count <= 4 * seen)
+    seen, most = watch.learner.n_seen, _MOST_ENTRIES if is_timed else _MOST_UNTIMED
+    return count * len(watch.last) <= most and (seen >= _USUAL_PERIOD or count <= 4 * seen)
 
 
 def _period(source: Source, stop: int) -> int:

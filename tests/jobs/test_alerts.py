@@ -138,6 +138,14 @@ def test_scores_use_the_past_and_not_the_future_however_runs_cut_the_input(tmp_p
     assert 2.4 > whole[fault + 24] > whole[fault + 32] > 1.2
 
 
+@pytest.mark.parametrize("is_in_order", [True, False])
+def test_dates_under_any_name_make_a_series_if_they_rise(tmp_path, is_in_order):
+    data = Plant(40).until(0).rename(time="created_at")
+    data = data if is_in_order else data[np.random.default_rng(0).permutation(len(data))]
+    scores = open_result(factorize(data, tmp_path / "out").output).outlier_score.values
+    assert (np.corrcoef(scores[1:], scores[:-1])[0, 1] > 0.7) == is_in_order
+
+
 def test_data_too_wide_to_watch_still_alerts_by_name(tmp_path, monkeypatch):
     monkeypatch.setattr(watching, "_MOST_FEATURES", 10)
     plant = Plant(40)
