@@ -31,7 +31,7 @@ from zarr.codecs import BloscCodec
 
 from ormf.pipeline import events, separate
 from ormf.pipeline.engine.overlap import WriteBehind, batches, read_ahead
-from ormf.pipeline.sources import open_source
+from ormf.pipeline.sources import Source, open_source
 from ormf.video.scene import stream_scene
 from ormf.video.settings import VideoSettings
 
@@ -81,11 +81,9 @@ class Clip:
         return path
 
 
-def minibatches(path: Path) -> Iterator[tuple[int, np.ndarray]]:
-    with open_source(path) as source:
-        ranges = batches(0, source.layout.n_samples, CHUNK)
-        for (start, _), rows in read_ahead(source.read, ranges, 2):
-            yield start, rows.reshape(len(rows), *source.layout.features.values())
+def minibatches(source: Source) -> Iterator[tuple[int, np.ndarray]]:
+    for (start, _), rows in read_ahead(source.read, batches(0, source.layout.n_samples, CHUNK), 2):
+        yield start, rows.reshape(len(rows), *source.layout.features.values())
 
 
 class Tracker(events.Listener):
@@ -107,8 +105,9 @@ class Tracker(events.Listener):
 
 
 def decode_only(path: Path, output: Path, tracker: Tracker) -> None:
-    for start, _ in minibatches(path):
-        tracker.mark(start)
+    with open_source(path) as source:
+        for start, _ in minibatches(source):
+            tracker.mark(start)
 
 
 def ormf(path: Path, output: Path, tracker: Tracker, keep: str = "all") -> None:
@@ -117,17 +116,17 @@ def ormf(path: Path, output: Path, tracker: Tracker, keep: str = "all") -> None:
 
 
 def mog2(path: Path, output: Path, tracker: Tracker) -> None:
-    with open_source(path) as source:
-        shape = source.layout.n_samples, *list(source.layout.features.values())[:2]
-    config = {"write_empty_chunks": True}
-    masks = zarr.create_array(
-        output, shape=shape, chunks=(CHUNK, *shape[1:]), dtype="uint8", compressors=LZ4, config=config
-    )
     subtractor, writer = cv2.createBackgroundSubtractorMOG2(), WriteBehind()
-    for start, frames in minibatches(path):
-        found = np.stack([cv2.medianBlur(subtractor.apply(frame), 5) for frame in frames])
-        writer.submit(masks.__setitem__, slice(start, start + len(found)), found)
-        tracker.mark(start)
+    with open_source(path) as source:  # once, as opening a video decodes it
+        shape = source.layout.n_samples, *list(source.layout.features.values())[:2]
+        config = {"write_empty_chunks": True}
+        masks = zarr.create_array(
+            output, shape=shape, chunks=(CHUNK, *shape[1:]), dtype="uint8", compressors=LZ4, config=config
+        )
+        for start, frames in minibatches(source):
+            found = np.stack([cv2.medianBlur(subtractor.apply(frame), 5) for frame in frames])
+            writer.submit(masks.__setitem__, slice(start, start + len(found)), found)
+            tracker.mark(start)
     writer.wait()
     writer.close()
 
@@ -145,7 +144,8 @@ def disk_bytes(folder: Path) -> int:
 def race(path: Path, output: Path, n_frames: int, arguments: argparse.Namespace) -> dict[str, str]:
     runners = {"decode only": decode_only, "MOG2": mog2, "ormf": partial(ormf, keep=arguments.keep)}
     whole, steady = np.empty((2, arguments.repeats, len(runners)))
-    separate(next(minibatches(path))[1], output)  # loads the kernels
+    with open_source(path) as source:
+        separate(next(minibatches(source))[1], output)  # loads the kernels
     for run in np.ndindex(whole.shape):
         shutil.rmtree(output, ignore_errors=True)
         tracker = Tracker()
@@ -171,11 +171,11 @@ def rates(clip: Clip, arguments: argparse.Namespace) -> dict[str, str]:
 
 def file(clip: Clip, arguments: argparse.Namespace) -> dict[str, str]:
     n_frames, path, output = arguments.frames or 2560, clip.folder / "clip.mp4", clip.folder / "out.zarr"
-    with av.open(path, "w") as movie:
+    with av.open(path, "w") as movie, open_source(clip.of_length(n_frames)) as source:
         stream = movie.add_stream(
             "libx264", 25, {"preset": "veryfast"}, width=clip.shape[1], height=clip.shape[0]
         )
-        for _, frames in minibatches(clip.of_length(n_frames)):
+        for _, frames in minibatches(source):
             for frame in frames:
                 movie.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
         movie.mux(stream.encode())

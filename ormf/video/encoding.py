@@ -177,8 +177,9 @@ class Encoder:
 
         def moving(i: int, _: int) -> None:
             one = slice(i, i + 1)
-            canvases = version.background(codes[i]), self._canvas_limits
-            usual, limit = (views.as_seen(each, transforms[i]).reshape(values[i].shape) for each in canvases)
+            usual = views.as_seen(version.background(codes[i]), transforms[i], cv2.INTER_CUBIC)
+            limit = views.as_seen(self._canvas_limits, transforms[i], cv2.INTER_NEAREST)
+            usual, limit = usual.reshape(values[i].shape), limit.reshape(values[i].shape)
             background = np.ones((1, 1), np.float32), usual[None], version.pixels[:0], 1, limit
             counts.append(
                 pixels.split_rows(values[one], *background, covered[one], outliers[one], 0, grid.height)

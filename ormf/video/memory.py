@@ -13,7 +13,7 @@ from ormf.video.grid import Grid
 from ormf.video.masks.comparison import GROUP, SCRATCH_PLANES
 from ormf.video.settings import VideoSettings
 
-_FIRST_ATOMS = 9  # a scene starts with eight, whatever the rank, and new light adds one
+_FIRST_ATOMS = 10  # a scene starts with nine, whatever the rank, and new light adds one
 _SMALL_ARRAYS = 25_000_000
 
 

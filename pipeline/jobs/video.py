@@ -7,7 +7,7 @@ import re
 import zlib
 from collections.abc import Generator, Iterator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from ormf.pipeline.engine.job import Encoded, Job, Learned
 from ormf.pipeline.engine.overlap import WriteBehind
 from ormf.pipeline.engine.plan import Cost, Plan
 from ormf.pipeline.jobs import video_states
-from ormf.pipeline.jobs.video_frames import HeldFrames, NextSegment
+from ormf.pipeline.jobs.video_frames import HeldFrames
 from ormf.pipeline.options import SeparateOptions
 from ormf.pipeline.report.stored import Stored
 from ormf.pipeline.report.visits import visit_alerts
@@ -31,7 +31,7 @@ from ormf.pipeline.store.schema import FEATURES, USUAL_VARIABLES, Variable
 from ormf.pipeline.store.states import StateFolder
 from ormf.recycling import Recycler
 from ormf.video import memory
-from ormf.video.background.learning import Scene, Segment, SegmentLearner
+from ormf.video.background.learning import Scene, SegmentLearner
 from ormf.video.background.versions import Version
 from ormf.video.encoding import HALO, Encoder, outlier_dtype
 from ormf.video.masks.regions import N_OBJECTS, OBJECT_FIELDS
@@ -46,7 +46,6 @@ _CHUNK_VALUES = 2**25  # in whole frames, which are written without a copy. Each
 _CHUNK_FEATURES = 2**23
 _BATCH_VALUES = 2**25
 _MOST_LANES = 4
-_LEAD_BYTES = 2**28  # of frames that are still to be encoded when learning the next segment begins
 _MOST_HELD_BYTES = 3e9  # a segment of 1080p
 
 
@@ -118,16 +117,13 @@ class VideoJob(Job[SeparateOptions]):
             raise OrmfError(f"keep is all or masks, not {options.keep!r}.")
         self.is_plain = options.keep == "masks"
         self._outlier_size = 0 if self.is_plain else outlier_dtype(source.layout.dtype).itemsize
-        self._lead = min(
-            _LEAD_BYTES // (source.layout.n_features * source.layout.dtype.itemsize), SEGMENT_FRAMES
-        )
         self.axes = _frame_axes(source.layout)
         height, width, channels = [*(source.layout.features[name] for name in self.axes), 1][:3]
         self.shape = height, width, channels
         self.region = None if options.roi is None else _region(str(options.roi), *self.shape[:2])
         self._settings(SAMPLES)
         self._encoder: Encoder | None = None
-        self._next: NextSegment[Segment] | None = None
+        self._reads_ahead = False
         self._recycler = Recycler()
 
     def _settings(self, pilot: int) -> VideoSettings:
@@ -162,7 +158,7 @@ class VideoJob(Job[SeparateOptions]):
         layout, settings = self.source.layout, self._settings(plan.pilot)
         frame, n_frames = layout.n_features * layout.dtype.itemsize, layout.n_samples
         batch = min(plan.batch, n_frames)
-        held = (plan.pilot + self._lead) * (plan.pilot > SAMPLES) + (lanes + 2) * batch
+        held = plan.pilot * (plan.pilot > SAMPLES) + (lanes + 2) * batch
         held = min(held, n_frames) * frame
         chunk = min(plan.chunk_samples, batch) * min(layout.n_features, plan.chunk_features)
         written = (batch * layout.n_features + 3 * chunk) * self._outlier_size + batch * math.prod(
@@ -230,19 +226,13 @@ class VideoJob(Job[SeparateOptions]):
         trusted = Commit(place, record).as_stored()["trusted"][first:]
         return visit_alerts(Stored(place, record)) + _distrust(trusted, first)
 
-    def _learned(self, start: int, stop: int, scene: Scene | None) -> Segment:
-        learner = SegmentLearner(self._settings(self.plan.pilot), self.shape, self.frames.read_rows, stop)
-        if self.plan.pilot > SAMPLES:
-            self.frames.hold(start, learner.planned_stop(start), stop)
-        return learner.learn(start, scene)
-
     def learn(self, start: int, stop: int) -> Generator[Learned]:
-        last, expected = self._encoder, self._next
-        if expected and (expected.start, expected.stop) == (start, stop):
-            segment, self._next = expected.result(), None
-        else:
-            self.close()
-            segment = self._learned(start, stop, last.scene if last else None)
+        learner = SegmentLearner(self._settings(self.plan.pilot), self.shape, self.frames.read_rows, stop)
+        self._reads_ahead = self.plan.pilot > SAMPLES
+        if self._reads_ahead:
+            self.frames.hold(start, learner.planned_stop(start), stop)
+        last = self._encoder
+        segment = learner.learn(start, last.scene if last else None)
         background = segment.scene.background
         if (
             last
@@ -258,10 +248,6 @@ class VideoJob(Job[SeparateOptions]):
         limit = np.maximum(self.state.get("mean_error_limit", 0.0), self.encoder.mean_error_limit)
         own = {"translation": translation, "mean_error_limit": np.array(limit)}
         self.state = segment.scene.arrays() | version.arrays() | own
-        if self.plan.pilot > SAMPLES and segment.stop < stop:
-            self._next = NextSegment(
-                segment.stop, stop, partial(self._learned, segment.stop, stop, segment.scene)
-            )
         yield Learned(segment.stop, True, segment.misfit, segment.covered, segment.change, new_version=is_new)
 
     def _freeze(self, scene: Scene, version: Version, translation: np.ndarray) -> None:
@@ -269,7 +255,6 @@ class VideoJob(Job[SeparateOptions]):
 
     def load(self, folder: StateFolder) -> None:
         super().load(folder)
-        self.close()
         if folder.format == 1:
             self.state = video_states.migrate(self.shape, self.state)
         state, scene = self.state, Scene.from_arrays(self.shape, self.state)
@@ -284,13 +269,10 @@ class VideoJob(Job[SeparateOptions]):
         """The frames, and the halo before and after them."""
         first, last = max(start - HALO, 0), min(stop + HALO, limit)
         behind = (self.lanes - 1) * self.plan.batch
-        self.frames.keep_only(first - behind, last + self.plan.pilot + self._lead + behind)
+        self.frames.keep_only(first - behind, last + self.plan.pilot + behind)
         self.frames.hold(first, last, limit)
-        if ahead := self._next:  # which is decoded while this one is encoded, in the room that this one frees
-            if stop + self._lead >= ahead.start:
-                ahead.begin()
-            else:
-                self.frames.hold(ahead.start, stop + SEGMENT_FRAMES, limit)
+        if self._reads_ahead:  # the next segment is decoded meanwhile, in the room that this one frees
+            self.frames.hold(start + SEGMENT_FRAMES, stop + SEGMENT_FRAMES, limit)
         return [self.frames.read(*each) for each in ((start, stop), (first, start), (stop, last))]
 
     def encode(self, start: int, stop: int, batch: list[np.ndarray]) -> Encoded:
@@ -303,8 +285,3 @@ class VideoJob(Job[SeparateOptions]):
         return Encoded(
             start, stop, {name: each for name, each in vars(found).items() if each is not None}, totals
         )
-
-    def close(self) -> None:
-        ahead, self._next = self._next, None
-        if ahead:
-            ahead.close()

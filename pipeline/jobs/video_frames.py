@@ -1,14 +1,11 @@
-"""What a video job has ready ahead of time: frames, so that each is decoded once, and the next background."""
+"""Frames kept between learning and encoding, so that the input is decoded once where memory allows."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextvars import copy_context
 from dataclasses import dataclass, field
-from functools import partial
 from threading import Lock
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -19,31 +16,6 @@ from ormf.pipeline.sources.base import runs
 
 Piece = TypeVar("Piece")
 T = TypeVar("T")
-
-
-class NextSegment(Generic[T]):
-    """Learning that may begin while the segment before is encoded. Its result does not depend on when it does.
-
-    It has a thread of its own, outside the dask graph, because it outlasts that graph and fills the time in which
-    its tasks wait for the disk.
-    """
-
-    def __init__(self, start: int, stop: int, learn: Callable[[], T]) -> None:
-        self.start, self.stop, self._learn = start, stop, partial(copy_context().run, learn)
-        self._pool, self._lock = ThreadPoolExecutor(1, "ormf-learn"), Lock()
-        self._future: Future[T] | None = None
-
-    def begin(self) -> Future[T]:
-        with self._lock:
-            self._future = self._future or self._pool.submit(self._learn)
-            return self._future
-
-    def result(self) -> T:
-        with self._pool:
-            return self.begin().result()
-
-    def close(self) -> None:
-        self._pool.shutdown()
 
 
 @dataclass

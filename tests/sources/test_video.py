@@ -26,13 +26,11 @@ def numbers(frames):
 def write(path, frames, times=None, codec="libx264", size=(32, 64), pixels="yuv420p", tags=None, **muxing):
     with av.open(path, "w", options=muxing) as container:
         container.metadata.update(tags or {})
-        stream = container.add_stream(codec, rate=25)
-        stream.height, stream.width, stream.pix_fmt = *size, pixels
+        settings = {"x264-params": "b-adapt=0:scenecut=0"} if codec == "libx264" else {}
+        stream = container.add_stream(codec, 25, settings, height=size[0], width=size[1], pix_fmt=pixels)
         stream.codec_context.gop_size = 12
         if codec in ("libx264", "mpeg2video", "mpeg4"):
             stream.codec_context.max_b_frames = 2
-        if codec == "libx264":
-            stream.options = {"x264-params": "b-adapt=0:scenecut=0"}
         if times is not None:
             stream.codec_context.time_base = Fraction(1, 1000)
         for place, number in enumerate(frames):

@@ -2,8 +2,8 @@
 
 Three things mark the scene. It looks the same whenever it is seen; little moves around it; and when it is
 seen in one tile, it is likely to be seen in the next. So the choice starts at the clearest tile and grows
-outwards, each tile going by the frames in which its settled neighbours were bare. If the scene is mostly
-hidden, the choice is made again, with less trust in the colours that were found in front of it.
+outwards, each tile going by the frames in which its settled neighbours were bare. It is then made again,
+with less trust in the colours that were mostly found in front of the scene.
 """
 
 from __future__ import annotations
@@ -100,7 +100,7 @@ def _grow(alike: np.ndarray, weights: np.ndarray) -> np.ndarray:
         nearby[around] += bare[tile]
         n_nearby[around] += 1
         say = weights[around] * (nearby[around] / n_nearby[around] + _UNSEEN)
-        support[around] = say * np.einsum("rcij,rcj->rci", alike[around], say)
+        support[around] = say * (alike[around] @ say[..., None])[..., 0]
         clearness[around] = support[around].max(axis=2)
     return bare
 
@@ -133,11 +133,9 @@ def bare_cells(
         shown = _tile_means(in_view, side).transpose(1, 2, 0)
         shown = (shown / np.maximum(shown.max(axis=2, keepdims=True), 1e-9)) ** 8
     alike, still = _likeness(pictures, side, shown), _stillness(pictures, moments_later, side, shown)
-    bare = _grow(alike, still) >= 0.5
-    if bare.mean() < 0.5:
-        colours = _colour_bins(pictures, side)
-        for _ in range(_SECOND_THOUGHTS):
-            trust = (np.bincount(colours.ravel(), bare.ravel()) + 1) / (np.bincount(colours.ravel()) + 2)
-            bare = _grow(alike, still * trust[colours]) >= 0.5
+    bare, colours = _grow(alike, still) >= 0.5, _colour_bins(pictures, side)
+    for _ in range(_SECOND_THOUGHTS):
+        trust = (np.bincount(colours.ravel(), bare.ravel()) + 1) / (np.bincount(colours.ravel()) + 2)
+        bare = _grow(alike, still * trust[colours]) >= 0.5
     cells = bare.transpose(2, 0, 1).repeat(side, 2).repeat(side, 1)[:, :height, :width]
     return in_view & (cells | ~(in_view & cells).any(axis=0))

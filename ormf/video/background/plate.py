@@ -58,8 +58,8 @@ def _usual_gains(grid: Grid, pictures: np.ndarray, chosen: np.ndarray) -> np.nda
 
 
 def _first_atoms(grid: Grid, plate: np.ndarray) -> np.ndarray:
-    """The plate, and the ways in which any scene changes: colour, contrast, slopes of light, and shifts."""
-    atoms, (height, width) = np.zeros((8, *plate.shape), np.float32), grid.shape
+    """The plate, and the ways in which any scene changes: colour, contrast, slopes of light, shifts and gamma."""
+    atoms, (height, width) = np.zeros((9, *plate.shape), np.float32), grid.shape
     atoms[0] = plate + np.float32(grid.bias)
     for k, plane in enumerate((0, 2) if grid.channels >= 3 else (), start=1):
         atoms[k, plane] = 0.02 * plate[plane]
@@ -68,6 +68,10 @@ def _first_atoms(grid: Grid, plate: np.ndarray) -> np.ndarray:
     atoms[5] = plate * np.linspace(-0.03, 0.03, width, dtype=np.float32)
     atoms[6, :, 1:-1] = 0.1 * (plate[:, 2:] - plate[:, :-2])
     atoms[7, ..., 1:-1] = 0.1 * (plate[..., 2:] - plate[..., :-2])
+    tones = (plate - plate.min()) / (np.ptp(plate) or 1)
+    atoms[8] = (
+        0.08 * (plate - plate.min()) * np.log(tones + 1e-6)
+    )  # gamma, which may change with the exposure
     return atoms
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import cv2
 import numpy as np
 
+from ormf.kernels.compiling import kernel
 from ormf.kernels.threads import share_out
 from ormf.video.grid import GAP, LARGEST, STEPS, Grid, widen
 
@@ -21,11 +22,11 @@ def is_fixed(transforms: np.ndarray) -> bool:
     return bool((transforms == np.eye(3)).all())
 
 
-def as_seen(canvas: np.ndarray, transform: np.ndarray) -> np.ndarray:
+def as_seen(canvas: np.ndarray, transform: np.ndarray, method: int = cv2.INTER_LINEAR) -> np.ndarray:
     """An image on the canvas, (y, x) or (y, x, channel), as the frame with this transform saw it."""
     if is_fixed(transform):
         return canvas
-    image, flags = canvas.squeeze(), cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP
+    image, flags = canvas.squeeze(), method | cv2.WARP_INVERSE_MAP
     seen = cv2.warpPerspective(image, transform, image.shape[1::-1], None, flags, cv2.BORDER_REPLICATE)
     return seen.reshape(canvas.shape)
 
@@ -47,16 +48,25 @@ def onto_canvas(image: np.ndarray, transform: np.ndarray) -> np.ndarray:
 
 def stabilise(picture: np.ndarray, transform: np.ndarray) -> None:
     """Move a working picture onto the canvas, in place. What is out of view becomes a gap."""
-    in_view = (~widen((picture == GAP).any(axis=0), 2)).view(np.uint8)  # interpolation spreads a gap so far
+    in_view = np.ones(picture.shape[1:], np.uint8)
+    if picture.min() == GAP:
+        in_view[widen(picture.min(axis=0) == GAP, 2)] = 0  # interpolation spreads a gap so far
     shown = cv2.warpPerspective(in_view, transform, in_view.shape[::-1], None, cv2.INTER_NEAREST)
     moved = onto_canvas(cv2.merge(list(picture)).astype(np.float32), transform)  # thrice as fast as in int16
-    for plane, values in zip(picture, cv2.split(moved), strict=True):
-        plane[:] = np.clip(np.rint(values, out=values), -LARGEST, LARGEST, out=values)
-    picture[:, shown == 0] = GAP
+    _round_shown(moved.reshape(-1), shown.reshape(-1), picture.reshape(3, -1))
+
+
+@kernel
+def _round_shown(values: np.ndarray, shown: np.ndarray, planes: np.ndarray) -> None:
+    for plane in range(3):
+        for j in range(len(shown)):
+            value = np.int32(min(max(np.rint(values[np.uint64(3 * j + plane)]), -LARGEST), LARGEST))
+            planes[plane, j] = value if shown[j] else GAP
 
 
 def _matches(picture: np.ndarray, other: np.ndarray) -> np.ndarray:
-    return np.abs(np.subtract(picture, other, dtype=np.int32)).max(axis=0) <= _SAME
+    red, green, blue = map(cv2.absdiff, picture, other)
+    return np.maximum(np.maximum(red, green), blue) <= _SAME
 
 
 def find_overlay(pictures: np.ndarray) -> np.ndarray:
