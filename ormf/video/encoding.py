@@ -177,7 +177,7 @@ class Encoder:
 
         def moving(i: int, _: int) -> None:
             one = slice(i, i + 1)
-            usual = views.as_seen(version.background(codes[i]), transforms[i], cv2.INTER_CUBIC)
+            usual = views.as_seen(version.background(codes[i]), transforms[i])
             limit = views.as_seen(self._canvas_limits, transforms[i], cv2.INTER_NEAREST)
             usual, limit = usual.reshape(values[i].shape), limit.reshape(values[i].shape)
             background = np.ones((1, 1), np.float32), usual[None], version.pixels[:0], 1, limit

@@ -102,7 +102,7 @@ def test_tracks_follow_known_paths(scene, within):
     assert idf1(paths, np.array(found), within) > 0.9
 
 
-@settings(derandomize=True, max_examples=30, deadline=None)
+@settings(max_examples=30)
 @given(st.integers(0, 1000), st.lists(st.integers(0, 120), max_size=6))
 def test_chunks_do_not_matter(seed, edges):
     rng = np.random.default_rng(seed)

@@ -136,6 +136,6 @@ def bare_cells(
     bare, colours = _grow(alike, still) >= 0.5, _colour_bins(pictures, side)
     for _ in range(_SECOND_THOUGHTS):
         trust = (np.bincount(colours.ravel(), bare.ravel()) + 1) / (np.bincount(colours.ravel()) + 2)
-        bare = _grow(alike, still * trust[colours]) >= 0.5
+        bare = _grow(alike, still * trust.astype(np.float32)[colours]) >= 0.5
     cells = bare.transpose(2, 0, 1).repeat(side, 2).repeat(side, 1)[:, :height, :width]
     return in_view & (cells | ~(in_view & cells).any(axis=0))

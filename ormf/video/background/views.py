@@ -22,7 +22,7 @@ def is_fixed(transforms: np.ndarray) -> bool:
     return bool((transforms == np.eye(3)).all())
 
 
-def as_seen(canvas: np.ndarray, transform: np.ndarray, method: int = cv2.INTER_LINEAR) -> np.ndarray:
+def as_seen(canvas: np.ndarray, transform: np.ndarray, method: int = cv2.INTER_CUBIC) -> np.ndarray:
     """An image on the canvas, (y, x) or (y, x, channel), as the frame with this transform saw it."""
     if is_fixed(transform):
         return canvas
@@ -106,7 +106,7 @@ def mask_as_seen(
     cells: np.ndarray, transform: np.ndarray, picture: np.ndarray, overlay: np.ndarray
 ) -> np.ndarray:
     """A mask on the canvas as a picture saw it, from 0 to 255, without what belongs to the camera."""
-    mask = as_seen(cells * np.uint8(255), transform)
+    mask = as_seen(cells * np.uint8(255), transform, cv2.INTER_LINEAR)
     mask[under_overlay(picture, overlay)] = 0
     for side in mask, mask[::-1], mask.T, mask.T[::-1]:  # a sensor's outermost lines are often wrong
         np.minimum(side[:_RIM], side[_RIM], out=side[:_RIM])
