@@ -46,8 +46,8 @@ def write_matrix(path, data):
 
 def write_video(path, frames):
     with av.open(path, "w") as container:
-        stream = container.add_stream("libx264", rate=25, options={"crf": "16", "preset": "veryfast"})
-        stream.height, stream.width = frames[0].shape[:2]
+        (height, width), options = frames[0].shape[:2], {"crf": "16", "preset": "veryfast"}
+        stream = container.add_stream("libx264", rate=25, options=options, height=height, width=width)
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame)))
         container.mux(stream.encode())

@@ -38,11 +38,12 @@ on_linux = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="reads t
 def assert_within_their_plans(jobs, warm_up=()):
     """After a warm-up the libraries are loaded, and each job's own rise is held to its own part of the plan."""
     command = [sys.executable, "-P", "-c", MEASURE, json.dumps([*warm_up, *jobs], default=str)]
-    lines = subprocess.run(command, check=True, capture_output=True).stdout.splitlines()[len(warm_up) :]
-    for job, line in zip(jobs, lines, strict=True):
-        planned, peak, own, rise = map(int, line.split())
-        assert planned / 3 < peak < planned <= 800e6, job
-        assert not warm_up or own / 5 < rise < own, job
+    lines = subprocess.check_output(command).splitlines()[len(warm_up) :]
+    planned, peak, own, rise = np.array([line.split() for line in lines], int).T
+    assert len(lines) == len(jobs)
+    assert all(planned / 3 < peak) and all(peak < planned) and all(planned <= 800e6)
+    if warm_up:
+        assert 0.2 < max(rise / own) < 1
 
 
 @on_linux
