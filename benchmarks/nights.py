@@ -140,8 +140,9 @@ def main(nights: int, root: Path) -> None:
             tally["incidents named"] += any(f"sensor {sensor}" in alert for alert in alerts)
         else:
             assert not any(".csv" in alert for alert in alerts), f"a false alert on night {night}: {alerts}"
-            told = [alert for alert in alerts if not re.search(r", sensor [01] had no values$", alert)]
-            tally["alerts on the sensors taken out"] += len(alerts) - len(told)
+            due_alerts = ", sensor [01] had no values$" + "|, sensor 5 was" * (event == "corrected")
+            told = [alert for alert in alerts if not re.search(due_alerts, alert)]
+            tally["alerts on removed sensors and wrong values"] += len(alerts) - len(told)
             tally["other nights alerted"] += bool(told)
             print(*(f"night {night}: {alert}\n" for alert in told), sep="", end="")
 
