@@ -140,12 +140,11 @@ def _export_clips(stored: Stored, output: Location, suffix: str, what: str, give
 def _write_table(
     stored: Stored, output: Location, suffix: str, pieces: Iterator[tables.Columns]
 ) -> tuple[Path, int]:
-    _checked(stored, output, lambda head: True)
-    first = next(pieces)
+    path, first = _checked(stored, output, lambda head: True), next(pieces)
     if suffix == ".csv":
-        path = _checked(stored, output, lambda head: table_files.is_our_csv(head, first))
+        _checked(stored, output, lambda head: table_files.is_our_csv(head, first))
         return path, table_files.write_csv(path, chain([first], pieces))
-    path = _checked(stored, output, lambda head: table_files.is_our_parquet(Path(output).expanduser()))
+    _checked(stored, output, lambda head: table_files.is_our_parquet(path))
     return path, table_files.write_parquet(path, chain([first], pieces))
 
 

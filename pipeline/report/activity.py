@@ -84,7 +84,7 @@ def draw_thumbnails(frames: Frames, tracks: dict[int, np.ndarray]) -> Chart:
         panel.add_artist(Rectangle((left, top), right - left, bottom - top, fill=False, color=RED, lw=0.8))
         start = int(track[0, 0])
         time = footage.clock_time(stored, start) or f"frame {start}"
-        panel.set_title(f"{number} · {time}", loc="left", fontsize=8, color=style.INK, pad=3, y=1)
+        head(panel, f"{number} · {time}", size=8)
     for panel in panels:
         panel.set_axis_off()
     chart.caption = "Where the input is gone or slow to read, these are rebuilt from the result." * bool(

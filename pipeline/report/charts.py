@@ -15,7 +15,7 @@ from ormf.errors import OrmfError
 from ormf.pipeline.report import style
 from ormf.pipeline.report.pictures import colour_bar, draw_plane, scale_of
 from ormf.pipeline.report.series import BINS, Codes, Envelope, Scores, spread
-from ormf.pipeline.report.stored import Stored, as_labels, holds
+from ormf.pipeline.report.stored import Stored, as_labels, holds, largest
 from ormf.pipeline.report.style import BLUE, RED, Chart, head, plain
 from ormf.pipeline.report.summary import percent
 from ormf.pipeline.report.views import View, is_ordered
@@ -40,13 +40,15 @@ def date_axis(panel: Any) -> None:
 def _is_sequence(stored: Stored) -> bool:
     """Whether each sample follows from the one before, as in time or along a measured axis."""
     dim = next(iter(stored.samples))
-    if stored.line != 1 or stored.record.kind == "video":
+    if stored.line != 1 or stored.is_timed:
         return stored.line == 1
-    steps, is_time = np.array(spread(stored.n_samples, BINS), int), bool(_TIME.fullmatch(dim))
-    for values in (stored.coordinate(name, steps) for name in stored.coordinates(dim)[:1]):
-        if values.dtype.kind in "iufM":
-            return (is_time or values.dtype.kind in "fM") and is_ordered(values)
-    return is_time
+    values, is_time = (
+        stored.ticks(dim, np.array(spread(stored.n_samples, BINS), int)),
+        bool(_TIME.fullmatch(dim)),
+    )
+    if values is None or values.dtype.kind not in "iufM":
+        return is_time
+    return (is_time or values.dtype.kind in "fM") and is_ordered(values)
 
 
 def _sample_axis(panel: Any, stored: Stored, samples: np.ndarray) -> np.ndarray:
@@ -153,7 +155,7 @@ def draw_scores(stored: Stored, scores: Scores) -> Chart:
 
 
 def draw_codes(stored: Stored, codes: Codes) -> Chart:
-    order = np.argsort(-codes.usage, kind="stable")[:_MOST_CODES].tolist()
+    order = largest(codes.usage, _MOST_CODES).tolist()
     if _is_mapped(stored):
         values = np.concatenate([codes.read(lines)[..., order] for lines in stored.blocks("codes")])
         chart = _sample_maps(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ormf.pipeline.report.charts import date_axis
-from ormf.pipeline.report.stored import Stored, as_labels
+from ormf.pipeline.report.stored import Stored, as_labels, largest
 from ormf.pipeline.report.style import Chart, plain
 from ormf.pipeline.report.views import is_ordered
 
@@ -15,7 +15,7 @@ _MOST_LABELS = 40
 
 
 def draw_factors(stored: Stored, usage: np.ndarray) -> Chart:
-    atoms, version = np.argsort(-usage, kind="stable")[:_MOST_ATOMS], stored.record.position.versions - 1
+    atoms, version = largest(usage, _MOST_ATOMS), stored.record.position.versions - 1
     histories = {
         dims[2]: stored[name]
         for name in stored.record.arrays
@@ -24,9 +24,9 @@ def draw_factors(stored: Stored, usage: np.ndarray) -> Chart:
     shown = {dim: size for dim, size in stored.features.items() if size > 1}
     chart = Chart(2.1 * len(shown) + 0.3)
     for panel, (dim, size) in zip(chart.grid(len(shown))[:, 0], shown.items(), strict=True):
-        steps, names = slice(0, size, 1 + size // _MOST_POINTS), stored.coordinates(dim)
-        places = np.arange(size)[steps]
-        ticks = stored.coordinate(names[0], steps) if names else places
+        steps = slice(0, size, 1 + size // _MOST_POINTS)
+        places, ticks = np.arange(size)[steps], stored.ticks(dim, steps)
+        ticks = places if ticks is None else ticks
         is_axis = is_ordered(ticks)
         lines = panel.plot(
             ticks if is_axis else places,
@@ -35,7 +35,7 @@ def draw_factors(stored: Stored, usage: np.ndarray) -> Chart:
             linewidth=1.2,
             markersize=4,
         )
-        panel.set_xlabel(plain(stored.titled([*names, dim][0])))
+        panel.set_xlabel(plain(stored.axis_title(dim)))
         if not is_axis:
             some = slice(None, None, 1 + len(places) // _MOST_LABELS)
             labels = [plain(each, 16) for each in as_labels(ticks[some])]

@@ -20,7 +20,7 @@ from ormf.pipeline.output_files import Location, checked_output
 from ormf.pipeline.report import activity, charts, factors, footage, pictures, series, summary
 from ormf.pipeline.report.modes import Modes, find_modes
 from ormf.pipeline.report.options import ReportOptions
-from ormf.pipeline.report.stored import Stored, as_labels
+from ormf.pipeline.report.stored import Stored, as_labels, largest
 from ormf.pipeline.report.style import Chart
 from ormf.pipeline.report.summary import percent
 from ormf.pipeline.report.templates import render
@@ -68,15 +68,10 @@ def _plate(chart: Chart, heading: str = "") -> Plate:
     return Plate(f"data:image/{kind};base64,{base64.b64encode(data).decode()}", chart.caption, heading)
 
 
-def _worst(split: Split, count: int) -> np.ndarray:
-    sizes = np.abs(np.nan_to_num(split.misfit)).ravel()
-    return np.argsort(-sizes, kind="stable")[: min(count, np.count_nonzero(sizes > _FAR))]
-
-
 def _features_behind(view: View, split: Split) -> str:
     if view.stored.record.kind != "matrix" or split.misfit.ndim > 2:
         return ""
-    if not len(worst := _worst(split, _NAMED_FEATURES)):
+    if not len(worst := largest(np.abs(split.misfit), _NAMED_FEATURES, _FAR)):
         return "No one feature is far from its expected value." * split.is_true_input
     parts = (each.flat[worst] for each in (split.input, split.low_rank, np.abs(split.misfit)))
     clauses = (
@@ -88,7 +83,9 @@ def _features_behind(view: View, split: Split) -> str:
 
 def _draw_unusual(view: View, split: Split, sample: int, source: Source | None) -> Chart:
     is_series = view.form == "bars" and view.stored.is_timed and len(view.stored.features) == 1
-    worst = _worst(split, _DRAWN_FEATURES).tolist() if is_series and split.is_true_input else []
+    worst = largest(
+        np.abs(split.misfit), _DRAWN_FEATURES * (is_series and split.is_true_input), _FAR
+    ).tolist()
     chart = charts.draw_incident(view, sample, worst, source) if worst and source else None
     chart = chart or pictures.draw_split(view, split)
     chart.caption = _features_behind(view, split)
@@ -125,7 +122,7 @@ def _events(stored: Stored) -> Section:
     first = activity.first_shown(stored)
     tracks = list(footage.tracks(stored, first))
     found = footage.event_table(stored, iter(tracks))
-    rows = np.sort(np.argsort(-found["pixels"], kind="stable")[:_EVENT_ROWS]).tolist()
+    rows = np.sort(largest(found["pixels"], _EVENT_ROWS)).tolist()
     words = f"{len(tracks):,} in {f'the last {stored.n_samples - first:,} frames' if first else 'all'}. "
     words += "An event is one object, from when it appears until it is gone. Its box holds its whole path, "
     words += "and pixels are the most that it covered at once."
@@ -192,10 +189,10 @@ def _dictionary(view: View, usage: np.ndarray) -> Section:
         and view.form == "bars"
         and math.prod(view.stored.features.values()) > _TOP_FEATURES
     ):
-        order = np.argsort(-usage, kind="stable")[:_LISTED_ATOMS].tolist()
+        order = largest(usage, _LISTED_ATOMS).tolist()
         section.table, section.is_prose = [["atom", "use", "largest features"]], True
-        for number, atom in zip(order, map(np.nan_to_num, view.atoms(order)), strict=True):
-            top = np.argsort(-atom, kind="stable")[: min(_TOP_FEATURES, np.count_nonzero(atom))]
+        for number, atom in zip(order, view.atoms(order), strict=True):
+            top = largest(atom, _TOP_FEATURES, 0)
             section.table.append([str(number), percent(usage[number]), ", ".join(view.names(top))])
     return section
 

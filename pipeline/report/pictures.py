@@ -14,7 +14,7 @@ from ormf.pipeline.output_files import Location, checked_output
 from ormf.pipeline.report import style
 from ormf.pipeline.report.modes import Modes
 from ormf.pipeline.report.series import Envelope, read_scores
-from ormf.pipeline.report.stored import Stored
+from ormf.pipeline.report.stored import Stored, largest
 from ormf.pipeline.report.style import BLUE, RED, Chart, head, limits, plain
 from ormf.pipeline.report.summary import percent
 from ormf.pipeline.report.views import Split, View
@@ -113,19 +113,15 @@ def _motif(panel: Any, weights: np.ndarray) -> None:
 
 def _largest(sizes: np.ndarray, count: int) -> np.ndarray:
     """All in their own order, if they are few."""
-    return (
-        np.argsort(-np.nan_to_num(sizes), kind="stable")[:count]
-        if len(sizes) > count
-        else np.arange(len(sizes))
-    )
+    return largest(sizes, count) if len(sizes) > count else np.arange(len(sizes))
 
 
 def _name_axes(panels: np.ndarray, view: View) -> None:
     if view.form in ("map", "line"):
         for panel in panels[-1]:
-            panel.set_xlabel(plain(view.axis_title(-1)))
+            panel.set_xlabel(plain(view.stored.axis_title(view.dims[-1])))
     for panel in panels[:, 0] if view.form == "map" else ():
-        panel.set_ylabel(plain(view.axis_title(0), 24))
+        panel.set_ylabel(plain(view.stored.axis_title(view.dims[0]), 24))
 
 
 def _patch_sheet(view: View, order: list[int]) -> Chart:
@@ -176,9 +172,9 @@ def _draw_patterns(view: View, patterns: dict[str, np.ndarray], words: str) -> C
 
 
 def draw_atoms(view: View, usage: np.ndarray) -> Chart:
-    stored, order = view.stored, np.argsort(-usage, kind="stable").tolist()
+    stored, order = view.stored, largest(usage, _MOST_PATCHES).tolist()
     if stored.record.kind == "image":
-        return _patch_sheet(view, order[:_MOST_PATCHES])
+        return _patch_sheet(view, order)
     order = order[: min(max(np.count_nonzero(usage), 1), _MOST_ATOMS[view.form])]
     noun = "Motif" if view.form == "motif" else "Atom"
     titles = [f"{noun} {number} · {percent(usage[number])}" for number in order]
@@ -275,6 +271,6 @@ def save_panels(result_path: Location, png_path: Location, frame: int | None = N
     chart = draw_sample(stored, frame, side=640)
     chart.set_figheight(chart.get_figheight() + 0.15)
     for panel in chart.axes[:3]:
-        panel.set_title(panel.get_title("left"), loc="left", fontsize=12, color=style.INK, y=1)
+        head(panel, panel.get_title("left"), size=12)
     with replacing(path) as file:
         file.write(chart.encoded("png", metadata={"Software": _PANELS_MARK}))

@@ -122,6 +122,13 @@ class Stored(Commit):
         is_plain = units and not self.record.arrays[name]["attributes"].keys() & {"calendar", "dtype"}
         return f"{name} ({str(units).replace('_', ' ')})" if is_plain else name
 
+    def axis_title(self, dim: str) -> str:
+        return self.titled([*self.coordinates(dim), dim][0])
+
+    def ticks(self, dim: str, steps: Any) -> np.ndarray | None:
+        """The first of the dimension's coordinates, if it has one."""
+        return next((self.coordinate(name, steps) for name in self.coordinates(dim)), None)
+
     def label(self, sample: int) -> str:
         """Such as "time 1998-01-15" or "frame 40, time 1.6 s"."""
         words = []
@@ -173,6 +180,12 @@ class Rows:
 def holds(source: Source | None, start: int, stop: int) -> bool:
     """Whether what `Stored.input` gave still has these samples."""
     return isinstance(source, Arranged) and source.has(start, stop)
+
+
+def largest(values: np.ndarray, count: int, above: float = -np.inf) -> np.ndarray:
+    """The flat places of the largest values, in order. NaN counts as 0."""
+    values = np.nan_to_num(values).ravel()
+    return np.argsort(-values, kind="stable")[: min(count, np.count_nonzero(values > above))]
 
 
 def as_labels(values: np.ndarray) -> list[str]:

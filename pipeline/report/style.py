@@ -73,6 +73,6 @@ class Chart(Figure):
         return self.encoded("png", dpi=100)
 
 
-def head(panel: Any, text: str) -> None:
+def head(panel: Any, text: str, size: int = 9) -> None:
     # With `y` given, matplotlib need not measure the axes to place the title.
-    panel.set_title(text, loc="left", fontsize=9, color=INK, pad=4, y=1)
+    panel.set_title(text, loc="left", fontsize=size, color=INK, pad=4, y=1)

@@ -53,13 +53,9 @@ class View:
             self.window[self._colour] = slice(0, 3)
         lengths = [self.window[dim].stop for dim in self.dims]
         self.step = math.ceil(max(lengths) / side) if len(self.dims) == 2 else 1
-        self.ticks = [self._ticks(dim) for dim in self.dims]
+        self.ticks = [stored.ticks(dim, self._stepped(dim)) for dim in self.dims]
         """The coordinate along each of `dims`, where there is one."""
         self.form = self._form(lengths)
-
-    def _ticks(self, dim: str) -> np.ndarray | None:
-        names = self.stored.coordinates(dim)
-        return self.stored.coordinate(names[0], self._stepped(dim)) if names else None
 
     def _form(self, lengths: list[int]) -> Form:
         if self.stored.record.kind == "network":
@@ -77,10 +73,6 @@ class View:
     def _selection(self) -> tuple[slice, ...]:
         return tuple(self._stepped(dim) for dim in self.window)
 
-    def axis_title(self, axis: int) -> str:
-        dim = self.dims[axis]
-        return self.stored.titled([*self.stored.coordinates(dim), dim][0])
-
     @property
     def left_out(self) -> str:
         """A sentence on what the view does not show, if anything."""
@@ -94,8 +86,8 @@ class View:
         return f"Shown: {', '.join(parts)}." if parts else ""
 
     def _label(self, dim: str) -> str:
-        names = self.stored.coordinates(dim)[:1]
-        return "".join(f" ({as_labels(self.stored.coordinate(name, self.window[dim]))[0]})" for name in names)
+        ticks = self.stored.ticks(dim, self.window[dim])
+        return "" if ticks is None else f" ({as_labels(ticks)[0]})"
 
     def _arranged(self, values: np.ndarray) -> np.ndarray:
         """From the stored axes to (point), (down, across) or (down, across, colour)."""
