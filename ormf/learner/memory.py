@@ -11,25 +11,26 @@ def model_bytes(n_features: int, rank: int) -> int:
     return 8 * n_features * (10 * rank + 40) + 8 * 30 * rank**2
 
 
-def _block_bytes(entries: int, rank: int, threads: int = 1) -> int:
+def _block_bytes(n_samples: int, entries: int, rank: int, threads: int) -> int:
     """Coding makes about eight copies of a block, and matrices for the samples that need their own."""
-    return 32 * entries + 4 * 4 * min(threads * PAIR_ENTRIES, entries * rank)
+    groups = min(max(threads, 1), 1 + n_samples * rank**2 // PAIR_ENTRIES)
+    return 32 * entries + 4 * 4 * groups * min(PAIR_ENTRIES, entries * rank)
 
 
 def step_bytes(n_samples: int, n_features: int, rank: int, threads: int) -> int:
     """To digest or to encode one minibatch."""
     block = min(n_samples * n_features, max(Device.block_entries, 16 * n_features))
     blocks = -(-n_samples * n_features // block)
-    return min(max(threads, 1), blocks) * _block_bytes(block, rank, max(threads // blocks, 1)) + 8 * (
-        blocks + 2
-    ) * n_features * (rank + 4)
+    coding = _block_bytes(n_samples, block, rank, threads if blocks == 1 else 1)
+    return min(max(threads, 1), blocks) * coding + 8 * (blocks + 2) * n_features * (rank + 4)
 
 
 def start_bytes(n_samples: int, n_features: int, rank: int, itemsize: int, threads: int) -> int:
     """With the pilot itself, its copy with entries set aside, and the rows that are picked from that."""
     part = min(n_samples, max(512, 40 * rank)) * min(n_features, max(1024, 32 * rank))
     fitted = max(2 * part, threads * 2 * min(n_samples * n_features, 2**19))
-    return n_samples * n_features * (itemsize + 2 * max(itemsize, 4)) + _block_bytes(fitted, rank, threads)
+    pilot = n_samples * n_features * (itemsize + 2 * max(itemsize, 4))
+    return pilot + _block_bytes(n_samples, fitted, rank, threads)
 
 
 def sparse_bytes(n_samples: int, n_features: int, rank: int, nonzeros: int, is_start: bool = False) -> int:
