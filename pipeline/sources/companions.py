@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -32,37 +33,17 @@ def join_companions(
     None if no file has any of the variables.
     """
     variables = list(dict.fromkeys(str(request.var).split(",")))
-    kept = (
-        part.memo if len(variables) > 1 and part.memo else [part.name] * len(variables)
-        for part in known.parts
-    )
-    sets = {names[0]: names for names in kept if files.keys() >= set(names) and len(names) == len(variables)}
-    taken, alerts, notes = {name for names in sets.values() for name in names}, [], []
-    periods, spans = dict[Any, dict[str, str]](), list[tuple[float, float, str]]()
-    for name, variable in ((name, variable) for name in files if name not in taken for variable in variables):
-        try:
-            with open_file(replace(request, var=variable), files[name], None) as source:
-                first, last = time_span(source)
-        except (NoSuchVariableError, UnreadableError) as error:
-            alerts += [set_aside(error)] * isinstance(error, UnreadableError)
-            continue
-        # Files that tell no time go by the numbers in their names.
-        period = tuple(re.findall(r"\d+", name.replace(variable, ""))) if first is None else first
-        if (other := periods.setdefault(period, {}).setdefault(variable, name)) != name:
-            raise OrmfError(f"{other} and {name} both hold {variable} from the same time; choose with a glob")
-        spans += [] if first is None or last is None else [(first, last, name)]
-    for period, found in periods.items():
-        name, lacking = min(found.values()), [variable for variable in variables if variable not in found]
-        if not lacking:
-            sets[found[variables[0]]] = [found[variable] for variable in variables]
-        elif isinstance(period, float) and (longer := [each for a, b, each in spans if a < period <= b]):
-            raise OrmfError(f"{name} begins in the middle of {longer[0]}{_UNLIKE}")
-        else:
-            notes.append(f"No file has {lacking[0]} for the times of {name}, which is left for a later run")
-    if not sets and not periods:
+    # The files of a known part are not opened again to pair them.
+    width = len(variables)
+    kept = [part.memo if width > 1 and part.memo else [part.name] * width for part in known.parts]
+    kept = [names for names in kept if files.keys() >= set(names) and len(names) == width]
+    others = files.keys() - {name for names in kept for name in names}
+    new = {name: file for name, file in files.items() if name in others}
+    found, notes, alerts = _paired(new, variables, open_file, request)
+    if not (sets := {names[0]: names for names in kept + found}):
+        if notes:
+            raise OrmfError(f"No files hold {' and '.join(variables)} for the same times; check --var")
         return None
-    if not sets:
-        raise OrmfError(f"No files hold {' and '.join(variables)} for the same times; check --var")
     order = {files[name].path: dict(zip(variables, names, strict=True)) for name, names in sets.items()}
 
     def open_set(first: File, part: Part | None) -> Source:
@@ -78,12 +59,43 @@ def join_companions(
 
     joined = JoinedSource(
         {name: _as_one([files[each] for each in names]) for name, names in sets.items()},
-        open_set if len(variables) > 1 else partial(open_file, request),
+        open_set if width > 1 else partial(open_file, request),
         known,
         are_clips=False,
     )
     joined.notes, joined.alerts = (*joined.notes, *notes[:1]), (*joined.alerts, *dict.fromkeys(alerts))
     return joined
+
+
+def _paired(
+    files: Mapping[str, File], variables: list[str], open_file: Opener, request: Request
+) -> tuple[list[list[str]], list[str], list[str]]:
+    """For each period, the file of each variable; notes on periods that lack one; and alerts on damaged files."""
+    periods, spans = dict[Any, dict[str, str]](), list[tuple[float, float, str]]()
+    sets, notes, alerts = [], [], []
+    for name, variable in itertools.product(files, variables):
+        try:
+            with open_file(replace(request, var=variable), files[name], None) as source:
+                first, last = time_span(source)
+        except NoSuchVariableError:
+            continue
+        except UnreadableError as error:
+            alerts.append(set_aside(error))
+            continue
+        # Files that tell no time go by the numbers in their names.
+        period = tuple(re.findall(r"\d+", name.replace(variable, ""))) if first is None else first
+        if (other := periods.setdefault(period, {}).setdefault(variable, name)) != name:
+            raise OrmfError(f"{other} and {name} both hold {variable} from the same time; choose with a glob")
+        spans += [] if first is None or last is None else [(first, last, name)]
+    for period, found in periods.items():
+        name, lacking = min(found.values()), [variable for variable in variables if variable not in found]
+        if not lacking:
+            sets.append([found[variable] for variable in variables])
+        elif isinstance(period, float) and (longer := [each for a, b, each in spans if a < period <= b]):
+            raise OrmfError(f"{name} begins in the middle of {longer[0]}{_UNLIKE}")
+        else:
+            notes.append(f"No file has {lacking[0]} for the times of {name}, which is left for a later run")
+    return sets, notes, alerts
 
 
 def _as_one(files: list[File]) -> File:
@@ -108,10 +120,8 @@ def _side_by_side(sources: list[Any], label: str) -> Source:
             layout, features={names.get(d, d): n for d, n in layout.features.items()}, coords=coords
         )
     both = SideBySide({source.variable: source for source in sources}, label)
-    both.variable, (dim, steps) = (
-        ",".join(each.variable for each in sources),
-        next(iter(both.layout.samples.items())),
-    )
+    both.variable, dim = ",".join(each.variable for each in sources), both.layout.sample_dim
+    steps = both.layout.samples[dim]
     times = [each[dim] for source in sources if dim in (each := source.sample_coords(0, steps))]
     if not all(
         np.array_equal(in_seconds(each), in_seconds(times[0])) for each in times if each.dtype.kind in "iufM"

@@ -114,6 +114,12 @@ def test_labels_are_coordinates_wherever_they_stand(tmp_path):
     }
 
 
+def test_names_are_never_taken_for_patterns(tmp_path):
+    names = ["\\\\plant\\Energy (kWh) [1]+", "b °C"]
+    source = check(saved(tmp_path, f"{','.join(names)}\n1,2\n" * 2 + "3,4\n"), [[1, 2], [1, 2], [3, 4]])
+    assert source.layout.coords["feature"].values.tolist() == names
+
+
 def test_a_capital_t_is_a_temperature(tmp_path):
     check(saved(tmp_path, "T,p\n1,2\n3,4\n"), [[1, 2], [3, 4]])
     check(saved(tmp_path, "t,p,q\n1,2,3\n3,4,5\n"), [[2, 3], [4, 5]])

@@ -121,7 +121,7 @@ def read_edge_list(file: File, check_size: Callable[[int, int], None]) -> EdgeLi
         width, columns, first_line, header = _columns(list(rows_of("\n".join(sample))), separator)
         for block, above, _, _ in text.blocks(_BLOCK_BYTES):
             rows = rows_of(block, above)
-            is_odd = rows.matching(columns, rf"^(\Q{header[columns[0]]}\E)?$" if header else "^$")
+            is_odd = rows.matching(columns, f"^({re.escape(header[columns[0]])})?$" if header else "^$")
             is_odd |= rows.matching([width], ".") | (rows.widths > width + 1)
             rows.sift(first_line, is_odd, is_edge, name)
             nodes = rows.columns(columns).dictionary_encode()

@@ -106,7 +106,7 @@ def matching(cells: Any, pattern: str) -> np.ndarray:
 
 
 class Rows:
-    """Rows of any length, as Arrow lists of text. Arrow's CSV reader is no faster, and takes no ragged rows."""
+    """Rows of any length, as lists of text. Arrow's CSV reader is as fast, but takes no ragged rows."""
 
     def __init__(self, text: str, separator: str, above: int = 0) -> None:
         lines, cell = [*text.split("\n"), ""], rf'( *"[^"{separator}]+" *|[^"{separator}]*)'
@@ -116,7 +116,7 @@ class Rows:
         if '"' not in text or matching(plain, f"^{cell}([{separator}]{cell})*$").all():
             plain = pc.replace_substring(plain, '"', "") if '"' in text else plain
             rows, self.lines = pc.split_pattern(plain, separator), above + 1 + np.arange(len(lines))
-        else:  # the quotes matter
+        else:  # quotes hide a separator, a line end or another quote
             ended, cells, starts = (f"{line}\n" for line in lines), [], [0]
             reader = csv.reader(ended, delimiter=separator, skipinitialspace=True)
             with suppress(csv.Error):  # a cell of enormous length, as after a quote that is never closed
@@ -124,7 +124,7 @@ class Rows:
                     cells.append(row)
                     starts.append(reader.line_num)
             rows, self.lines = pa.array(cells, pa.list_(pa.string())), above + 1 + np.array(starts[:-1], int)
-            if starts[-1] < len(lines) or cells[-1]:
+            if starts[-1] < len(lines) or cells[-1]:  # the blank line at the end was not reached as a row
                 self.unclosed = above + 1 + starts[-1 if starts[-1] < len(lines) else -2]
         self._cells = (pc.ascii_trim_whitespace if text.isascii() else pc.utf8_trim_whitespace)(rows.values)
         self._starts, self.widths = np.asarray(rows.offsets)[:-1], np.diff(rows.offsets)

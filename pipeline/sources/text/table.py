@@ -94,15 +94,13 @@ class TextTable:
     def _marked_cells(self, sample: list[list[str]], block_bytes: int) -> Iterator[Any]:
         """The sample's, and then those of each block with a mark that is not the usual decimal one."""
         yield pa.array(itertools.chain(*sample), "string")
+        unusual = _UNUSUAL_MARK.get(self.layout.separator, r"\d,\d")
         for text, above, _, _ in self._text.blocks(block_bytes):
-            if (
-                text.endswith("\n")
-                and matching([text], _UNUSUAL_MARK.get(self.layout.separator, r"\d,\d"))[0]
-            ):
+            if text.endswith("\n") and matching([text], unusual)[0]:
                 yield self._samples(text, above).columns(range(self.layout.width))
 
     def _scan(self, sample: list[list[str]], block_bytes: int) -> Index:
-        layout, label, n_bad, first_bad, doubts = self.layout, self._label, 0, "", {}
+        layout, label, n_bad, first_bad, doubts = self.layout, self._label, 0, "", dict[int, str]()
         marks = find_marks(self._marked_cells(sample, block_bytes), layout.width, layout.separator, label)
         firsts = {at: pa.array([row[at] for row in sample], "string") for at in layout.labels}
         index = Index(marks, [possible_types(layout.name(at), cells, marks) for at, cells in firsts.items()])
@@ -112,7 +110,8 @@ class TextTable:
                 rows = self._samples(text, place[0])
                 values, labels, is_bad = self._parse(rows, marks)
                 for at, forms, cells in zip(layout.labels, index.types, labels, strict=True):
-                    fitting, is_bad[:, at], doubts[at, place[0]] = narrowed(forms, cells, marks, label)
+                    fitting, is_bad[:, at], date = narrowed(forms, cells, marks, label)
+                    doubts[at] = doubts.get(at) or date
                     types.append(fitting)
                 if is_open and is_bad.any():
                     raise UnreadableError
@@ -128,16 +127,15 @@ class TextTable:
                 self._keep(len(index.blocks), values, labels)
                 index.blocks.append([*place, len(values)])
                 index.types, index.last_line_is_open, n_bad = types, is_open, n_bad + int(is_bad.sum())
-        for (at, _), date in doubts.items():
-            if date and len(index.types[layout.labels.index(at)]) > 1:
-                raise OrmfError(
-                    f"In {label}, {date!r} may have its day or its month first; write dates as YYYY-MM-DD"
-                )
-        index.notes += [f"Line {self._footer} of {label} begins a footer, which is left out"] * bool(
-            self._footer
-        )
-        more = f"It and {n_bad - 1:,} more cell(s) are gaps" if n_bad > 1 else "It is a gap"
-        index.alerts += [f"{first_bad}. {more} until the file is corrected"] * bool(n_bad)
+        for at, forms in zip(layout.labels, index.types, strict=True):
+            if doubts.get(at) and len(forms) > 1:
+                problem = f"In {label}, {doubts[at]!r} may have its day or its month first"
+                raise OrmfError(f"{problem}; write dates as YYYY-MM-DD")
+        if self._footer:
+            index.notes.append(f"Line {self._footer} of {label} begins a footer, which is left out")
+        if n_bad:
+            more = f"It and {n_bad - 1:,} more cell(s) are gaps" if n_bad > 1 else "It is a gap"
+            index.alerts.append(f"{first_bad}. {more} until the file is corrected")
         return index
 
     def _parse(self, rows: Rows, marks: str) -> tuple[np.ndarray, list[Any], np.ndarray]:
@@ -148,10 +146,8 @@ class TextTable:
         # A number with the other decimal mark puts all the others in doubt.
         if odd := [cell for cell in odd if kind(cell) == "number"]:
             is_bad[:, layout.features] = np.reshape(np.asarray(cells) == odd[0], shape)
-            remedy = (
-                f"write a number with a decimal {'comma' if marks[0] == ',' else 'point'}, or leave it empty"
-            )
-            raise UnreadableError(f"{self._described(rows, is_bad)}; {remedy}")
+            mark, problem = "comma" if marks[0] == "," else "point", self._described(rows, is_bad)
+            raise UnreadableError(f"{problem}; write a number with a decimal {mark}, or leave it empty")
         if failed.any():
             is_bad[:, layout.features] = failed.reshape(shape)
         return values.reshape(shape), [rows.columns([at]) for at in layout.labels], is_bad
@@ -161,10 +157,9 @@ class TextTable:
         first, is_odd = min(layout.features + layout.labels, default=0), rows.widths != layout.width
         # Only a row that begins with a number or a short name is surely no comment, header or footer.
         wordy = r"^[^\d].*(:| .* .* )" if first in layout.labels else r"^[^-\d]"
-        header = f"|^[# ]*\\Q{layout.name(first)}\\E$" if layout.header else ""
-        is_odd |= rows.matching([first], f"^(#|$|{_TOTAL}$)|{wordy}{header}") | rows.matching(
-            layout.unused, "."
-        )
+        header = f"|^[# ]*{re.escape(layout.name(first))}$" if layout.header else ""
+        is_odd |= rows.matching([first], f"^(#|$|{_TOTAL}$)|{wordy}{header}")
+        is_odd |= rows.matching(layout.unused, ".")
         rows.sift(layout.first_line, is_odd, self._is_sample, self._label)
         return rows
 
