@@ -23,9 +23,9 @@ def _scene_bytes(grid: Grid, rank: int) -> int:
     return 4 * (3 * rank + 24) * grid.n_cells + 6 * n_features * grid.has_detail
 
 
-def _frozen_bytes(grid: Grid, rank: int) -> int:
+def frozen_bytes(shape: tuple[int, int, int], rank: int) -> int:
     """A scene, its version and the next, the outliers' limits, and the dictionary that is being written."""
-    n_features = grid.height * grid.width * grid.channels
+    grid, n_features = Grid(*shape), math.prod(shape)
     version = 12 * rank * grid.n_cells + 4 * n_features * grid.has_detail
     return _scene_bytes(grid, rank) + 2 * version + 4 * n_features * ((rank + 2) // grid.cell + rank + 1)
 
@@ -41,7 +41,7 @@ def learning_bytes(
     """What the last segment left, two scenes in the making, and the frames that are sampled."""
     grid, n_features = Grid(*shape), math.prod(shape)
     samples = min(settings.first_samples(grid.n_cells), n_frames)
-    scenes = _frozen_bytes(grid, settings.rank) + 2 * _scene_bytes(grid, max(settings.rank + 1, _FIRST_ATOMS))
+    scenes = frozen_bytes(shape, settings.rank) + 2 * _scene_bytes(grid, max(settings.rank + 1, _FIRST_ATOMS))
     # A working picture is six bytes a cell. Each has another of a moment later, and eight bytes of labels.
     sampled = 20 * samples * grid.n_cells
     sampled += 4 * samples**2 * min(grid.n_cells // 30, 1000)  # how alike each pair is, in each tile

@@ -110,10 +110,9 @@ def weigh(picture: np.ndarray, background: np.ndarray, white: np.ndarray, rules:
     gains = np.pad((picture.sum(axis=0) + DARK) / brightness, [(1, 1), (0, 0)], "edge")
     roughness = np.abs(gains[2:] - gains[:-2])
     roughness[:, 1:-1] += np.abs(gains[1:-1, 2:] - gains[1:-1, :-2])
-    shade = rules.shade * np.minimum(rules.calm * white[6], 1)
     not_light = np.maximum.reduce(
         [
-            (np.maximum(-light, rules.glare * light) - shade) * rules.shade_slope,
+            (np.maximum(-light, rules.glare * light) - rules.shade) * rules.shade_slope,
             (hue - rules.hue_threshold) * rules.slope,
             (roughness * brightness / 3 * white[6] - rules.texture_threshold) * rules.texture_slope,
         ]
@@ -129,8 +128,7 @@ def bind(picture: np.ndarray, background: np.ndarray, rules: Rules) -> np.ndarra
             np.roll(p, (-1, 1 - way), (1, 2)) - p.astype(np.float64) for p in (picture, background)
         )
         edge = np.minimum(np.abs(seen).sum(axis=0), np.abs(seen - usual).sum(axis=0))
-        share = rules.least_bond + (1 - rules.least_bond) / (1 + (edge / rules.edge) ** 2)
-        bonds[way] = rules.bond * (rules.upright if way == 1 else 1) * share
+        bonds[way] = rules.bond / (1 + (edge / rules.edge) ** 2)
     bonds[:, -1] = bonds[0, :, 0] = bonds[2, :, -1] = 0
     return bonds
 

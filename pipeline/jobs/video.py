@@ -165,10 +165,14 @@ class VideoJob(Job[SeparateOptions]):
             self.shape[:2]
         )
         lane = (batch + 2 * HALO) * frame + written + memory.encoding_bytes(self.shape, batch)
+        if self.executor.is_remote:  # each of a worker's threads has its own background and frames
+            lane += memory.frozen_bytes(self.shape, settings.rank) + 3 * batch * frame
         return held + lanes * lane + memory.learning_bytes(self.shape, layout.dtype, settings, n_frames)
 
     def _lanes(self, plan: Plan) -> int:
         """Each lane reads, encodes and writes a minibatch. Threads beyond the lanes share their work."""
+        if self.executor.is_remote:
+            return self.executor.threads
         most = min(self.executor.threads, _MOST_LANES)
         return next((lanes for lanes in range(most, 1, -1) if self._peak(plan, lanes) <= self.budget), 1)
 

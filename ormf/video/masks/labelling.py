@@ -38,8 +38,6 @@ class Rules(NamedTuple):
     most_for: np.float32 = np.float32(0.7)
     shade: np.float32 = np.float32(0.45)
     """The share of its light that a cell can lose and still be taken for shadow."""
-    calm: np.float32 = np.float32(16 * STEPS)
-    """Above this noise level a shadow cannot be told by its texture, and `shade` shrinks."""
     glare: np.float32 = np.float32(2.5)
     """How much more a gain of light counts than a loss."""
     shade_slope: np.float32 = np.float32(1.5)
@@ -49,10 +47,7 @@ class Rules(NamedTuple):
     texture_threshold: np.float32 = np.float32(3.5)
     texture_slope: np.float32 = np.float32(0.3)
     bond: np.float32 = np.float32(1.8)
-    """The cost of a boundary between diagonal neighbours that look alike."""
-    upright: np.float32 = np.float32(0.7)
-    """The same between vertical neighbours, relative to `bond`."""
-    least_bond: np.float32 = np.float32(0.05)
+    """The cost of a boundary between neighbours that look alike."""
     edge: np.float32 = np.float32(24 * STEPS)
     """The contrast, summed over the planes, that halves a bond."""
     damping: np.float32 = np.float32(1 / 3)
@@ -127,8 +122,7 @@ def _discount_light(
         hue = np.sqrt(abs(zz - light * zy) / (_ONE + tint * tint * (b0 * b0 + b1 * b1 + b2 * b2)))
         texture = roughness[j] * (abs(b0 + b1 + b2) + DARK) * white[6, j] / _THREE
         not_light = max(
-            (max(-light, rules.glare * light) - rules.shade * min(rules.calm * white[6, j], _ONE))
-            * rules.shade_slope,
+            (max(-light, rules.glare * light) - rules.shade) * rules.shade_slope,
             max(
                 (hue - rules.hue_threshold) * rules.slope,
                 (texture - rules.texture_threshold) * rules.texture_slope,
@@ -196,14 +190,12 @@ def bind(picture: np.ndarray, background: np.ndarray, rules: Rules, bonds: np.nd
     square = rules.edge * rules.edge
     for way in range(3):
         step, flat = width + way - 1, bonds[way].reshape(-1)
-        full = rules.bond * (rules.upright if way == 1 else _ONE)
-        least, span = full * rules.least_bond, full * (_ONE - rules.least_bond)
         for start in range(0, len(flat) - step, _STRIP):
             edges, out = strip[: len(flat) - step - start], flat[start:]
             _new_edges(seen, usual, start, step, edges)
             for j in range(len(edges)):
                 edge = np.float32(edges[j])
-                out[j] = least + span * square / (square + edge * edge)
+                out[j] = rules.bond * square / (square + edge * edge)
         for x in range(width):
             bonds[way, height - 1, x] = 0
     for y in range(height):
