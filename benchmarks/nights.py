@@ -140,7 +140,7 @@ def main(nights: int, root: Path) -> None:
             tally["incidents named"] += any(f"sensor {sensor}" in alert for alert in alerts)
         else:
             assert not any(".csv" in alert for alert in alerts), f"a false alert on night {night}: {alerts}"
-            due_alerts = ", sensor [01] had no values$" + "|, sensor 5 was" * (event == "corrected")
+            due_alerts = ", sensor [01] had no values$" + "|T03:20 to " * (event == "corrected")
             told = [alert for alert in alerts if not re.search(due_alerts, alert)]
             tally["alerts on removed sensors and wrong values"] += len(alerts) - len(told)
             tally["other nights alerted"] += bool(told)
