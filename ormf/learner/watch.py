@@ -23,6 +23,7 @@ PATIENCE = 3
 """A feature that is amiss in this many runs in a row has changed for good."""
 LEAST_ROWS = 64
 """From fewer, nothing is learned about what is usual."""
+_RECENT = 10  # periods that say how restless the stream is now
 _HELD_ROWS = 256
 _ALL = slice(None)
 _LEAST_PEAKS = np.array([1.0, 2.0, 5.0], np.float32)[:, None]  # of each sign: what chance alone gives
@@ -141,9 +142,9 @@ class Watch:
         excess[..., is_told] = 0
         excess[STILL] *= ~is_over | (signs[STILL] <= np.arange(len(rows))[:, None])
         evidence = excess.sum(axis=(0, 2))
-        ordinary = float(np.quantile(self.evidence[:-1], 0.5, method="lower"))
+        ordinary = float(np.quantile(self.evidence[-_RECENT - 1 : -1], 0.5, method="lower"))
         # Chance evidence adds up like a count, whose spread is its root. A steady stream has next to none.
-        is_quiet = evidence <= _LEAST_EVIDENCE + min(5 * ordinary**0.5, 10 * ordinary)
+        is_quiet = evidence <= _LEAST_EVIDENCE + min(4.5 * ordinary**0.5, 10 * ordinary)
         apart, noise = values - self.scales[1], self.learner.model.noise
         found.add(Signs(first, excess, np.stack([residuals, apart, values]), signs[STILL], noise), ~is_quiet)
 
