@@ -142,9 +142,13 @@ class Watch:
         excess[..., is_told] = 0
         excess[STILL] *= ~is_over | (signs[STILL] <= np.arange(len(rows))[:, None])
         evidence = excess.sum(axis=(0, 2))
-        ordinary = float(np.quantile(self.evidence[-_RECENT - 1 : -1], 0.5, method="lower"))
-        # Chance evidence adds up like a count, whose spread is its root. A steady stream has next to none.
-        is_quiet = evidence <= _LEAST_EVIDENCE + min(4.5 * ordinary**0.5, 10 * ordinary)
+        lately, ordinary = (
+            float(np.quantile(self.evidence[-count - 1 : -1], 0.5, method="lower"))
+            for count in (_RECENT, HISTORY)
+        )
+        # Chance evidence adds up like a count, whose spread is its root. A steady stream has next to none, and
+        # a bad week does not make it a restless one.
+        is_quiet = evidence <= _LEAST_EVIDENCE + min(4.5 * lately**0.5, 10 * ordinary)
         apart, noise = values - self.scales[1], self.learner.model.noise
         found.add(Signs(first, excess, np.stack([residuals, apart, values]), signs[STILL], noise), ~is_quiet)
 
