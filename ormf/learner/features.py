@@ -105,22 +105,14 @@ def _blocks(n_features: int, n_samples: int) -> list[slice]:
 
 
 def mended(coding: Coding, values: np.ndarray, features: Features, which: np.ndarray) -> Features:
-    """These features try again, from a wider core and from a narrower one, and keep the best fit."""
+    """These features try again from least squares, and keep the better fit."""
 
     def mend(block: slice) -> Features:
-        best, samples = features.select(chosen[block]), Samples.of(values[:, chosen[block]])
-        first, lowest = (
-            _regressed(coding, samples),
-            feature_costs(coding.carried_to(best.model, samples.values)),
-        )
-        lowest[~best.model.known] = np.inf
-        for noise in (np.maximum(first.noise, np.ptp(samples.extremes / 4, axis=0)), first.noise / 3):
-            trial = refit(replace(first, noise=noise), samples, ROUGH, 8, True, carry)
-            costs = feature_costs(trial.coding)
-            is_better = costs < lowest - 0.03 * len(values)
-            best = best.with_part(is_better, Features(trial.coding.model, trial.summaries).select(is_better))
-            lowest = np.minimum(lowest, costs)
-        return best
+        present, samples = features.select(chosen[block]), Samples.of(values[:, chosen[block]])
+        trial = refit(_regressed(coding, samples), samples, ROUGH, True, carry)
+        costs = feature_costs(coding.carried_to(present.model, samples.values))
+        is_better = ~present.model.known | (feature_costs(trial.coding) < costs - 0.03 * len(values))
+        return present.with_part(is_better, Features(trial.coding.model, trial.summaries).select(is_better))
 
     chosen, carry = np.flatnonzero(which), _carrier(coding)
     parts = map_pieces(mend, _blocks(len(chosen), len(values)))

@@ -69,22 +69,16 @@ class Samples:
         return model.with_codes(np.ones(1), np.zeros((1, 1)))
 
 
-def _narrowed(
-    model: Model, coding: Coding, summaries: Summaries, samples: Samples
-) -> tuple[Model, np.ndarray]:
+def _narrowed(model: Model, coding: Coding, summaries: Summaries, samples: Samples) -> Model:
     """Outliers that lie within the core hold a noise level up, and it keeps them there. The densest half of the
-    residuals breaks that circle. A level narrows no faster than its feature's atoms settle.
-
-    Also returns the features whose fit outliers have pulled to one side."""
+    residuals breaks that circle. A level narrows no faster than its feature's atoms settle."""
     before, weight, residual = coding.model.noise, np.maximum(summaries.weight, 1e-9), coding.z - coding.fit()
     moved = np.linalg.norm(coding.model.root @ (model.atoms - coding.model.atoms), axis=0)
     least = np.clip(np.sqrt(1 + model.rank) * moved, before / 4, before / 2)
     least = np.maximum(least, FINEST * coding.frame.spread * before)
     which = (model.noise > least) & (weight > 4 + 3 * model.rank) & (summaries.freedom > LEAST_SPARE * weight)
     centre, scale = order.dense_moments(order.sorted_columns(residual, which))
-    is_lopsided = np.zeros_like(which)
-    is_lopsided[which] = np.abs(centre) > scale * (0.3 + 2 / np.sqrt(weight[which]))
-    # From there, it takes a narrower core to let go of them.
+    # Where they have pulled the fit to one side, it takes a narrower core to let go of them.
     scale *= np.maximum(scale**2 / np.maximum(scale**2 + 2 * centre**2, 1e-300), 0.4)
     scale *= np.sqrt(weight[which] / summaries.freedom[which]) * (1.25 + 3 / np.sqrt(weight[which]))
     # A feature's residuals answer to its noise level only as far as the codes leave them alone.
@@ -92,7 +86,7 @@ def _narrowed(
     noise = before * np.minimum((model.noise / before) ** boost, np.maximum(model.noise / before, 2))
     floor = samples.least_noise(residual[:, samples.tied] * before[samples.tied])
     noise[which] = np.minimum(noise[which], scale * before[which])
-    return replace(model, noise=np.maximum(np.maximum(noise, least), floor), floor=floor), is_lopsided
+    return replace(model, noise=np.maximum(np.maximum(noise, least), floor), floor=floor)
 
 
 def _code_tempered(model: Model, values: np.ndarray) -> Coding:
@@ -114,7 +108,7 @@ class Fit(NamedTuple):
     coding: Coding
     summaries: Summaries
     is_unsettled: np.ndarray
-    """The features whose noise levels were still falling, or whose residuals lie to one side."""
+    """The features whose noise levels were still falling."""
 
 
 def is_costly(samples: Samples, model: Model) -> bool:
@@ -126,24 +120,19 @@ def refit(
     model: Model,
     samples: Samples,
     tolerance: float,
-    patience: int = 0,
     is_exact: bool = False,
     coder: Callable[[Model, np.ndarray], Coding] = _code_tempered,
 ) -> Fit:
-    """Until the noise levels settle on the whole, and for up to `patience` passes while any of them falls."""
+    """Until the noise levels settle on the whole."""
     if is_costly(samples, model):
-        tolerance, patience = max(tolerance, ROUGH / 2), min(patience, 2)
+        tolerance = max(tolerance, ROUGH / 2)
     for passes in range(_MOST_PASSES):
         coding = coder(model, samples.values)
         summaries = summarise(coding)
         model = update(coding.model, summaries, OwnGrams.of(coding, is_exact))[0]
-        model, is_lopsided = _narrowed(model, coding, summaries, samples)
+        model = _narrowed(model, coding, summaries, samples)
         change = np.log(model.noise / coding.model.noise)
         is_falling = change < -0.4
-        if (
-            passes
-            and abs(change.mean()) < tolerance
-            and is_falling.mean() <= tolerance * (passes >= patience)
-        ):
+        if passes and abs(change.mean()) < tolerance and is_falling.mean() <= tolerance:
             break
-    return Fit(coding, summaries, is_falling | is_lopsided)
+    return Fit(coding, summaries, is_falling)

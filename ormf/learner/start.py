@@ -78,11 +78,11 @@ def _finish(method: Method, model: Model, samples: Samples, most: int, tolerance
     if (which := suspects(fit) | (samples.known & ~model.known)).any():
         model = mended(coding, samples.values, Features(coding.model, fit.summaries), which).model
         coding = refit(model, samples, ROUGH).coding if (model.noise != coding.model.noise).any() else coding
-    fit = refit(growth.reduced(growth.pruned(coding), most), samples, tolerance, patience=6)
+    fit = refit(growth.reduced(growth.pruned(coding), most), samples, tolerance)
     return (
         fit
         if method == model.method
-        else refit(method.constraint.adopt(fit.coding, most), samples, tolerance, patience=6)
+        else refit(method.constraint.adopt(fit.coding, most), samples, tolerance)
     )
 
 

@@ -112,18 +112,25 @@ def test_a_store_moves_between_a_cluster_and_one_process(cluster, case, tmp_path
     assert_agrees(tmp_path / "out.zarr", local)
 
 
-def test_video_is_learned_and_encoded_on_the_workers(cluster, tmp_path):
+def watch_the_driver(monkeypatch):
+    """The lengths of the ranges that this process reads from now on."""
+    read, rows = Arranged.read, []
+    monkeypatch.setattr(Arranged, "read", lambda view, *at: rows.append(at[1] - at[0]) or read(view, *at))
+    monkeypatch.setattr(Arranged, "read_rows", lambda *_: pytest.fail("the driver read the pilot"))
+    return rows
+
+
+def test_video_is_learned_and_encoded_on_the_workers(cluster, tmp_path, monkeypatch):
     source = save(tmp_path / "in.zarr", generate_scene(420, 48, 64, seed=0)[0], rows=16)
     separate(source, tmp_path / "local.zarr")
+    rows = watch_the_driver(monkeypatch)
     separate(source, tmp_path / "out.zarr", cluster=cluster.scheduler_address)
+    assert not rows
     assert_same_arrays(tmp_path / "out.zarr", tmp_path / "local.zarr")
 
 
 def test_no_minibatch_passes_through_the_driver(cluster, case, tmp_path, monkeypatch):
-    source, _ = case
-    read, rows = Arranged.read, []
-    monkeypatch.setattr(Arranged, "read", lambda view, *at: rows.append(at[1] - at[0]) or read(view, *at))
-    monkeypatch.setattr(Arranged, "read_rows", lambda *_: pytest.fail("the driver read the pilot"))
+    source, rows = case[0], watch_the_driver(monkeypatch)
     factorize(source, tmp_path / "out.zarr", cluster=cluster.scheduler_address)
     assert not rows
 

@@ -13,6 +13,11 @@ def low_rank(model, data):
     return model.inverse_transform(model.transform(data))
 
 
+def test_many_outliers_on_one_side_do_not_pull_a_wide_fit():
+    truth = plant(n=1000, d=2500, rank=20, outliers=0.3, seed=4)
+    assert relative_error(low_rank(ORMF().fit(truth.data), truth.data), truth.clean) < 0.002
+
+
 @pytest.mark.parametrize(
     "case",
     [
