@@ -15,6 +15,7 @@ from ormf.batches import dense
 from ormf.device import Device
 from ormf.kernels import energy, order
 from ormf.kernels.reference import Array
+from ormf.kernels.threads import map_pieces
 from ormf.learner.coding import Coder, Coding
 from ormf.learner.model import Model
 from ormf.learner.sizes import row_blocks
@@ -131,9 +132,12 @@ def measure(coder: Coder, rows: np.ndarray, is_timed: bool, earlier: Gauge, shar
     if len(rows) < _LEAST_ROWS:
         return earlier
     (z, fit), codes = np.empty((2, *rows.shape), np.float32), np.empty(len(rows))
-    for block in row_blocks(rows.shape, coder.device):
+
+    def take(block: slice) -> None:
         coding = coder(rows[block])
         z[block], fit[block], codes[block] = get(coding.z), get(coding.fit()), _code_energy(coder, coding)
+
+    map_pieces(take, row_blocks(rows.shape, coder.device))
     middle, spread = _sides(z)
     centre, none = model.frame.centre + middle * model.noise, np.zeros((0, len(middle)))
     gauge = Gauge(sizes(z - fit), centre, spread * model.noise, none)
