@@ -66,6 +66,7 @@ def write_movie(
         movie.metadata.update(comment=_MARK, title=title)
         # With no B-frames, packets come in the frames' own order and uneven times keep their true length.
         settings = {"crf": "18", "preset": "veryfast", "bf": "0"}
+        settings["x264-params"] = "cpu-independent=1"  # or, with AVX-512, stale memory changes the file
         stream = movie.add_stream("libx264", Fraction(rate).limit_denominator(1001), settings)
         codec = stream.codec_context
         codec.pix_fmt, codec.time_base, stream.time_base = "yuv420p", tick, tick

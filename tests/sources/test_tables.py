@@ -311,6 +311,8 @@ def test_blocks_that_the_temporary_folder_has_no_room_for_are_parsed_again(tmp_p
     monkeypatch.setattr("ormf.pipeline.sources.text.table.BLOCK_CELLS", 20)
     monkeypatch.setattr("ormf.pipeline.sources.text.table._MOST_SPILLED_BYTES", 1000)
     np.testing.assert_array_equal(check(saved(tmp_path, VARIANTS["footer"]), X).found_coords["time"], TIMES)
-    with open_source(saved(tmp_path, CLEAN + BODY * 9)) as source, pytest.raises(OrmfError, match="shorter"):
+    monkeypatch.setattr("ormf.pipeline.sources.text.table.BLOCK_CELLS", 2000)
+    long = CLEAN + BODY * 400  # more than Python's read buffer holds
+    with open_source(saved(tmp_path, long)) as source, pytest.raises(OrmfError, match="shorter"):
         saved(tmp_path, CLEAN)
-        source.read(0, 300)
+        source.read(0, source.layout.n_samples)
