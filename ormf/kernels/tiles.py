@@ -2,9 +2,39 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 from ormf.kernels.compiling import kernel, leaf
+
+_CACHE_LINE = 64
+
+
+@intrinsic
+def _prefetch_line(_: Any, values: Any, offset: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        start = context.make_array(values)(context, builder, arguments[0]).data
+        address, number = (
+            cgutils.pointer_add(builder, start, arguments[1], cgutils.voidptr_t),
+            cgutils.int32_t,
+        )
+        kind = ir.FunctionType(ir.VoidType(), [address.type, number, number, number])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, number(0), number(2), number(1)])  # to read; into L2; data
+
+    return types.void(values, types.intp), emit
+
+
+@leaf
+def prefetch(values: np.ndarray) -> None:
+    """For a piece that is too short for the processor to see it coming."""
+    for offset in range(0, len(values) * values.itemsize, _CACHE_LINE):
+        _prefetch_line(values, offset)  # type: ignore[call-arg]
 
 
 @kernel

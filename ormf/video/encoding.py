@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 import cv2
 import numpy as np
@@ -22,7 +22,7 @@ from ormf.video.masks.comparison import Comparison, compare
 HALO = 1
 """Frames on each side of a range that its masks depend on."""
 
-_ROWS_A_TURN, _FRAMES_A_TURN = 12, 2
+_ROWS_A_TURN, _FRAMES_A_TURN = 60, 2
 _MOST_CHANGED = 0.5  # of a frame, beyond which its mask is not trusted
 _SOFTNESS = 0.25  # the share of an edge's contrast that resampling may get wrong
 
@@ -168,12 +168,14 @@ class Encoder:
         if not self.keeps_outliers:
             return None, int(np.count_nonzero(masks)) * grid.channels
         values, covered = images.reshape(n_frames, grid.height, -1), masks.view(np.uint8)
-        outliers = self.recycler.empty(values.shape, outlier_dtype(images.dtype), "outliers")
+        written = np.zeros((n_frames, grid.height, -(-grid.width // pixels.RUN)), bool)
+        erase = partial(pixels.erase, written=written, channels=grid.channels)
+        outliers = self.recycler.zeros(values.shape, outlier_dtype(images.dtype), erase)
         lines, limits, counts = version.lines, self.limits, []
 
         def fixed(first: int, last: int) -> None:
             background = codes, lines, version.pixels, grid.cell, limits
-            counts.append(pixels.split_rows(values, *background, covered, outliers, first, last))
+            counts.append(pixels.split_rows(values, *background, covered, outliers, written, first, last))
 
         def moving(i: int, _: int) -> None:
             one = slice(i, i + 1)
@@ -181,9 +183,8 @@ class Encoder:
             limit = views.as_seen(self._canvas_limits, transforms[i], cv2.INTER_NEAREST)
             usual, limit = usual.reshape(values[i].shape), limit.reshape(values[i].shape)
             background = np.ones((1, 1), np.float32), usual[None], version.pixels[:0], 1, limit
-            counts.append(
-                pixels.split_rows(values[one], *background, covered[one], outliers[one], 0, grid.height)
-            )
+            found = covered[one], outliers[one], written[one]
+            counts.append(pixels.split_rows(values[one], *background, *found, 0, grid.height))
 
         if self.scene.path:
             share_out(moving, n_frames, 1, outliers.size)

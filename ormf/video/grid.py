@@ -191,7 +191,7 @@ class Grid:
         return out
 
     def shrink(self, frames: Frames, out: Sequence[np.ndarray] | np.ndarray) -> None:
-        size = len(frames) * self.height * self.width // 2
+        size = len(frames) * self.height * self.width * self.channels
         share_out(lambda i, _: self.picture(frames[i], out[i]), len(frames), 1, size)
 
     def picture(self, frame: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:

@@ -11,7 +11,7 @@ import numpy as np
 from ormf.kernels.compiling import leaf
 from ormf.kernels.tiles import combine
 
-LENGTH = 256
+LENGTH = 192
 ATOMS = 8
 SIZE = (ATOMS + 1) * LENGTH
 """The values in a strip: those of its atoms, and then the sum of any further ones."""
@@ -50,4 +50,4 @@ def value(strip: np.ndarray, first: Amounts, j: int) -> np.float32:
 
 
 def padded(codes: np.ndarray) -> np.ndarray:
-    return np.pad(codes, ((0, 0), (0, max(ATOMS - codes.shape[1], 0))))
+    return np.hstack([codes, np.zeros((len(codes), max(ATOMS - codes.shape[1], 0)), codes.dtype)])

@@ -238,9 +238,10 @@ def test_outliers_and_rims(dtype, cell, channels, rank, n_fine):
         images[:, 3, 4], images[:, 9, 20] = np.nan, np.inf
     lines = atoms.repeat(cell, 2)[:, :, :149].reshape(rank, rows, line).copy()
     limits = rng.integers(5, 60, (rows, line)).astype(np.float32)
-    outliers = np.empty((5, 16, line), np.int16 if dtype == np.uint8 else dtype)
+    outliers = np.zeros((5, 16, line), np.int16 if dtype == np.uint8 else dtype)
     values = read_only(images.reshape(outliers.shape))
-    count = pixels.split_rows(values, codes, lines, fine, cell, limits, masks, outliers, 0, rows)
+    written = np.zeros((5, 16, -(-149 // pixels.RUN)), bool)
+    count = pixels.split_rows(values, codes, lines, fine, cell, limits, masks, outliers, written, 0, rows)
     expected = reference.split(
         images - backgrounds, limits.repeat(cell, 0)[:16].reshape(shape[1:]), masks > 0
     )
@@ -248,3 +249,5 @@ def test_outliers_and_rims(dtype, cell, channels, rank, n_fine):
         outliers.reshape(shape), np.rint(expected) if dtype == np.uint8 else expected
     )
     assert count == np.count_nonzero(outliers)
+    pixels.erase(outliers, written, channels)
+    assert not outliers.any()

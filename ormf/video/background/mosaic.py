@@ -13,6 +13,7 @@ import numpy as np
 from scipy import ndimage
 from scipy.spatial.distance import pdist, squareform
 
+from ormf.kernels.compiling import kernel, leaf
 from ormf.kernels.threads import map_pieces
 from ormf.video.grid import GAP, STEPS, Grid
 
@@ -81,27 +82,49 @@ def _likeness(pictures: np.ndarray, side: int, shown: np.ndarray) -> np.ndarray:
     apart /= np.maximum(_district(closest), _ALIKE)[..., None, None]
     apart *= apart
     apart += 1
+    apart[..., range(len(pictures)), range(len(pictures))] = np.inf  # no frame is its own witness
     return np.reciprocal(apart, out=apart)
 
 
+@leaf
+def _most_supported(alike: np.ndarray, say: np.ndarray) -> tuple[np.float32, int]:
+    most, best = np.float32(0), 0
+    for i in range(len(say)):
+        support = np.float32(0)
+        for j in range(len(say)):
+            support += alike[i, j] * say[j]
+        if say[i] * support > most:
+            most, best = say[i] * support, i
+    return most, best
+
+
+@kernel
 def _grow(alike: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """(row, column, frame): how like the chosen look each frame is, as a share of the runner-up."""
     n_rows, n_columns, n_frames = weights.shape
-    alike[..., range(n_frames), range(n_frames)] = 0  # no frame is its own witness
-    bare, nearby, n_nearby = np.zeros_like(weights), np.zeros_like(weights), np.zeros((n_rows, n_columns, 1))
-    support = weights * np.einsum("rcij,rcj->rci", alike, weights) * _UNSEEN
-    clearness, settled = support.max(axis=2), np.zeros((n_rows, n_columns), bool)
-    for _ in range(settled.size):
-        row, column = tile = np.unravel_index(np.argmax(np.where(settled, -1, clearness)), settled.shape)
-        best = np.argmax(support[tile])
-        bare[tile] = alike[tile][best] / max(alike[tile][best].max(), 1e-9)
-        bare[tile][best], settled[tile] = 1, True
-        around = np.s_[max(row - 1, 0) : row + 2, max(column - 1, 0) : column + 2]
-        nearby[around] += bare[tile]
-        n_nearby[around] += 1
-        say = weights[around] * (nearby[around] / n_nearby[around] + _UNSEEN)
-        support[around] = say * (alike[around] @ say[..., None])[..., 0]
-        clearness[around] = support[around].max(axis=2)
+    bare, nearby = np.zeros(weights.shape, np.float32), np.zeros(weights.shape, np.float32)
+    n_nearby, say = np.zeros((n_rows, n_columns), np.float32), np.empty(n_frames, np.float32)
+    clearness, best = np.zeros((n_rows, n_columns), np.float32), np.zeros((n_rows, n_columns), np.int64)
+    for y in range(n_rows):
+        for x in range(n_columns):
+            support, best[y, x] = _most_supported(alike[y, x], weights[y, x])
+            clearness[y, x] = support * _UNSEEN
+    for _ in range(n_rows * n_columns):
+        row, column = divmod(np.argmax(clearness), n_columns)
+        chosen, own, runner_up = best[row, column], bare[row, column], np.float32(1e-9)
+        for i in range(n_frames):
+            runner_up = max(runner_up, alike[row, column, chosen, i])
+        for i in range(n_frames):
+            own[i] = alike[row, column, chosen, i] / runner_up
+        own[chosen], clearness[row, column] = 1, -1
+        for y in range(max(row - 1, 0), min(row + 2, n_rows)):
+            for x in range(max(column - 1, 0), min(column + 2, n_columns)):
+                if clearness[y, x] >= 0:
+                    n_nearby[y, x] += 1
+                    for i in range(n_frames):
+                        nearby[y, x, i] += own[i]
+                        say[i] = weights[y, x, i] * (nearby[y, x, i] / n_nearby[y, x] + _UNSEEN)
+                    clearness[y, x], best[y, x] = _most_supported(alike[y, x], say)
     return bare
 
 
@@ -133,6 +156,7 @@ def bare_cells(
         shown = _tile_means(in_view, side).transpose(1, 2, 0)
         shown = (shown / np.maximum(shown.max(axis=2, keepdims=True), 1e-9)) ** 8
     alike, still = _likeness(pictures, side, shown), _stillness(pictures, moments_later, side, shown)
+    still = np.ascontiguousarray(still, np.float32)
     bare, colours = _grow(alike, still) >= 0.5, _colour_bins(pictures, side)
     for _ in range(_SECOND_THOUGHTS):
         trust = (np.bincount(colours.ravel(), bare.ravel()) + 1) / (np.bincount(colours.ravel()) + 2)

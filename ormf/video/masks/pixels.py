@@ -5,12 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from ormf.kernels.compiling import kernel, leaf
-from ormf.kernels.tiles import combine, new_tile
+from ormf.kernels.tiles import combine, new_tile, prefetch
 
 RIM_SHARE = np.float32(0.35)
 """In a cell on an object's rim, a pixel is kept if its residual is this share of the cell's largest."""
 
-_RUN = 64  # a mask is searched so many pixels at a time
+RUN = 128
+"""Pixels that are searched for outliers together. Most such runs have none."""
+
 _ZERO = np.float32(0)
 
 
@@ -89,25 +91,49 @@ def _keep(
 
 
 @leaf
-def _open_limits(limits: np.ndarray, mask: np.ndarray, out: np.ndarray) -> None:
+def _is_past(
+    values: np.ndarray, base: np.ndarray, amount: np.float32, fine: np.ndarray, limits: np.ndarray
+) -> bool:
+    count = np.int32(0)
+    for j in range(len(values)):
+        count = np.int32(count + (abs(np.float32(values[j]) + base[j] + amount * fine[j]) > limits[j]))
+    return bool(count)
+
+
+@leaf
+def _open_limits(limits: np.ndarray, mask: np.ndarray, channels: int, out: np.ndarray) -> None:
     """Under the mask, every residual is an outlier."""
-    channels = len(limits) // len(mask)
-    for j in range(len(out)):
-        out[j] = limits[j]
-    for start in range(0, len(mask), _RUN):
-        run, target = mask[start : start + _RUN], out[start * channels :]
-        if not _any(run):
-            continue
-        if channels == 3:  # a constant stride, which LLVM vectorises
-            for x in range(len(run)):
-                kept = _ZERO if run[x] else np.float32(1)
-                target[np.uint64(3 * x)] *= kept
-                target[np.uint64(3 * x + 1)] *= kept
-                target[np.uint64(3 * x + 2)] *= kept
-        else:
-            for x in range(len(run)):
-                for channel in range(channels if run[x] else 0):
-                    target[np.uint64(x * channels + channel)] = 0
+    if channels == 3:  # a constant stride, which LLVM vectorises
+        for x in range(len(mask)):
+            kept = _ZERO if mask[x] else np.float32(1)
+            for channel in range(3):
+                out[np.uint64(3 * x + channel)] = kept * limits[np.uint64(3 * x + channel)]
+    else:
+        for j in range(len(mask) * channels):
+            out[j] = _ZERO if mask[j // channels] else limits[j]
+
+
+@leaf
+def _split_line(
+    values: np.ndarray,
+    base: np.ndarray,
+    amount: np.float32,
+    fine: np.ndarray,
+    limits: np.ndarray,
+    mask: np.ndarray,
+    opened: np.ndarray,
+    out: np.ndarray,
+    written: np.ndarray,
+) -> int:
+    channels, count = len(values) // len(mask), 0
+    for run in range(len(written)):
+        covered, at = mask[run * RUN : (run + 1) * RUN], run * RUN * channels
+        here = slice(at, at + RUN * channels)
+        if _any(covered) or _is_past(values[here], base[at:], amount, fine[at:], limits[at:]):
+            _open_limits(limits[at:], covered, channels, opened)
+            count += _keep(values[at:], base[at:], amount, fine[at:], opened, out[here])
+            written[run] = True
+    return count
 
 
 @kernel
@@ -120,26 +146,37 @@ def split_rows(
     limits: np.ndarray,
     masks: np.ndarray,
     outliers: np.ndarray,
+    written: np.ndarray,
     first: int,
     last: int,
 ) -> int:
     """See `reference.split`, for rows of cells `first:last`. Returns the number of outliers.
 
-    `images` and `outliers` are (frame, y, value), and `lines` and `pixels` those of a `Version`.
+    `images` and `outliers` are (frame, y, value), and `lines` and `pixels` those of a `Version`. `outliers` is
+    zero on entry, and `written` marks each `RUN` of a row's pixels in which that changes.
     """
     n_frames, height, line = images.shape
     amounts, coarse, count = -codes, lines.reshape(len(lines), -1), 0
     base, opened, fine = new_tile(1, line)[0], new_tile(1, line)[0], new_tile(1, line)[0]
     for row in range(first, last):
         for i in range(n_frames):
+            prefetch(images[min(i + 1, n_frames - 1), row * cell])
             combine(base, _ZERO, amounts[i], coarse, row * line)
             for y in range(row * cell, min((row + 1) * cell, height)):
-                amount, detail, limit = amounts[i, 0], pixels[0, y] if len(pixels) == 1 else fine, limits[row]
+                amount, detail = amounts[i, 0], pixels[0, y] if len(pixels) == 1 else fine
                 if len(pixels) > 1:
                     amount = np.float32(1)
                     combine(fine, _ZERO, amounts[i], pixels.reshape(len(pixels), -1), y * line)
-                if _any(masks[i, y]):
-                    _open_limits(limit, masks[i, y], opened)
-                    limit = opened
-                count += _keep(images[i, y], base, amount, detail, limit, outliers[i, y])
+                usual = base, amount, detail, limits[row]
+                count += _split_line(images[i, y], *usual, masks[i, y], opened, outliers[i, y], written[i, y])
     return count
+
+
+@kernel
+def erase(outliers: np.ndarray, written: np.ndarray, channels: int) -> None:
+    """Undo `split_rows`."""
+    for i in range(len(written)):
+        for y in range(written.shape[1]):
+            for run in range(written.shape[2]):
+                if written[i, y, run]:
+                    outliers[i, y, run * RUN * channels : (run + 1) * RUN * channels].fill(0)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from ormf.kernels.compiling import kernel, leaf
-from ormf.kernels.tiles import new_tile
+from ormf.kernels.tiles import new_tile, prefetch
 from ormf.video import strips
 from ormf.video.grid import GAP
 from ormf.video.masks.labelling import Rules, least_distance
@@ -78,7 +78,10 @@ def _screen(
             least = min(least_distance(per_noise[j], rules), rules.threshold)
             limits[j] = least * least
         for i in range(len(seen)):
-            marks = changed[i, start : start + count]
+            marks, later = changed[i, start : start + count], slice(start + count, start + 2 * count)
+            for plane in range(3):
+                prefetch(seen[i, plane, later])
+            prefetch(changed[i, later])
             totals[i] += _screen_strip(seen[i], codes[i], atoms, bias, ceiling, near, start, marks)
 
 
