@@ -17,9 +17,11 @@ import os
 import shutil
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 
 import av
@@ -30,8 +32,8 @@ import zarr
 from zarr.codecs import BloscCodec
 
 from ormf.pipeline import events, separate
-from ormf.pipeline.engine.overlap import WriteBehind, batches, read_ahead
 from ormf.pipeline.sources import Source, open_source
+from ormf.pipeline.sources.ranges import batches
 from ormf.video.scene import stream_scene
 from ormf.video.settings import VideoSettings
 
@@ -82,8 +84,14 @@ class Clip:
 
 
 def minibatches(source: Source) -> Iterator[tuple[int, np.ndarray]]:
-    for (start, _), rows in read_ahead(source.read, batches(0, source.layout.n_samples, CHUNK), 2):
-        yield start, rows.reshape(len(rows), *source.layout.features.values())
+    """Two are read ahead."""
+    ranges = list(batches(0, source.layout.n_samples, CHUNK))
+    with ThreadPoolExecutor(1) as reader:
+        reads = (reader.submit(source.read, *each) for each in ranges)
+        waiting = deque(islice(reads, 2))
+        for start, stop in ranges:
+            waiting.extend(islice(reads, 1))
+            yield start, waiting.popleft().result().reshape(stop - start, *source.layout.features.values())
 
 
 class Tracker(events.Listener):
@@ -116,8 +124,8 @@ def ormf(path: Path, output: Path, tracker: Tracker, keep: str = "all") -> None:
 
 
 def mog2(path: Path, output: Path, tracker: Tracker) -> None:
-    subtractor, writer = cv2.createBackgroundSubtractorMOG2(), WriteBehind()
-    with open_source(path) as source:  # once, as opening a video decodes it
+    subtractor, writes = cv2.createBackgroundSubtractorMOG2(), []
+    with open_source(path) as source, ThreadPoolExecutor(1) as writer:  # once, as opening a video decodes it
         shape = source.layout.n_samples, *list(source.layout.features.values())[:2]
         config = {"write_empty_chunks": True}
         masks = zarr.create_array(
@@ -125,10 +133,10 @@ def mog2(path: Path, output: Path, tracker: Tracker) -> None:
         )
         for start, frames in minibatches(source):
             found = np.stack([cv2.medianBlur(subtractor.apply(frame), 5) for frame in frames])
-            writer.submit(masks.__setitem__, slice(start, start + len(found)), found)
+            writes.append(writer.submit(masks.__setitem__, slice(start, start + len(found)), found))
             tracker.mark(start)
-    writer.wait()
-    writer.close()
+    for write in writes:
+        write.result()
 
 
 def seconds(work: Callable[..., object], *arguments: object) -> float:

@@ -40,7 +40,7 @@ def load_estimator(path: str | os.PathLike[str]) -> ORMF:
         raise OrmfError(f"{commit.place.label} holds no plain matrix dictionary; give a result of factorize.")
     with open_source(np.broadcast_to(np.float32(0), (max(record.rank, 2), record.n_features))) as blank:
         job = MatrixJob(blank, FactorizeOptions(**settings))
-        job.plan = Plan(**record.plan)
+        job.plan = Plan.stored(record.plan)
         job.load(StateFolder(commit.place, str(record.position.frozen_state)))
     assert job.learner and job.encoder
     chosen = asdict(job.learner.settings)

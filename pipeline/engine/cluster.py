@@ -20,10 +20,10 @@ from ormf.pipeline.engine import workers
 from ormf.pipeline.engine.arranged import Arrangement
 from ormf.pipeline.engine.executor import Executor, Work
 from ormf.pipeline.engine.job import Encoded, Job, Learned
-from ormf.pipeline.engine.overlap import Range
 from ormf.pipeline.options import StoreOptions
 from ormf.pipeline.sources import Source, require
 from ormf.pipeline.sources.files import redact
+from ormf.pipeline.sources.ranges import Range
 from ormf.pipeline.store.places import Folder, Place
 from ormf.pipeline.store.states import StateFolder
 
@@ -209,9 +209,6 @@ class Cluster(Executor):
         steps, parcel = self.run(job, partial(workers.learn_segment, start, stop, state, parcel))
         job.load(parcel)
         yield from steps
-
-    def shares_encoding(self, job: Job[Any]) -> bool:
-        return not job.is_sharded
 
     def encode_round(self, loop: Loop, work: Work[list[Encoded]], ranges: list[Range]) -> list[Encoded]:
         return self.total(loop.job, work, ranges, loop.saved_state())

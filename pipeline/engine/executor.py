@@ -10,7 +10,7 @@ from operator import add
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from ormf.kernels.threads import limit_threads, thread_count
-from ormf.pipeline.engine.overlap import Range
+from ormf.pipeline.sources.ranges import Range
 from ormf.pipeline.sources.threads import compute
 
 if TYPE_CHECKING:
@@ -31,10 +31,16 @@ class Work(Generic[T]):
     """Of the job and the range."""
     compute: Callable[[Any, int, int, Any], T]
     """Of the job, the range and what was read."""
+    meanwhile: Callable[[Any, int], object] | None = None
+    """Of the job and the last range's end. Threads do it beside the last few ranges."""
 
 
 def _read_to_encode(limit: int, job: Job[Any], start: int, stop: int) -> Any:
     return job.read(start, stop, limit)
+
+
+def _look_ahead(limit: int, job: Job[Any], stop: int) -> None:
+    job.look_ahead(stop, limit)
 
 
 def _encode_and_write(
@@ -73,19 +79,25 @@ class Executor:
         return function(job)
 
     def total(self, job: Job[Any], work: Work[T], ranges: Sequence[Range]) -> T:
-        """The sum of the ranges' results. No more than `job.lanes` ranges are in memory at once."""
+        """The sum of the ranges' results. No more than `job.lanes` are worked on at once, while one more is read."""
         lanes, source = min(job.lanes, len(ranges)), job.source
         # Ranges that share a chunk or a decoder are read one after another.
         in_turn = bool(source.parts or job.plan.batch % source.chunk_samples)
         task = partial(partial, _on_threads, max(self.threads // lanes, 1))
         graph: dict[tuple[str, int], Any] = {}
         for k, (start, stop) in enumerate(ranges):
-            waits = {("compute", k - lanes), ("merge", k - 2 * lanes), ("read", k - 1 if in_turn else -1)}
+            waits = {("compute", k - lanes - 1), ("merge", k - 2 * lanes), ("read", k - 1 if in_turn else -1)}
             earlier = sorted(key for key in waits if key[1] >= 0)
+            busy = [("compute", k - lanes)] * (k >= lanes)
             graph["read", k] = task(partial(work.read, job, start, stop), 0), *earlier
-            graph["compute", k] = task(partial(work.compute, job, start, stop), 1), ("read", k)
+            graph["compute", k] = task(partial(work.compute, job, start, stop), 1), ("read", k), *busy
             graph["merge", k] = (add, ("merge", k - 1), ("compute", k)) if k else ("compute", 0)
-        result: T = compute(graph, ("merge", len(ranges) - 1), self.threads)
+        wanted = [("merge", k)]
+        if work.meanwhile:
+            last = partial(_on_threads, self.threads, partial(work.meanwhile, job, stop), 0)
+            graph["meanwhile", k] = last, ("read", max(k - lanes, 0))
+            wanted.append(("meanwhile", k))
+        result: T = compute(graph, wanted, lanes + 1)[0]
         return result
 
     def learn(self, loop: Loop, start: int, stop: int) -> Generator[Learned]:
@@ -93,18 +105,16 @@ class Executor:
 
     def encode(self, loop: Loop, ranges: Iterable[Range]) -> Iterator[Encoded]:
         job, writer, limit, ranges = loop.job, loop.writer, loop.position.target, iter(ranges)
-        if not self.shares_encoding(job):
-            yield from job.encode_ranges(ranges, limit, writer.slot)
+        if job.is_sharded:
+            yield from job.encode_ranges(ranges, writer.slot)
             return
-        writer.flush()
         slots = {name: writer.slot(name, 0) for name in writer.along("sample") if writer.schema.is_wide(name)}
-        work = Work(partial(_read_to_encode, limit), partial(_encode_and_write, slots))
+        work = Work(
+            partial(_read_to_encode, limit), partial(_encode_and_write, slots), partial(_look_ahead, limit)
+        )
         count = max(_ROUND_ENTRIES // (job.plan.batch * job.source.layout.n_features), 8) * self.width
         while some := list(islice(ranges, count)):
             yield from self.encode_round(loop, work, some)
-
-    def shares_encoding(self, job: Job[Any]) -> bool:
-        return job.is_divisible or job.lanes > 1
 
     def encode_round(self, loop: Loop, work: Work[list[Encoded]], ranges: list[Range]) -> list[Encoded]:
         return self.total(loop.job, work, ranges)

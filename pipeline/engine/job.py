@@ -4,19 +4,17 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import closing
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
 from ormf.errors import OrmfError
 from ormf.pipeline.engine.executor import Executor
-from ormf.pipeline.engine.overlap import Range, WriteBehind, read_ahead
 from ormf.pipeline.engine.plan import Cost, Plan
 from ormf.pipeline.options import StoreOptions
 from ormf.pipeline.sources import Source
+from ormf.pipeline.sources.ranges import Range
 from ormf.pipeline.store.arrays import Slot
 from ormf.pipeline.store.places import Place
 from ormf.pipeline.store.record import Record
@@ -62,7 +60,7 @@ class Job(ABC, Generic[OptionsT]):
     learns_all: ClassVar[bool] = False
     """Whether a sample must be learned to be encoded, even if it corrects one that was learned before."""
     is_divisible: ClassVar[bool] = False
-    """Whether several threads may encode with one job, and whether it shares out its own steps of learning."""
+    """Whether it shares out its own steps of learning."""
     is_sharded: ClassVar[bool] = False
     """Whether its features are divided among workers, so that it shares out its own encoding too."""
     scores_along_time = False
@@ -97,7 +95,7 @@ class Job(ABC, Generic[OptionsT]):
 
     @abstractmethod
     def cost(self, plan: Plan) -> Cost:
-        """Count `plan.prefetch + 1` minibatches read, and two encoded: one is written while the next is made."""
+        """For each lane, count a minibatch with its result, and the next one, which is read meanwhile."""
 
     @abstractmethod
     def learn(self, start: int, stop: int) -> Generator[Learned]:
@@ -111,10 +109,8 @@ class Job(ABC, Generic[OptionsT]):
         """Asked once something has been learned or loaded. After the first version it may only rise."""
 
     @abstractmethod
-    def write_version(self, slots: dict[str, Slot], behind: WriteBehind) -> None:
-        """Write `dictionary_history`, and the job's other variables along `version`, for the segment just ended.
-
-        An array that will never change may be left to `behind`."""
+    def write_version(self, slots: dict[str, Slot]) -> None:
+        """Write `dictionary_history`, and the job's other variables along `version`, for the segment just ended."""
 
     @abstractmethod
     def encode(self, start: int, stop: int, batch: Any) -> Encoded:
@@ -137,6 +133,9 @@ class Job(ABC, Generic[OptionsT]):
     def read(self, start: int, stop: int, limit: int) -> Any:
         """What `encode` needs of the input, up to sample `limit`. It runs ahead, on another thread."""
         return self.source.read(start, stop)
+
+    def look_ahead(self, start: int, stop: int) -> None:
+        """Work that `learn(start, stop)` may want, while the last samples before `start` are being encoded."""
 
     def variables(self) -> Mapping[str, Variable | None]:
         """What the job stores besides the usual variables or in their place; None leaves one out.
@@ -162,13 +161,9 @@ class Job(ABC, Generic[OptionsT]):
     def load(self, folder: StateFolder) -> None:
         self.state = folder.read("state")
 
-    def encode_ranges(
-        self, ranges: Iterable[Range], limit: int, slot: Callable[[str, int], Slot]
-    ) -> Iterator[Encoded]:
-        """A job that writes a variable itself, through `slot(name, first sample)`, leaves it out of `values`."""
-        with closing(read_ahead(partial(self.read, limit=limit), ranges, self.plan.prefetch)) as reads:
-            for each, batch in reads:
-                yield self.encode(*each, batch)
+    def encode_ranges(self, ranges: Iterable[Range], slot: Callable[[str, int], Slot]) -> Iterator[Encoded]:
+        """For a sharded job. What it writes through `slot(name, first sample)`, it leaves out of `values`."""
+        raise NotImplementedError
 
     def close(self) -> None:
         """Release what the job holds outside this process."""

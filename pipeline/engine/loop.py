@@ -14,8 +14,7 @@ from ormf.pipeline import events
 from ormf.pipeline.engine import figures, scores
 from ormf.pipeline.engine.arranged import Arranged
 from ormf.pipeline.engine.job import Job, Learned
-from ormf.pipeline.engine.overlap import Range, batches
-from ormf.pipeline.sources.ranges import Ranges
+from ormf.pipeline.sources.ranges import Range, Ranges, batches
 from ormf.pipeline.store import checksums
 from ormf.pipeline.store.ledger import Ledger
 from ormf.pipeline.store.places import Place
@@ -139,7 +138,7 @@ class Loop:
         if position.has_changed or not position.versions or is_missing_a_variable:
             writer.declare(job.variables(), job.rank)
             slots = {name: writer.slot(name, position.versions) for name in writer.along("version")}
-            job.write_version(slots, writer.versions_behind)
+            job.write_version(slots)
             position.versions += 1
         position.frozen, position.has_changed = position.learned, False
         position.frozen_state = position.state if self._is_saved else position.frozen_state

@@ -31,13 +31,16 @@ class Plan:
     """Samples in a stored chunk of outliers: a multiple of the layout's line."""
     chunk_features: int
     """About how many features are in such a chunk."""
-    prefetch: int = 1
-    """Minibatches that are read ahead."""
     pilot: int = 0
     """Samples that are held at once to learn from."""
     max_rank: int = 0
     nonzeros: int = 0
     """The values in a sample, on average, if samples are read as sparse."""
+
+    @classmethod
+    def stored(cls, values: dict[str, int]) -> Plan:
+        """Format 1 has one more value, which is no longer used."""
+        return cls(**{name: value for name, value in values.items() if name != "prefetch"})
 
 
 @dataclass(frozen=True)

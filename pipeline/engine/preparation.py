@@ -192,7 +192,7 @@ class Preparation:
             self._running_type = sharded if sharded and needs_restaging else job_type
             self.budget.held = copies * self.reader.overhead_bytes + Checksums.n_bytes
             job = self.new_job()
-            for plan in [Plan(**self.earlier.plan)] if self.earlier else job.plans():
+            for plan in [Plan.stored(self.earlier.plan)] if self.earlier else job.plans():
                 yield plan, job.cost(plan).memory
             self.source.shrink()
 

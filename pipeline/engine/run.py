@@ -17,12 +17,12 @@ from ormf.pipeline.engine.ending import end_run
 from ormf.pipeline.engine.intake import pending_spans
 from ormf.pipeline.engine.job import Job
 from ormf.pipeline.engine.loop import Loop, Model
-from ormf.pipeline.engine.overlap import batches
 from ormf.pipeline.engine.preparation import Preparation
 from ormf.pipeline.events import Outcome
 from ormf.pipeline.options import StoreOptions
 from ormf.pipeline.sources.files import UnreadableError
 from ormf.pipeline.sources.joined import set_aside
+from ormf.pipeline.sources.ranges import batches
 from ormf.pipeline.store import publishing
 from ormf.pipeline.store.migration import migrate
 from ormf.pipeline.store.places import STATES, Place, place_of
@@ -110,7 +110,6 @@ class Run:
         loop, self.loop = self.loop, None
         if loop:
             loop.job.close()
-            loop.writer.close()
 
     def keep_alerts(self) -> None:
         """They could not be passed on, so the next run is to raise them again."""

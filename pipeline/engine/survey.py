@@ -18,14 +18,13 @@ import pandas as pd
 from ormf.batches import dense
 from ormf.pipeline import events
 from ormf.pipeline.engine.arranged import Span, first_steps
-from ormf.pipeline.engine.overlap import batches
 from ormf.pipeline.engine.restaging import Restaged
 from ormf.pipeline.sources import Part, Source
 from ormf.pipeline.sources.base import ALL_STEPS, runs
 from ormf.pipeline.sources.files import UnreadableError
 from ormf.pipeline.sources.joined import set_aside
 from ormf.pipeline.sources.matching import digest_of_names
-from ormf.pipeline.sources.ranges import Ranges
+from ormf.pipeline.sources.ranges import Ranges, batches
 from ormf.pipeline.store import checksums
 from ormf.pipeline.store.agreement import agrees
 from ormf.pipeline.store.commit import Commit

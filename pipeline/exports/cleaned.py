@@ -15,7 +15,6 @@ import numpy as np
 import xarray as xr
 import zarr
 
-from ormf.pipeline.engine.overlap import batches
 from ormf.pipeline.events import checkpoint
 from ormf.pipeline.exports import tables
 from ormf.pipeline.exports.netcdf import portable
@@ -24,6 +23,7 @@ from ormf.pipeline.report.stored import Stored, holds
 from ormf.pipeline.sources import Layout, Source
 from ormf.pipeline.sources.base import runs
 from ormf.pipeline.sources.extras import require
+from ormf.pipeline.sources.ranges import batches
 from ormf.pipeline.store.atomic import drafting
 
 FLAGS = ("observed", "gap_filled", "outlier_replaced", "never_observed", "input_gone")

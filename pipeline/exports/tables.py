@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ormf.pipeline.engine.overlap import batches
 from ormf.pipeline.events import checkpoint
 from ormf.pipeline.report import footage
 from ormf.pipeline.report.stored import Stored
+from ormf.pipeline.sources.ranges import batches
 from ormf.video.tracks import TRACK_FIELDS
 
 Columns = dict[str, np.ndarray]

@@ -23,13 +23,13 @@ from ormf.learner.scoring import Gauge, gauge_size
 from ormf.learner.shards import rejoined
 from ormf.learner.sizes import glance_size, held_size, minibatch_size, pilot_rows, pilot_size
 from ormf.pipeline.engine.job import Encoded, Job, Learned
-from ormf.pipeline.engine.overlap import WriteBehind, batches
 from ormf.pipeline.engine.plan import Cost, Plan
 from ormf.pipeline.engine.scores import runs_along_time
 from ormf.pipeline.jobs import steps, tensor, watching
 from ormf.pipeline.jobs.rehearsal import rehearse
 from ormf.pipeline.options import FactorizeOptions
 from ormf.pipeline.sources import Source
+from ormf.pipeline.sources.ranges import batches
 from ormf.pipeline.store import checksums, listed
 from ormf.pipeline.store.arrays import Slot
 from ormf.pipeline.store.places import Place
@@ -107,7 +107,7 @@ class MatrixJob(Job[FactorizeOptions]):
             )
             samples = max(batch // shrink // unit, 1) * unit
             rank = given or min(layout.n_features, max(_PLANNED_RANK // shrink, _PLANNED_RANK // 2))
-            plan = Plan(samples, samples, chunk_features, 1, max(pilot // shrink, 3 * rank), rank, nonzeros)
+            plan = Plan(samples, samples, chunk_features, max(pilot // shrink, 3 * rank), rank, nonzeros)
             yield plan
         yield from (replace(plan, max_rank=given or min(rank, fewer)) for fewer in (8, 4))
 
@@ -256,7 +256,7 @@ class MatrixJob(Job[FactorizeOptions]):
     def alerts(self, place: Place, record: Record) -> list[str] | None:
         return None if self.chosen.tensor else watching.alerts(self, record)  # it refits single features
 
-    def write_version(self, slots: dict[str, Slot], behind: WriteBehind) -> None:
+    def write_version(self, slots: dict[str, Slot]) -> None:
         if self._frozen.dtype(0).itemsize > slots["dictionary_history"].array.dtype.itemsize:
             raise OrmfError(
                 "The data has an offset too large for this store's float32; give --overwrite to start over."

@@ -66,7 +66,7 @@ class SampledJob(MatrixJob):
 
     def plans(self) -> Iterator[Plan]:
         rank = self.options.rank or 0
-        yield Plan(BATCH, BATCH, self.source.layout.n_features, 1, max(2 * BATCH, rank), rank)
+        yield Plan(BATCH, BATCH, self.source.layout.n_features, max(2 * BATCH, rank), rank)
 
     def alerts(self, place: Place, record: Record) -> None:
         """Samples that are drawn at random have no history."""

@@ -29,10 +29,10 @@ from ormf.learner.summaries import summarise
 from ormf.pipeline.engine import workers
 from ormf.pipeline.engine.cluster import Cluster
 from ormf.pipeline.engine.job import Encoded, Learned
-from ormf.pipeline.engine.overlap import Range, WriteBehind, batches
 from ormf.pipeline.engine.plan import Plan
 from ormf.pipeline.jobs.matrix import MatrixJob, load_learner
 from ormf.pipeline.sources.base import runs
+from ormf.pipeline.sources.ranges import Range, batches
 from ormf.pipeline.store.arrays import Slot
 from ormf.pipeline.store.states import StateFolder
 from ormf.settings import LearnerSettings
@@ -217,14 +217,12 @@ class ShardedJob(MatrixJob):
         lengths = np.sqrt(sum(self._gather(self._each(_squared_lengths, self.shards))))
         return np.where(lengths > 0, lengths, 1)
 
-    def write_version(self, slots: dict[str, Slot], behind: WriteBehind) -> None:
+    def write_version(self, slots: dict[str, Slot]) -> None:
         self._gather(
             self._each(partial(_write_version, slots, self._lengths()), self.shards, with_range=True)
         )
 
-    def encode_ranges(
-        self, ranges: Iterable[Range], limit: int, slot: Callable[[str, int], Slot]
-    ) -> Iterator[Encoded]:
+    def encode_ranges(self, ranges: Iterable[Range], slot: Callable[[str, int], Slot]) -> Iterator[Encoded]:
         lengths = self._lengths()
         for start, stop in ranges:
             batch, split = self._rows(np.arange(start, stop)), partial(_split, slot("outliers", start))

@@ -7,7 +7,6 @@ Steps double in size while nothing surprises the model. A minibatch that does is
 from __future__ import annotations
 
 from collections.abc import Generator
-from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -20,7 +19,8 @@ from ormf.learner.encoding import Encoder
 from ormf.learner.online import Digest
 from ormf.learner.scoring import Gauge
 from ormf.pipeline.engine.executor import Work
-from ormf.pipeline.engine.overlap import Range, batches, read_ahead
+from ormf.pipeline.sources.ranges import Range, batches
+from ormf.pipeline.sources.threads import in_threads
 from ormf.settings import LearnerSettings
 
 if TYPE_CHECKING:
@@ -134,10 +134,13 @@ def through(job: MatrixJob, learner: Learner, ranges: list[Range]) -> Generator[
     """After each step, how far it has come, and the learner."""
     executor, is_merging = job.executor, may_merge(job.chosen, job.source.layout.n_features)
     if not (is_merging or executor.is_remote):
-        with closing(read_ahead(partial(_read, job.pilot, job), ranges, job.plan.prefetch)) as reads:
-            for samples, batch in reads:
-                learner = _step(learner, batch, samples == ranges[-1])
-                yield samples[1], learner
+        reads = [partial(_read, job.pilot, job, *samples) for samples in ranges]
+        batch = reads[0]()
+        for k, samples in enumerate(ranges):  # the next minibatch is read meanwhile
+            step = partial(_step, learner, batch, samples == ranges[-1])
+            learner, *ahead = in_threads([step, *reads[k + 1 : k + 2]], 2)
+            batch = ahead[0] if ahead else None
+            yield samples[1], learner
         return
     done, longest = 0, _LONGEST_STRIDE * (max(executor.width // 2, 1) if executor.is_remote else 1)
     while done < len(ranges):

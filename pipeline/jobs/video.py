@@ -15,7 +15,6 @@ import numpy as np
 
 from ormf.errors import OrmfError
 from ormf.pipeline.engine.job import Encoded, Job, Learned
-from ormf.pipeline.engine.overlap import WriteBehind
 from ormf.pipeline.engine.plan import Cost, Plan
 from ormf.pipeline.jobs import video_states
 from ormf.pipeline.jobs.video_frames import HeldFrames
@@ -31,7 +30,7 @@ from ormf.pipeline.store.schema import FEATURES, USUAL_VARIABLES, Variable
 from ormf.pipeline.store.states import StateFolder
 from ormf.recycling import Recycler
 from ormf.video import memory
-from ormf.video.background.learning import Scene, SegmentLearner
+from ormf.video.background.learning import Scene, Segment, SegmentLearner
 from ormf.video.background.versions import Version
 from ormf.video.encoding import HALO, Encoder, outlier_dtype
 from ormf.video.masks.regions import N_OBJECTS, OBJECT_FIELDS
@@ -123,7 +122,9 @@ class VideoJob(Job[SeparateOptions]):
         self.region = None if options.roi is None else _region(str(options.roi), *self.shape[:2])
         self._settings(SAMPLES)
         self._encoder: Encoder | None = None
-        self._reads_ahead = False
+        self._held_until = 0
+        """The end of the segment that was learned last, if its frames are held."""
+        self._foreseen: dict[tuple[int, int], tuple[Segment, Version]] = {}
         self._recycler = Recycler()
 
     def _settings(self, pilot: int) -> VideoSettings:
@@ -152,7 +153,7 @@ class VideoJob(Job[SeparateOptions]):
         if segment * layout.n_features * layout.dtype.itemsize <= _MOST_HELD_BYTES:
             sizes.insert(0, (best, segment))
         for batch, pilot in dict.fromkeys(sizes):
-            yield Plan(batch, min(batch, frames), _CHUNK_FEATURES, 1, pilot, self._settings(SAMPLES).rank)
+            yield Plan(batch, min(batch, frames), _CHUNK_FEATURES, pilot, self._settings(SAMPLES).rank)
 
     def _peak(self, plan: Plan, lanes: int) -> int:
         layout, settings = self.source.layout, self._settings(plan.pilot)
@@ -230,10 +231,9 @@ class VideoJob(Job[SeparateOptions]):
         trusted = Commit(place, record).as_stored()["trusted"][first:]
         return visit_alerts(Stored(place, record)) + _distrust(trusted, first)
 
-    def learn(self, start: int, stop: int) -> Generator[Learned]:
+    def _next_segment(self, start: int, stop: int) -> tuple[Segment, Version]:
         learner = SegmentLearner(self._settings(self.plan.pilot), self.shape, self.frames.read_rows, stop)
-        self._reads_ahead = self.plan.pilot > SAMPLES
-        if self._reads_ahead:
+        if self.plan.pilot > SAMPLES:
             self.frames.hold(start, learner.planned_stop(start), stop)
         last = self._encoder
         segment = learner.learn(start, last.scene if last else None)
@@ -243,12 +243,20 @@ class VideoJob(Job[SeparateOptions]):
             and last.grid == background.grid
             and last.version.shows(background, segment.codes, self.is_plain)
         ):
-            version = last.version
-        else:
-            rank = 1 if self.is_plain else self.rank if last else self.options.rank or 1
-            version = Version.of(segment.scene, rank, self.is_plain)
-        translation, is_new = version.translation(background), not last or version is not last.version
+            return segment, last.version
+        rank = 1 if self.is_plain else self.rank if last else self.options.rank or 1
+        return segment, Version.of(segment.scene, rank, self.is_plain)
+
+    def look_ahead(self, start: int, stop: int) -> None:
+        if start == self._held_until < stop:
+            self._foreseen = {(start, stop): self._next_segment(start, stop)}
+
+    def learn(self, start: int, stop: int) -> Generator[Learned]:
+        segment, version = self._foreseen.get((start, stop)) or self._next_segment(start, stop)
+        is_new = not self._encoder or version is not self._encoder.version
+        translation = version.translation(segment.scene.background)
         self._freeze(segment.scene, version, translation)
+        self._held_until = segment.stop if self.plan.pilot > SAMPLES else 0
         limit = np.maximum(self.state.get("mean_error_limit", 0.0), self.encoder.mean_error_limit)
         own = {"translation": translation, "mean_error_limit": np.array(limit)}
         self.state = segment.scene.arrays() | version.arrays() | own
@@ -256,6 +264,7 @@ class VideoJob(Job[SeparateOptions]):
 
     def _freeze(self, scene: Scene, version: Version, translation: np.ndarray) -> None:
         self._encoder = Encoder(scene, version, translation, self.region, not self.is_plain, self._recycler)
+        self._foreseen = {}
 
     def load(self, folder: StateFolder) -> None:
         super().load(folder)
@@ -265,9 +274,8 @@ class VideoJob(Job[SeparateOptions]):
         version = Version(scene.background.grid, state["version_cells"], state["version_pixels"])
         self._freeze(scene, version, state["translation"])
 
-    def write_version(self, slots: dict[str, Slot], behind: WriteBehind) -> None:
-        version = self.encoder.version
-        behind.submit(lambda: slots["dictionary_history"].write(version.dictionary()[None]))
+    def write_version(self, slots: dict[str, Slot]) -> None:
+        slots["dictionary_history"].write(self.encoder.version.dictionary()[None])
 
     def read(self, start: int, stop: int, limit: int) -> list[np.ndarray]:
         """The frames, and the halo before and after them."""
@@ -275,7 +283,7 @@ class VideoJob(Job[SeparateOptions]):
         behind = (self.lanes - 1) * self.plan.batch
         self.frames.keep_only(first - behind, last + self.plan.pilot + behind)
         self.frames.hold(first, last, limit)
-        if self._reads_ahead:  # the next segment is decoded meanwhile, in the room that this one frees
+        if self._held_until:  # the next segment is decoded meanwhile, in the room that this one frees
             self.frames.hold(start + SEGMENT_FRAMES, stop + SEGMENT_FRAMES, limit)
         return [self.frames.read(*each) for each in ((start, stop), (first, start), (stop, last))]
 

@@ -18,10 +18,10 @@ from ormf.learner.watch import LEAST_ROWS, Watch, is_local, relearned
 from ormf.pipeline import events
 from ormf.pipeline.engine.deliveries import note_pauses
 from ormf.pipeline.engine.figures import sample_label, score_alerts
-from ormf.pipeline.engine.overlap import batches
 from ormf.pipeline.report.stored import as_labels
 from ormf.pipeline.sources import Source
 from ormf.pipeline.sources.base import Layout
+from ormf.pipeline.sources.ranges import batches
 from ormf.pipeline.store.record import Record
 
 if TYPE_CHECKING:

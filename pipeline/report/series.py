@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ormf.pipeline.engine.figures import drift
-from ormf.pipeline.engine.overlap import batches
 from ormf.pipeline.report.modes import Modes
 from ormf.pipeline.report.stored import Stored
+from ormf.pipeline.sources.ranges import batches
 
 BINS = 1000
 _MOST_CODE_BLOCKS = 32

@@ -14,9 +14,9 @@ import xarray as xr
 from ormf.errors import OrmfError
 from ormf.pipeline import events
 from ormf.pipeline.engine.arranged import Arranged
-from ormf.pipeline.engine.overlap import batches
 from ormf.pipeline.engine.reopening import reopen_input
 from ormf.pipeline.sources import Source
+from ormf.pipeline.sources.ranges import batches
 from ormf.pipeline.store.commit import Commit
 from ormf.pipeline.store.ledger import Ledger
 

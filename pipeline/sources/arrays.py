@@ -15,6 +15,7 @@ from scipy.sparse import csr_array
 
 from ormf.batches import canonical
 from ormf.errors import OrmfError
+from ormf.kernels.threads import thread_count
 from ormf.pipeline.sources.base import ALL_FEATURES, Indices, Layout, Source, runs
 from ormf.pipeline.sources.boxes import (
     PAGE_BYTES,
@@ -204,9 +205,8 @@ class ArraySource(Source):
     def _fill(self, box: Box, target: np.ndarray) -> None:
         """Decode `box` of the stored array into `target`."""
         pieces = tiles(box, self.chunks, self.tile_values)
-        in_threads(
-            [partial(self._fill_tile, tile, target[within(tile, box)]) for tile in pieces], self.threads
-        )
+        tasks = [partial(self._fill_tile, tile, target[within(tile, box)]) for tile in pieces]
+        in_threads(tasks, min(self.threads, thread_count()))
 
     def _fill_tile(self, tile: Box, target: np.ndarray) -> None:
         with self.turns, reading(self.label):

@@ -7,6 +7,16 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+Range = tuple[int, int]
+
+
+def batches(start: int, stop: int, size: int) -> Iterator[Range]:
+    """Ranges that end on multiples of `size`, so that they fill whole chunks wherever a run begins."""
+    while start < stop:
+        end = min((start // size + 1) * size, stop)
+        yield start, end
+        start = end
+
 
 class Ranges:
     """Each range leaves out its end. They are kept sorted and apart."""

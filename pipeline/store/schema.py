@@ -68,7 +68,7 @@ _RESERVED = {*USUAL_VARIABLES, "atom", "version", "minibatch", "dictionary", "lo
 
 class Schema:
     def __init__(self, layout: Layout, record: Record, extra: Mapping[str, Variable | None]) -> None:
-        self.layout, self.record, self.plan = layout, record, Plan(**record.plan)
+        self.layout, self.record, self.plan = layout, record, Plan.stored(record.plan)
         self.choose(extra)
 
     def choose(self, extra: Mapping[str, Variable | None]) -> None:

@@ -7,12 +7,11 @@ record, and writing over whatever lies past it.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from ormf.pipeline.engine.overlap import WriteBehind, batches
+from ormf.pipeline.sources.ranges import batches
 from ormf.pipeline.store import publishing
 from ormf.pipeline.store.arrays import Slot, StoredArray
 from ormf.pipeline.store.coordinates import Coordinates
@@ -23,17 +22,11 @@ from ormf.pipeline.store.schema import Schema, Variable
 _BUFFER_BYTES = 4_000_000
 
 
-def _write_all(pairs: list[tuple[Slot, np.ndarray]]) -> None:
-    for slot, rows in pairs:
-        slot.write(rows)
-
-
 class Writer:
     """Changes `record` as it writes; `commit` publishes it. The caller holds the place's lock."""
 
     def __init__(self, place: Place, record: Record, schema: Schema) -> None:
         self.place, self.record, self.schema = place, record, schema
-        self._behind, self.versions_behind = WriteBehind(), WriteBehind()
         self._buffers: dict[str, tuple[int, list[np.ndarray]]] = {}
         self._buffered = 0
         self.coordinates = Coordinates(place, record, schema)
@@ -58,7 +51,6 @@ class Writer:
 
     def _enlarge(self, name: str, variable: Variable, wanted: dict[str, Any]) -> None:
         self.flush()
-        self.versions_behind.wait()
         length, array = self._lengths()[variable.along], StoredArray(self.place, name, wanted)
         if name in self.record.arrays:
             array = self.array(name).with_length(length)
@@ -92,11 +84,10 @@ class Writer:
 
     def append(self, index: int, values: dict[str, np.ndarray]) -> None:
         """Rows that follow the last ones given. Narrow ones are gathered, to be written in few large chunks."""
-        wide = [(self.slot(name, index), rows) for name, rows in values.items() if self.schema.is_wide(name)]
-        if wide:
-            self._behind.submit(_write_all, wide)
         for name, rows in values.items():
-            if not self.schema.is_wide(name):
+            if self.schema.is_wide(name):
+                self.slot(name, index).write(rows)
+            else:
                 self._buffers.setdefault(name, (index, []))[1].append(rows)
                 self._buffered += rows.nbytes + 200
         if self._buffered > _BUFFER_BYTES:
@@ -122,7 +113,6 @@ class Writer:
         buffers, self._buffers, self._buffered = self._buffers, {}, 0
         for name, (index, pieces) in buffers.items():
             self.slot(name, index).write(np.concatenate(pieces))
-        self._behind.wait()
 
     def _publish_latest(self, name: str, latest_name: str) -> None:
         """Copy the last version's chunks, under the names that readers are not using."""
@@ -144,7 +134,6 @@ class Writer:
 
     def commit(self) -> None:
         self.flush()
-        self.versions_behind.wait()
         lengths = self._lengths()
         for name, variable in self.schema.variables.items():
             if name in self.record.arrays:  # a variable that is new to the store waits for `declare`
@@ -153,9 +142,3 @@ class Writer:
                     self._publish_latest(name, variable.latest)
         publishing.publish(self.place, self.record)
         self._latest_versions = lengths["version"]
-
-    def close(self) -> None:
-        for behind in (self._behind, self.versions_behind):
-            with suppress(OSError):  # only a run that has already failed has a write under way
-                behind.wait()
-            behind.close()

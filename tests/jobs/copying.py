@@ -5,10 +5,10 @@ import pandas as pd
 
 from ormf.pipeline import open_result
 from ormf.pipeline.engine.job import Encoded, Job, Learned
-from ormf.pipeline.engine.overlap import batches
 from ormf.pipeline.engine.plan import Cost, Plan
 from ormf.pipeline.engine.run import run_job
 from ormf.pipeline.options import StoreOptions
+from ormf.pipeline.sources.ranges import batches
 from ormf.pipeline.store.commit import Commit
 from ormf.pipeline.store.schema import FEATURES, Variable
 from ormf.pipeline.store.states import StateFolder
@@ -49,7 +49,7 @@ class Copying(Job):
     def add_features(self, count):
         self.state["width"] = np.array(self.width + count)
 
-    def write_version(self, slots, behind):
+    def write_version(self, slots):
         slots["dictionary_history"].write(np.zeros((1, 1, self.width)))
         slots["noise_history"].write(np.zeros((1, self.width)))
 

@@ -42,7 +42,7 @@ class Spanning(Job):
         self.state = {"atoms": np.vstack([atoms, directions[sizes > 1e-3]])}
         yield Learned(stop, True, new_version=self.rank > len(atoms))
 
-    def write_version(self, slots, behind):
+    def write_version(self, slots):
         slots["dictionary_history"].write(self.state["atoms"][None])
 
     def encode(self, start, stop, batch):

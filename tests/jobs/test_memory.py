@@ -3,6 +3,8 @@ import platform
 import re
 import subprocess
 import sys
+import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +14,9 @@ from planted import plant
 
 from ormf import OrmfError
 from ormf.pipeline import factorize
-from ormf.pipeline.engine.overlap import batches, read_ahead
+from ormf.pipeline.engine.executor import Executor, Work
+from ormf.pipeline.engine.plan import Plan
+from ormf.pipeline.sources.ranges import batches
 from ormf.recycling import Recycler
 
 MEASURE = """
@@ -115,9 +119,30 @@ def test_memory_is_recycled_only_once_no_view_of_it_is_left():
     assert recycler.empty(shape, dtype).ctypes.data == address
 
 
-def test_reading_runs_a_bounded_distance_ahead():
-    started = []
-    for (start, stop), value in read_ahead(lambda a, b: started.append(a) or b, batches(5, 100, 10), depth=2):
-        assert value == stop
-        assert max(started) <= start // 10 * 10 + 20
-    assert started == [5, *range(10, 100, 10)]
+def test_recycled_zeros_are_erased_by_their_last_user():
+    recycler, shape = Recycler(), (2000, 1000)
+    first = recycler.zeros(shape, np.int16, lambda used: used[7].fill(0))
+    first[7], address = 1, first.ctypes.data
+    del first
+    second = recycler.zeros((1900, 1000), np.int16, lambda used: None)
+    assert second.ctypes.data == address and not second.any()
+
+
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_the_graph_reads_one_range_ahead_of_its_lanes(lanes):
+    held, most = set(), []
+
+    def read(job, start, stop):
+        held.add(start)
+        most.append(len(held))
+
+    def compute(job, start, stop, batch):
+        time.sleep(0.005)
+        held.remove(start)
+        return [start]
+
+    job = SimpleNamespace(
+        lanes=lanes, source=SimpleNamespace(parts=(), chunk_samples=1), plan=Plan(10, 10, 1)
+    )
+    assert Executor().total(job, Work(read, compute), list(batches(5, 200, 10))) == [5, *range(10, 200, 10)]
+    assert max(most) <= lanes + 1
