@@ -46,25 +46,31 @@ def weigh_row(
     limit: np.float32,
     end: np.float32,
     sums: np.ndarray,
+    has_leverage: bool,
 ) -> None:
-    """The influence takes the place of `fit`. `sums` go on from those of the row's earlier entries."""
+    """The influence takes the place of `fit`. `sums` go on from those of the row's earlier entries.
+
+    Without leverage, `variance` is taken to be 0, which halves the work where that is a constant of the call."""
     count = present = saturated = lost = _ZERO
     largest = np.int32(0)
     for j in range(len(fit)):
         observed, uncertain = z[j] == z[j], variance[j]
         residual = z[j] - fit[j] if observed else _ZERO
         freedom = _most(_ONE - weights[j] * uncertain, _LEAST_FREEDOM)
-        size = _most(abs(residual) / (np.sqrt(freedom * (freedom + uncertain)) * limit), _TINY)
+        spread = np.sqrt(freedom * (freedom + uncertain)) * limit if has_leverage else limit
+        size = _most(abs(residual) / spread, _TINY)
         inner = _least(size, _ONE)
         bounded = _least(inner, _most(end - size, _ZERO))
-        weight = bounded * freedom / (size * freedom + (size - bounded) * uncertain)
+        weight = bounded / size
+        if has_leverage:
+            weight = bounded * freedom / (size * freedom + (size - bounded) * uncertain)
         weight = (weight if size > _ONE else _ONE) if observed else _ZERO
         fit[j], weights[j] = weight * residual, weight
         count += _ONE if observed else _ZERO
         present += weight
         saturated += inner * inner
         largest = np.int32(max(largest, np.int32(bounded * _STEPS)))
-        lost += _ONE if (_ONE - weight) * uncertain > _HIGH_LEVERAGE else _ZERO
+        lost += _ONE if has_leverage and (_ONE - weight) * uncertain > _HIGH_LEVERAGE else _ZERO
     sums[0], sums[1], sums[2] = sums[0] + count, sums[1] + present, sums[2] + saturated
     sums[3], sums[4] = max(sums[3], largest / _STEPS), sums[4] + lost
 
@@ -80,9 +86,8 @@ def weigh(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     sums = np.zeros((len(z), 5), np.float32)
     for i in range(len(z)):
-        weigh_row(
-            z[i], fit[i], weights[i], variance[min(i, len(variance) - 1)], clip[i], np.float32(tail), sums[i]
-        )
+        uncertain = variance[min(i, len(variance) - 1)]
+        weigh_row(z[i], fit[i], weights[i], uncertain, clip[i], np.float32(tail), sums[i], True)
     return fit, weights, sums
 
 

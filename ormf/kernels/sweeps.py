@@ -28,6 +28,7 @@ class Terms(NamedTuple):
     bias: np.ndarray
     tolerance: float
     sweeps: int
+    has_leverage: bool
 
 
 @kernel
@@ -85,7 +86,7 @@ def settle(
 ) -> tuple[np.ndarray, ...]:
     """Moves `u` and `clip`. Returns the weights, influences, sums and covariances; which samples are done; and
     which are so because they have under the `least` share of their entries, or lack one of high leverage."""
-    basis, variance, gains, doubt, bias, tolerance, sweeps = terms
+    basis, variance, gains, doubt, bias, tolerance, sweeps, has_leverage = terms
     (count, rank), (n_pieces, depth, width) = u.shape, basis.shape
     weights, influence = np.empty(z.shape, np.float32), np.empty(z.shape, np.float32)
     sums, covariance = np.empty((count, 5), np.float32), np.empty(u.shape, np.float32)
@@ -96,7 +97,8 @@ def settle(
     pair_z.fill(np.nan)
     for top in range(0, count, 2):
         height = n_open = min(2, count - top)
-        pair_weights.fill(0)
+        if has_leverage:
+            pair_weights.fill(0)
         for row in range(height):
             _scatter(z[top + row], pair_z, row)
         for left in range(sweeps - 1, -1, -1):
@@ -112,7 +114,10 @@ def settle(
                     i = top + row
                     if not is_done[i]:
                         entries = pair_z[p, row], pair_fit[p, row], pair_weights[p, row], variance[p, 0]
-                        weigh_row(*entries, clip[i], np.float32(tail), sums[i])
+                        if has_leverage:
+                            weigh_row(*entries, clip[i], np.float32(tail), sums[i], True)
+                        else:
+                            weigh_row(*entries, clip[i], np.float32(tail), sums[i], False)
                 add_dots(steps, pair_fit[p], basis[p], 2, depth, width)
             _fit_pair(pulled, pair_u, doubt)
             for row in range(height):

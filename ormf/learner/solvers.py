@@ -17,6 +17,7 @@ MOSTLY = 0.65
 """A sample or a feature with less than this share of its entries needs a Gram matrix of its own."""
 PAIR_ENTRIES = 2**21
 """The most entries in one array of products of pairs, which a matrix for each sample or feature needs."""
+_NO_LEVERAGE = 0.02  # which changes a residual by a hundredth
 _ROUNDING = 2e-6  # of a float32 Gram matrix, relative to its diagonal
 
 
@@ -66,7 +67,8 @@ class Shared:
     def terms(self) -> Terms:
         """As the compiled sweeps take them."""
         basis, variance, doubt = map(padded, (self.basis, self.variance, self.doubt))
-        return Terms(basis, variance, self.gains, np.hstack(doubt), self.bias, self.tolerance, self.sweeps)
+        rules = self.tolerance, self.sweeps, bool(self.variance.max() > _NO_LEVERAGE)
+        return Terms(basis, variance, self.gains, np.hstack(doubt), self.bias, *rules)
 
     def gradient(self, u: Array, influence: Array, presence: Array) -> Array:
         return influence @ self.basis.T - u - presence * (u @ self.doubt + self.bias)

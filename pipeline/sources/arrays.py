@@ -15,7 +15,7 @@ from scipy.sparse import csr_array
 
 from ormf.batches import canonical
 from ormf.errors import OrmfError
-from ormf.kernels.threads import thread_count
+from ormf.kernels.threads import limit_threads, map_pieces, thread_count
 from ormf.pipeline.sources.base import ALL_FEATURES, Indices, Layout, Source, runs
 from ormf.pipeline.sources.boxes import (
     PAGE_BYTES,
@@ -152,13 +152,24 @@ class ArraySource(Source):
             at = end
 
     def read_rows(self, indices: Indices) -> np.ndarray:
-        if not self.needs_restaging:
-            return super().read_rows(indices)
         rows = np.asarray(indices, dtype=np.int64)
+        bands = runs(rows // self.chunk_samples)
+        # Bands that fit in the room of a tile are decoded side by side.
+        if not (self.needs_restaging or (len(bands) > 2 and 0 < 2 * self.band_bytes <= self._tile_bytes)):
+            return super().read_rows(indices)
         out = np.empty((len(rows), self.layout.n_features), self.layout.dtype)
+
+        def take(run: slice) -> None:
+            first, end = self._band_around(int(rows[run.start]))
+            out[run] = self.read(first, end)[rows[run] - first]
+
+        if not self.needs_restaging:
+            with limit_threads(self.threads):
+                map_pieces(take, bands)
+            return out
         width = self.chunk_features or 1
         width *= max(1, self.tile_values // (width * self.chunk_samples))
-        for run in runs(rows // self.chunk_samples):
+        for run in bands:
             first, end = int(rows[run].min()), int(rows[run].max()) + 1
             # As many samples at a time as fit in the room that is counted for the tiles in flight.
             step = max(1, self._tile_bytes // (3 * width * out.itemsize))
