@@ -9,6 +9,7 @@ import numpy as np
 
 from ormf.kernels.compiling import kernel, leaf
 from ormf.kernels.reference import HIGH_LEVERAGE, LARGEST, LEAST_FREEDOM
+from ormf.kernels.tiles import new_tile
 
 _ZERO, _ONE, _TINY = np.float32(0), np.float32(1), np.float32(1e-30)
 _LARGEST, _LEAST_FREEDOM, _HIGH_LEVERAGE = map(np.float32, (LARGEST, LEAST_FREEDOM, HIGH_LEVERAGE))
@@ -166,25 +167,25 @@ def _sweep_out(
 
 
 @kernel
-def solve_with_logs(packed: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """With the log determinants. It is vectorised across matrices, since each is too small for that by itself."""
-    (count, size), n_pairs = vectors.shape, packed.shape[1]
+def _solve_columns(packed: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """With a matrix in each column. It is vectorised across them, since each is too small for that by itself."""
+    (count, size), n_pairs = vectors.shape, len(packed)
     places, place = np.empty((size, size), np.uint64), 0
     for a in range(size):
         for b in range(a, size):
             places[a, b] = places[b, a] = place
             place += 1
     solutions, inverses = np.empty_like(vectors), np.empty_like(packed)
-    matrix = np.zeros((n_pairs, _LANES), np.float32)
-    given, found = np.zeros((size, _LANES), np.float32), np.zeros((size, _LANES), np.float32)
+    matrix, given, found = new_tile(n_pairs, _LANES), new_tile(size, _LANES), new_tile(size, _LANES)
     roots = np.ones(count + _LANES)
     for top in range(0, count, _LANES):
-        for lane in range(_LANES):
-            row = min(top + lane, count - 1)
-            for pair in range(n_pairs):
-                matrix[pair, lane] = packed[row, pair]
-        _sweep_out(matrix, places, given, found, roots[top : top + _LANES])
         filled = min(_LANES, count - top)
+        for pair in range(n_pairs):
+            for lane in range(filled):
+                matrix[pair, lane] = packed[pair, np.uint64(top + lane)]
+            for lane in range(filled, _LANES):
+                matrix[pair, np.uint64(lane)] = packed[pair, top]
+        _sweep_out(matrix, places, given, found, roots[top : top + _LANES])
         for lane in range(filled):
             for a in range(size):
                 given[a, lane], found[a, lane] = vectors[top + lane, a], _ZERO
@@ -196,9 +197,16 @@ def solve_with_logs(packed: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray
         for lane in range(filled):
             for a in range(size):
                 solutions[top + lane, a] = found[a, lane]
-            for pair in range(n_pairs):
-                inverses[top + lane, pair] = -matrix[pair, lane]
+        for pair in range(n_pairs):
+            for lane in range(filled):
+                inverses[pair, np.uint64(top + lane)] = -matrix[pair, lane]
     return solutions, inverses, 4 * np.log(roots[:count])
+
+
+def solve_with_logs(packed: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """With the log determinants. `packed` is not copied if it is in Fortran order."""
+    solutions, inverses, logs = _solve_columns(np.ascontiguousarray(packed.T), vectors)
+    return solutions, inverses.T, logs
 
 
 def solve(packed: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

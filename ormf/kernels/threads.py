@@ -90,6 +90,15 @@ def share_out(work: Callable[[int, int], object], n_items: int, piece: int, n_en
     run_ranges(take, -(-n_items // piece), n_entries)
 
 
+def beside(work: Callable[[], Result], errand: Callable[[], Piece]) -> tuple[Result, Piece]:
+    """Both results. `work` stays on this thread, and `errand` has one other."""
+    other = _pool(os.getpid()).submit(limit_threads(1)(errand))
+    try:
+        return work(), other.result()
+    finally:
+        wait([other])
+
+
 def map_pieces(work: Callable[[Piece], Result], pieces: Sequence[Piece]) -> list[Result]:
     """The result of each piece, in order."""
     results: dict[int, Result] = {}

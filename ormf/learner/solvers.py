@@ -84,10 +84,12 @@ class Own(Shared):
     """A Gram matrix for each sample, for those that lack too much for the shared one. The covariance is packed."""
 
     @cached_property
-    def _constants(self) -> tuple[Array, Array, Array]:
+    def _constants(self) -> tuple[Array, Array]:
+        """The prior and the doubt as two columns, and how often each pair is in a matrix."""
         rank, floats = self.basis.shape[0], self.device.floats
         prior = np.diag(1 + _ROUNDING * self.device.get(self.gains))
-        return floats(pack(prior[None])), pack(self.doubt[None, ...]), floats(pack(2 - np.eye(rank)[None]))
+        both = np.stack([prior, self.device.get(self.doubt)])
+        return floats(pack(both).T), floats(pack(2 - np.eye(rank)[None]).T)
 
     @cached_property
     def _first_pairs(self) -> Array:
@@ -103,13 +105,14 @@ class Own(Shared):
             yield block, pair_products(self.basis[:, block], self.device.xp) if start else self._first_pairs
 
     def move(self, u: Array, influence: Array, weights: Array, presence: Array) -> Move:
-        xp, (prior, doubt, twice) = self.device.xp, self._constants
-        gradient, grams = self.gradient(u, influence, presence), presence * doubt
-        grams += prior
-        for block, pairs in self._pairs():
-            grams += weights[:, block] @ pairs.T
-        step, covariance = self.device.kernels.solve(grams, gradient)
-        variance = xp.concat([(covariance * twice) @ pairs for _, pairs in self._pairs()], axis=1)
+        xp, (prior, twice) = self.device.xp, self._constants
+        gradient, grams = self.gradient(u, influence, presence), None
+        for block, pairs in self._pairs():  # with a sample in each column, as the kernel takes them
+            part = pairs @ weights[:, block].T
+            grams = part if grams is None else grams + part
+        grams += prior @ xp.concat([xp.ones_like(presence), presence], axis=1).T
+        step, covariance = self.device.kernels.solve(grams.T, gradient)
+        variance = xp.concat([covariance @ (twice * pairs) for _, pairs in self._pairs()], axis=1)
         energy = xp.abs(xp.vecdot(step, gradient))
         return Move(step, energy, energy < self.tolerance, covariance, xp.abs(variance))
 

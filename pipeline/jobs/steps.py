@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ormf.batches import stacked
+from ormf.kernels.threads import beside
 from ormf.learner import Learner, start_learner
 from ormf.learner.encoding import Encoder
 from ormf.learner.online import Digest
 from ormf.learner.scoring import Gauge
 from ormf.pipeline.engine.executor import Work
 from ormf.pipeline.sources.ranges import Range, batches
-from ormf.pipeline.sources.threads import in_threads
 from ormf.settings import LearnerSettings
 
 if TYPE_CHECKING:
@@ -134,13 +134,12 @@ def through(job: MatrixJob, learner: Learner, ranges: list[Range]) -> Generator[
     """After each step, how far it has come, and the learner."""
     executor, is_merging = job.executor, may_merge(job.chosen, job.source.layout.n_features)
     if not (is_merging or executor.is_remote):
-        reads = [partial(_read, job.pilot, job, *samples) for samples in ranges]
-        batch = reads[0]()
-        for k, samples in enumerate(ranges):  # the next minibatch is read meanwhile
-            step = partial(_step, learner, batch, samples == ranges[-1])
-            learner, *ahead = in_threads([step, *reads[k + 1 : k + 2]], 2)
-            batch = ahead[0] if ahead else None
-            yield samples[1], learner
+        batch = _read(job.pilot, job, *ranges[0])
+        for following in ranges[1:]:
+            step, read = partial(_step, learner, batch, False), partial(_read, job.pilot, job, *following)
+            learner, batch = beside(step, read)
+            yield following[0], learner
+        yield ranges[-1][1], _step(learner, batch, True)
         return
     done, longest = 0, _LONGEST_STRIDE * (max(executor.width // 2, 1) if executor.is_remote else 1)
     while done < len(ranges):
