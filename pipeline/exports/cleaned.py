@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -30,6 +31,7 @@ FLAGS = ("observed", "gap_filled", "outlier_replaced", "never_observed", "input_
 _MARK = "ormf export"
 _BLOCK_VALUES, _MOST_BLOCK_VALUES = 2**21, 2**24
 _OF_STORED_VALUES = ("valid_range", "valid_min", "valid_max", "actual_range", "ancillary_variables")
+_OF_ONE_FILE = re.compile(r"(?i)id|uuid|tracking_id|date_\w+|time_coverage_\w+|(start|stop)_(time|date)")
 
 
 class Cleaner:
@@ -129,7 +131,10 @@ def _template(cleaner: Cleaner, variables: list[_Variable], n_lines: int, width:
         arrays[flag] = (list(sizes), lazy.astype(np.int8), meanings)
         if each.place and each.features:
             coords |= each.layout.coords
-    return portable(xr.Dataset(arrays, coords, {"history": _MARK}))
+    given = cleaner.source.layout.file_attrs
+    kept = {name: value for name, value in given.items() if not _OF_ONE_FILE.fullmatch(name)}
+    kept |= {"input_history": given["history"]} if "history" in given else {}
+    return portable(xr.Dataset(arrays, coords, kept | {"history": _MARK}))
 
 
 def write_arrays(path: Path, cleaner: Cleaner) -> None:

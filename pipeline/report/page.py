@@ -92,11 +92,12 @@ def _draw_unusual(view: View, split: Split, sample: int, source: Source | None) 
     return chart
 
 
-def _unusual(view: View, scores: series.Scores) -> Section:
-    stored, plates, is_true = view.stored, {}, True
+def _unusual(views: list[View], scores: series.Scores) -> Section:
+    stored, plates, is_true = views[0].stored, {}, True
     with stored.input(is_hurried=True) as source:
         for sample, score in sorted(scores.unusual):
-            split = view.split(sample, source)
+            splits = ((each, each.split(sample, source)) for each in views)
+            view, split = max(splits, key=lambda pair: np.nansum(np.square(pair[1].misfit, dtype=float)))
             is_true &= split.is_true_input
             number = scores.unusual.index((sample, score)) + 1
             label = (
@@ -104,7 +105,7 @@ def _unusual(view: View, scores: series.Scores) -> Section:
                 if "clock" in stored and "objects" in stored
                 else stored.label(sample)
             )
-            heading = f"{number}. {label} · score {score:.3g}"
+            heading = f"{number}. {label} · score {score:.3g}" + f" · {view.name}" * bool(view.name)
             plates[number] = _plate(_draw_unusual(view, split, sample, source), heading)
     words = [
         "The input is gone, has changed or is slow to read again, so the low-rank part plus the outliers "
@@ -112,6 +113,7 @@ def _unusual(view: View, scores: series.Scores) -> Section:
         "Those close in time to a more unusual one are passed over." * stored.is_timed,
         "Red outliers lie above the low-rank part, and blue ones below." * (split.input.ndim == 2),
         "Each shows the features that fit worst." * (view.form == "bars"),
+        "Each shows the variable that fits worst." * (len(views) > 1),
         view.left_out,
     ]
     title = f"The most unusual {'frames' if stored.record.kind == 'video' else 'samples'}"
@@ -175,9 +177,11 @@ def _modes(view: View) -> Modes | None:
     return modes if len(modes.shares) else None
 
 
-def _dictionary(view: View, usage: np.ndarray) -> Section:
-    record = view.stored.record
-    section = Section("The dictionary", [_plate(pictures.draw_atoms(view, usage))])
+def _dictionary(views: list[View], usage: np.ndarray) -> Section:
+    view, record = views[0], views[0].stored.record
+    section = Section(
+        "The dictionary", [_plate(pictures.draw_atoms(each, usage), each.name) for each in views]
+    )
     if record.position.versions > 1:
         section.words = f"This is the latest of {record.position.versions:,} versions."
     if record.settings.get("tensor"):
@@ -215,13 +219,13 @@ def _learning(stored: Stored) -> Section:
 
 
 def _sections(stored: Stored, unusual: int) -> list[Section]:
-    view = View(stored)
+    view, *_ = views = View.of_variables(stored)
     modes = _modes(view)
     codes = series.read_codes(stored, modes)
     sections = [
-        Section("The modes", [_plate(pictures.draw_modes(view, modes))])
+        Section("The modes", [_plate(pictures.draw_modes(each, modes), each.name) for each in views])
         if modes
-        else _dictionary(view, codes.usage)
+        else _dictionary(views, codes.usage)
     ]
     events.progress("drawing", 1, 4, "parts")
     if stored.n_samples and not stored.is_drawn:
@@ -232,7 +236,7 @@ def _sections(stored: Stored, unusual: int) -> list[Section]:
         ]
         sections.append(Section("Frame by frame" if "mask" in stored else "Sample by sample", plates))
         events.progress("drawing", 2, 4, "parts")
-        sections += [_unusual(view, scores)] if scores.unusual else []
+        sections += [_unusual(views, scores)] if scores.unusual else []
         if modes and view.form == "bars":  # of a table, users ask first what is unusual
             sections.append(sections.pop(0))
         sections[:0] = [_events(stored)] if "objects" in stored else []

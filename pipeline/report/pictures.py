@@ -164,7 +164,7 @@ def _draw_patterns(view: View, patterns: dict[str, np.ndarray], words: str) -> C
         else:
             image = _plane(panel, view, values, *_scale(view, values))
             if is_map:
-                colour_bar(chart, image, panel, view.stored.units * (title == "Mean"))
+                colour_bar(chart, image, panel, view.units * (title == "Mean"))
     is_signed = first.ndim == 2 and any(-low == high for _, low, high in map(scale_of, patterns.values()))
     colours = "Red is above 0 and blue below." * (is_signed and view.form == "picture")
     chart.caption = " ".join(filter(None, [words, _CAPTIONS[view.form], colours, view.left_out]))
@@ -213,8 +213,8 @@ def _split_planes(chart: Chart, panels: np.ndarray, view: View, split: Split) ->
     most = limits(np.r_[0, np.abs(split.outliers[split.outliers != 0])])[1]
     marks = _plane(panels[2], view, split.outliers, style.SIGNED, -most, most)
     if not is_video:
-        colour_bar(chart, image, panels[:2], stored.units)
-        colour_bar(chart, marks, panels[2], stored.units)
+        colour_bar(chart, image, panels[:2], view.units)
+        colour_bar(chart, marks, panels[2], view.units)
 
 
 def draw_split(view: View, split: Split) -> Chart:
@@ -240,10 +240,8 @@ def draw_split(view: View, split: Split) -> Chart:
             _line(panel, view, values, colour)
         else:
             _bars(panel, view, values, _largest(np.abs(split.misfit), _SAMPLE_BARS), colour)
-    if view.stored.units:
-        (panels[0, 0].set_ylabel if view.form == "line" else panels[0, 0].set_xlabel)(
-            plain(view.stored.units)
-        )
+    if view.units:
+        (panels[0, 0].set_ylabel if view.form == "line" else panels[0, 0].set_xlabel)(plain(view.units))
     return chart
 
 
@@ -260,7 +258,7 @@ def draw_sample(stored: Stored, sample: int | None = None, side: int = 480, is_t
         chart = draw_split(view, view.split(sample, source))
     if is_titled:
         chart.set_figheight(chart.get_figheight() + 0.3)
-        chart.suptitle(plain(stored.label(sample), 100), size=10, color=style.INK)
+        chart.suptitle(plain(f"{view.name} {stored.label(sample)}".strip(), 100), size=10, color=style.INK)
     return chart
 
 

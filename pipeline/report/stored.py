@@ -59,6 +59,8 @@ class Stored(Commit):
 
     @property
     def units(self) -> str:
+        if "outliers" not in self:  # only the masks were kept
+            return ""
         return str(self.record.array(self.place, "outliers").metadata["attributes"].get("units", ""))
 
     @property

@@ -19,7 +19,7 @@ Form = Literal["picture", "map", "motif", "line", "bars"]
 _MOST_PIXELS = 2**23  # an 8-megapixel plane is shown whole
 _MOST_POINTS = 2**17
 _MOST_READ = 2**25
-_FEW_FEATURES = 12
+_FEW_FEATURES, _MOST_VARIABLES = 12, 6
 _DOWN = re.compile(r"y|lat(itude)?|rows?|height", re.IGNORECASE)
 _ACROSS = re.compile(r"x|lon(gitude)?|col(umn)?s?|width", re.IGNORECASE)
 
@@ -40,11 +40,17 @@ class Split:
 class View:
     """A line or a plane through the features, with every `step`-th of them along each of its `dims`."""
 
-    def __init__(self, stored: Stored, side: int = 480) -> None:
+    def __init__(self, stored: Stored, side: int = 480, variable: int = 0) -> None:
+        """`variable` is the one to show, where the plane has no room for the others."""
         self.stored, sizes = stored, stored.features
         self._colour = list(sizes)[2] if _is_colour(stored) else None
         self.dims = _shown_dims({dim: size for dim, size in sizes.items() if dim != self._colour})
         self.window = {dim: slice(size // 2, size // 2 + 1) for dim, size in sizes.items()}
+        self.name, self.units = "", stored.units
+        if "variable" in sizes.keys() - self.dims and "variable" in stored:
+            self.window["variable"] = one = slice(variable, variable + 1)
+            self.name = str(stored.coordinate("variable", one)[0])
+            self.units = str(stored.coordinate("units", one)[0]) if "units" in stored else self.units
         room = _MOST_PIXELS if len(self.dims) == 2 else _MOST_POINTS
         for dim in self.dims[::-1]:
             self.window[dim] = slice(0, min(sizes[dim], room))
@@ -56,6 +62,12 @@ class View:
         self.ticks = [stored.ticks(dim, self._stepped(dim)) for dim in self.dims]
         """The coordinate along each of `dims`, where there is one."""
         self.form = self._form(lengths)
+
+    @classmethod
+    def of_variables(cls, stored: Stored) -> list[View]:
+        """One for each of the first few variables on a grid, or else the only one."""
+        count = min(stored.features["variable"], _MOST_VARIABLES) if cls(stored).name else 1
+        return [cls(stored, variable=each) for each in range(count)]
 
     def _form(self, lengths: list[int]) -> Form:
         if self.stored.record.kind == "network":
@@ -81,8 +93,12 @@ class View:
             if dim in self.dims
             else f"step {window.start:,} of {size:,} along {dim}{self._label(dim)}"
             for (dim, window), size in zip(self.window.items(), self.stored.features.values(), strict=True)
-            if window.stop - window.start < size and dim != self._colour
+            if window.stop - window.start < size
+            and dim != self._colour
+            and not (self.name and dim == "variable")
         ]
+        if self.name and (count := self.stored.features["variable"]) > _MOST_VARIABLES:
+            parts.append(f"the first {_MOST_VARIABLES} of {count:,} variables")
         return f"Shown: {', '.join(parts)}." if parts else ""
 
     def _label(self, dim: str) -> str:

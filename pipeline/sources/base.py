@@ -48,6 +48,8 @@ class Layout:
     """JSON values that describe the data, such as `units`, `long_name` and `frame_rate`."""
     members: dict[str, Layout] = field(default_factory=dict)
     """Where several variables lie side by side, the layout that each has alone."""
+    file_attrs: dict[str, Any] = field(default_factory=dict, compare=False)
+    """Those of the file that holds the variables, or of the first such file."""
 
     @property
     def n_samples(self) -> int:

@@ -6,6 +6,7 @@ import math
 import posixpath
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import dask
 import numpy as np
@@ -32,7 +33,12 @@ class NoSuchVariableError(OrmfError):
 
 
 def open_variables(
-    fields: Mapping[str, Field], request: Request, label: str, threads: int = 1, settle: Settle | None = None
+    fields: Mapping[str, Field],
+    request: Request,
+    label: str,
+    threads: int = 1,
+    settle: Settle | None = None,
+    attrs: Mapping[str, Any] | None = None,
 ) -> Source:
     """The variables that `--var` names; or else the only likely one, or a series for each sensor."""
     helpers = {
@@ -70,6 +76,7 @@ def open_variables(
         }
         source = SideBySide(sources, label)
     source.variable = None if sensors else ",".join(names)
+    source.layout = replace(source.layout, file_attrs=described(attrs or {}))
     return source
 
 

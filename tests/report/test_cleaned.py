@@ -53,6 +53,20 @@ def test_a_field_keeps_its_names_units_and_calendar(tmp_path, monkeypatch, name)
     assert outcome.facts["Gap filled"] == f"{np.sum(flags == 1):,} values"
 
 
+@pytest.mark.parametrize("kind", ["NETCDF4", "NETCDF3_64BIT", "zarr"])
+def test_the_inputs_credit_is_kept(tmp_path, kind):
+    credit = {"license": "CC BY 4.0", "institution": "Météo", "version": 2.5}
+    own = {"history": "regridded", "uuid": "1234", "time_coverage_end": "2020"}
+    data = xr.Dataset({"sst": (("time", "y", "x"), planted((4, 5))[0])}, attrs=credit | own)
+    path = tmp_path / ("in.zarr" if kind == "zarr" else "in.nc")
+    data.to_zarr(path, consolidated=False) if kind == "zarr" else data.to_netcdf(path, format=kind)
+    factorize(path, tmp_path / "out.zarr")
+    for _ in range(2):
+        export(tmp_path / "out.zarr", tmp_path / "cleaned.nc")
+    with xr.open_dataset(tmp_path / "cleaned.nc") as found:
+        assert found.attrs == credit | {"input_history": "regridded", "history": "ormf export"}
+
+
 @pytest.mark.parametrize("dims", [("y", "x"), ("station", "depth")])
 def test_several_variables_come_apart_again(tmp_path, dims):
     u, v = planted((4, 5), (4, 5) if dims == ("y", "x") else (3, 6))

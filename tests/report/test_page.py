@@ -8,6 +8,7 @@ import subprocess
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from PIL import Image
 from report.report_data import HOSTILE, drawn_words
 
@@ -72,6 +73,21 @@ def test_a_field_is_drawn_as_maps(field, tmp_path):
     share = float(open_result(field[1]).modes()["explained_variance_ratio"][0])
     assert {"Mean", f"Mode 1 · {percent(share)}"} <= set(drawn_words(page))
     assert {"lat (degrees north)", "lon (degrees east)", "K"} <= set(drawn_words(page))
+
+
+def test_each_variable_is_drawn_and_an_unusual_sample_shows_the_one_at_fault(tmp_path):
+    values = low_rank(np.random.default_rng(0), 200, 126).reshape(200, 3, 6, 7)
+    values[50, 2, 1:3, 1:3] += 30
+    units = {"u": "m/s", "v": "knots", "warmth": "kelvin"}
+    arrays = {
+        name: (("time", "lat", "lon"), values[:, k], {"units": units[name]}) for k, name in enumerate(units)
+    }
+    xr.Dataset(arrays, {"lat": np.arange(6.0), "lon": np.arange(7.0)}).to_netcdf(tmp_path / "in.nc")
+    factorize(tmp_path / "in.nc", tmp_path / "out.zarr", var=list(units))
+    page = report(tmp_path / "out.zarr", tmp_path)
+    assert all(f">{name}</h3>" in page for name in units)
+    assert re.search(r"1\. time 50 · score \S+ · warmth", page)
+    assert "kelvin" in str(drawn_words(page)) and "knots" not in str(drawn_words(page))
 
 
 def test_the_features_behind_a_sample_are_named(table_page, table):

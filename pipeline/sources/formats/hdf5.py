@@ -46,7 +46,9 @@ def open_datasets(found: dict[str, Any], file: File, request: Request) -> Source
             settle_file(source)
 
     fields = {name: as_field(node) for name, node in found.items()}
-    return open_variables(fields, request, file.label, settle=settle)
+    root: Any = next((node.file.attrs for node in found.values()), {})
+    texts = {name: root[name] for name in root if root.get_id(name).dtype.kind in "SOfiu"}
+    return open_variables(fields, request, file.label, settle=settle, attrs=texts)
 
 
 def open_root(file: File, resources: ExitStack) -> Any:

@@ -46,6 +46,7 @@ def open_file(file: File, request: Request, resources: ExitStack) -> Source:
         root = require("netCDF4", "hdf5").Dataset(path)
         resources.callback(_close, root)
         fields = {name: _field(variable) for name, variable in _variables(root, "")}
+        attrs = {name: root.getncattr(name) for name in root.ncattrs()}
         unlimited = {name for name, dim in root.dimensions.items() if dim.isunlimited()}
     # The library makes up zeros for the missing end of a classic file.
     if is_classic and file.n_bytes < sum(math.prod(f.shape) * f.dtype.itemsize for f in fields.values()):
@@ -55,7 +56,7 @@ def open_file(file: File, request: Request, resources: ExitStack) -> Source:
         if source.layout.sample_dim in unlimited:
             settle_file(source)
 
-    return open_variables(fields, request, file.label, settle=settle)
+    return open_variables(fields, request, file.label, settle=settle, attrs=attrs)
 
 
 def _filters(dataset: Any) -> set[int]:

@@ -64,7 +64,7 @@ def _source(node: Any, label: str, request: Request, settle: Settle | None) -> S
     groups = {"": node} | {name: member for name, member in members.items() if name not in fields}
     if images := ome_zarr.images(groups, fields, request.var):
         fields = fields | images if request.var else images
-    return open_variables(fields, request, label, THREADS, settle)
+    return open_variables(fields, request, label, THREADS, settle, node.attrs)
 
 
 def _open(file: File, path: str) -> Any:
