@@ -85,10 +85,14 @@ def weigh(
     clip: np.ndarray,
     tail: float,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    sums = np.zeros((len(z), 5), np.float32)
+    sums, has_leverage = np.zeros((len(z), 5), np.float32), len(variance) > 1 or variance.any()
     for i in range(len(z)):
         uncertain = variance[min(i, len(variance) - 1)]
-        weigh_row(z[i], fit[i], weights[i], uncertain, clip[i], np.float32(tail), sums[i], True)
+        row = z[i], fit[i], weights[i], uncertain, clip[i], np.float32(tail), sums[i]
+        if has_leverage:
+            weigh_row(*row, True)
+        else:
+            weigh_row(*row, False)
     return fit, weights, sums
 
 
