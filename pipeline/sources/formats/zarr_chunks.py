@@ -1,7 +1,7 @@
 """A selection of a zarr array, decoded where it is wanted.
 
-Whole local chunks bypass zarr, whose copies cost more than decoding. `benchmarks/reading.py` finds this 4 to 6
-times as fast for 1080p frames, and at least 1.4 times for rows of floats.
+Whole local chunks bypass zarr, whose copies cost more than decoding. `benchmarks/reading.py` finds this at least
+twice as fast for 1080p frames, and 1.4 times for rows of floats.
 """
 
 from __future__ import annotations
