@@ -63,6 +63,8 @@ class Job(ABC, Generic[OptionsT]):
     """Whether it shares out its own steps of learning."""
     is_sharded: ClassVar[bool] = False
     """Whether its features are divided among workers, so that it shares out its own encoding too."""
+    reads_in_turn: ClassVar[bool] = False
+    """Whether `read` must be given its ranges in order."""
     scores_along_time = False
     """Whether each score that `encode` gives is to take in those before it."""
     is_watching = False

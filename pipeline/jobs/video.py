@@ -104,7 +104,7 @@ class VideoJob(Job[SeparateOptions]):
 
     kind = "video"
     options_type = SeparateOptions
-    learns_all = True
+    learns_all = reads_in_turn = True
 
     def __init__(self, source: Source, options: SeparateOptions) -> None:
         super().__init__(source, options)

@@ -142,7 +142,10 @@ def test_the_graph_reads_one_range_ahead_of_its_lanes(lanes):
         return [start]
 
     job = SimpleNamespace(
-        lanes=lanes, source=SimpleNamespace(parts=(), chunk_samples=1), plan=Plan(10, 10, 1)
+        lanes=lanes,
+        reads_in_turn=False,
+        source=SimpleNamespace(parts=(), chunk_samples=1),
+        plan=Plan(10, 10, 1),
     )
     assert Executor().total(job, Work(read, compute), list(batches(5, 200, 10))) == [5, *range(10, 200, 10)]
     assert max(most) <= lanes + 1

@@ -1,5 +1,6 @@
 """`separate`, from an input to a store."""
 
+import time
 import tracemalloc
 
 import numpy as np
@@ -150,6 +151,13 @@ def test_each_frame_is_read_once_where_a_segment_fits(tmp_path, monkeypatch, chu
     np.save(path, frames) if chunk == 1 else zarr.create_array(path, data=frames, chunks=(chunk, 18, 24, 3))
     reads, read = [], Arranged.read
     monkeypatch.setattr(Arranged, "read", lambda view, *at: reads.extend(range(*at[:2])) or read(view, *at))
+    prompt = VideoJob.read
+
+    def sometimes_late(job, start, *others):
+        time.sleep(0.1 * (start in (1088, 1216)))
+        return prompt(job, start, *others)
+
+    monkeypatch.setattr(VideoJob, "read", sometimes_late)
     separate(path, tmp_path / "out.zarr")
     assert (np.bincount(reads)[1056:-1] == 1).all()
 
