@@ -39,7 +39,7 @@ def standardise(batch: np.ndarray, centre: np.ndarray, noise: np.ndarray) -> np.
 
 
 @leaf
-def weigh_row(
+def _weigh_row(
     z: np.ndarray,
     fit: np.ndarray,
     weights: np.ndarray,
@@ -49,9 +49,6 @@ def weigh_row(
     sums: np.ndarray,
     has_leverage: bool,
 ) -> None:
-    """The influence takes the place of `fit`. `sums` go on from those of the row's earlier entries.
-
-    Without leverage, `variance` is taken to be 0, which halves the work where that is a constant of the call."""
     count = present = saturated = lost = _ZERO
     largest = np.int32(0)
     for j in range(len(fit)):
@@ -76,6 +73,22 @@ def weigh_row(
     sums[3], sums[4] = max(sums[3], largest / _STEPS), sums[4] + lost
 
 
+@leaf
+def weigh_row(
+    entries: tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray],
+    limit: np.float32,
+    end: np.float32,
+    sums: np.ndarray,
+    has_leverage: bool,
+) -> None:
+    """Of z, fit, weights and variance. The influence takes the place of the fit, and `sums` go on from those of
+    the row's earlier entries. Without leverage, the variance is taken to be 0."""
+    if has_leverage:  # as a constant, so that each case is compiled to a loop of its own
+        _weigh_row(*entries, limit, end, sums, True)
+    else:
+        _weigh_row(*entries, limit, end, sums, False)
+
+
 @kernel
 def weigh(
     z: np.ndarray,
@@ -87,12 +100,8 @@ def weigh(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     sums, has_leverage = np.zeros((len(z), 5), np.float32), len(variance) > 1 or variance.any()
     for i in range(len(z)):
-        uncertain = variance[min(i, len(variance) - 1)]
-        row = z[i], fit[i], weights[i], uncertain, clip[i], np.float32(tail), sums[i]
-        if has_leverage:
-            weigh_row(*row, True)
-        else:
-            weigh_row(*row, False)
+        entries = z[i], fit[i], weights[i], variance[min(i, len(variance) - 1)]
+        weigh_row(entries, clip[i], np.float32(tail), sums[i], has_leverage)
     return fit, weights, sums
 
 

@@ -114,10 +114,7 @@ def settle(
                     i = top + row
                     if not is_done[i]:
                         entries = pair_z[p, row], pair_fit[p, row], pair_weights[p, row], variance[p, 0]
-                        if has_leverage:
-                            weigh_row(*entries, clip[i], np.float32(tail), sums[i], True)
-                        else:
-                            weigh_row(*entries, clip[i], np.float32(tail), sums[i], False)
+                        weigh_row(entries, clip[i], np.float32(tail), sums[i], has_leverage)
                 add_dots(steps, pair_fit[p], basis[p], 2, depth, width)
             _fit_pair(pulled, pair_u, doubt)
             for row in range(height):

@@ -50,4 +50,4 @@ def value(strip: np.ndarray, first: Amounts, j: int) -> np.float32:
 
 
 def padded(codes: np.ndarray) -> np.ndarray:
-    return np.hstack([codes, np.zeros((len(codes), max(ATOMS - codes.shape[1], 0)), codes.dtype)])
+    return np.pad(codes, ((0, 0), (0, max(ATOMS - codes.shape[1], 0))))
