@@ -16,8 +16,8 @@ from pydantic import TypeAdapter, ValidationError
 from tzlocal import get_localzone_name
 
 from ormf.errors import OrmfError
+from ormf.pipeline.budget import memory_budget
 from ormf.pipeline.catalog import JOBS, Entry
-from ormf.pipeline.engine.plan import memory_budget
 from ormf.pipeline.options import StoreOptions
 from ormf.pipeline.sources.files import redact
 

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ormf.pipeline.api import apply, factorize, separate
+    from ormf.pipeline.dataset import open_result
     from ormf.pipeline.estimators import load_estimator
     from ormf.pipeline.exports.export import export
     from ormf.pipeline.jobs.images.denoising import denoise
     from ormf.pipeline.report.page import write_report
-    from ormf.pipeline.store.result import open_result
-    from ormf.pipeline.store.verification import verify
+    from ormf.pipeline.results.verification import verify
 
 __all__ = [
     "apply",
@@ -33,7 +33,7 @@ def __getattr__(name: str) -> Any:
         targets = [entry.target for entry in (JOBS | TOOLS).values()]
         for target in [
             *targets,
-            "ormf.pipeline.store.result:open_result",
+            "ormf.pipeline.dataset:open_result",
             "ormf.pipeline.estimators:load_estimator",
         ]:
             if target.endswith(f":{name}"):

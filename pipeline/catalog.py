@@ -119,13 +119,13 @@ _RESULT = {"result": "a result store"}
 TOOLS = {
     entry.name: entry
     for entry in (
-        Entry("info", "say what a result holds", _RESULT, NoOptions, "ormf.pipeline.store.info:describe"),
+        Entry("info", "say what a result holds", _RESULT, NoOptions, "ormf.pipeline.results.info:describe"),
         Entry(
             "verify",
             "check every chunk of a result, and some samples against the input",
             _RESULT,
             VerifyOptions,
-            "ormf.pipeline.store.verification:verify",
+            "ormf.pipeline.results.verification:verify",
         ),
         Entry(
             "report",

@@ -14,9 +14,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from ormf.errors import OrmfError
 from ormf.estimator import ORMF
-from ormf.pipeline.engine.continuity import stored_features
+from ormf.pipeline.changes.continuity import stored_features
 from ormf.pipeline.engine.job import Learned
-from ormf.pipeline.engine.plan import Plan
 from ormf.pipeline.engine.run import run_job
 from ormf.pipeline.jobs.matrix import MatrixJob
 from ormf.pipeline.options import FactorizeOptions
@@ -40,7 +39,7 @@ def load_estimator(path: str | os.PathLike[str]) -> ORMF:
         raise OrmfError(f"{commit.place.label} holds no plain matrix dictionary; give a result of factorize.")
     with open_source(np.broadcast_to(np.float32(0), (max(record.rank, 2), record.n_features))) as blank:
         job = MatrixJob(blank, FactorizeOptions(**settings))
-        job.plan = Plan.stored(record.plan)
+        job.plan = record.plan
         job.load(StateFolder(commit.place, str(record.position.frozen_state)))
     assert job.learner and job.encoder
     chosen = asdict(job.learner.settings)

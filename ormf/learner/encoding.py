@@ -14,9 +14,9 @@ from ormf.learner.coding import Coder
 from ormf.learner.model import Model, without_cache
 from ormf.learner.scoring import Gauge, energies, measure
 from ormf.learner.sizes import row_blocks
+from ormf.totals import Totals
 
 _NEGLIGIBLE = 0.1
-_TOTALS = ("observed", "outliers", "infinite", "residual", "variation", "outlier_mass", "mass")
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,7 @@ class Encoding:
     outliers: np.ndarray
     score: np.ndarray
     """How improbable each sample is: about 1 for an ordinary one."""
-    totals: dict[str, float]
-    """Counts of entries; over those that are no outliers, the squared `residual` and the squared `variation`
-    about the mean; and the sums of the absolute outliers and values."""
+    totals: Totals
 
 
 @dataclass(frozen=True)
@@ -120,8 +118,7 @@ class Encoder:
         if sums[:, 6].max() * unit > np.finfo(np.float32).max and np.isinf(outliers).any():
             raise too_large()
         totals = np.delete(sums.sum(axis=0), 3) * [1, 1, 1, unit**2, unit**2, unit, unit]
-        named = dict(zip(_TOTALS, totals.tolist(), strict=True))
-        return Encoding(self._stored(codes), outliers, score, named)
+        return Encoding(self._stored(codes), outliers, score, Totals(*totals.tolist()))
 
 
 def too_large() -> OrmfError:

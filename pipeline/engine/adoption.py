@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 
-from ormf.pipeline.engine import continuity, figures
-from ormf.pipeline.engine.arranged import Arranged
+from ormf.pipeline.changes import continuity
+from ormf.pipeline.changes.arranged import Arranged
 from ormf.pipeline.engine.preparation import Preparation
 from ormf.pipeline.sources.joined import JoinedSource
 from ormf.pipeline.sources.matching import feature_names
+from ormf.pipeline.store.fields import RunState
 from ormf.pipeline.store.ledger import NOWHERE
 from ormf.pipeline.store.record import Record
 from ormf.pipeline.store.states import StateFolder
@@ -27,9 +29,9 @@ def _remarks(prepared: Preparation) -> Iterator[str]:
     if not prepared.earlier:
         return
     known, source = prepared.earlier.input, prepared.input
-    if known["identity"] != source.identity:
-        yield f"The input has moved from {known['identity'] or 'memory'} to {source.identity or 'memory'}"
-    if removed := [name for name in source.absent if name not in known.get("absent", ())]:
+    if known.identity != source.identity:
+        yield f"The input has moved from {known.identity or 'memory'} to {source.identity or 'memory'}"
+    if removed := [name for name in source.absent if name not in known.absent]:
         yield f"The input no longer has {_listed(removed)}, taken as gaps from now on"
     added = (feature_names(prepared.source.layout) or [])[prepared.earlier.n_features :]
     if added:
@@ -38,15 +40,14 @@ def _remarks(prepared: Preparation) -> Iterator[str]:
 
 def take_note(prepared: Preparation, record: Record) -> None:
     """Begin a run, or add to one that was stopped, with where the input is and what there is to say of it."""
-    if not record.run:
-        figures.begin_run(record)
-        record.run["samples"] = record.n_samples
-    source, entries = prepared.input, prepared.ledger.entries
+    position, source, entries = record.position, prepared.input, prepared.ledger.entries
+    run = record.run = record.run or RunState(position.encoded, position.versions, record.n_samples)
     faults = [*source.alerts, *(entry.fault for entry in entries if entry.fault and not entry.is_gone)]
     notes = [*_remarks(prepared), *(prepared.intake.notes() if prepared.intake else ())]
-    for key, more in ("faults", faults), ("notes", notes):
-        record.run[key] = list(dict.fromkeys([*record.run.get(key, ()), *more]))
-    record.input |= {"identity": source.identity, "store": prepared.place.label, "absent": [*source.absent]}
+    run.faults, run.notes = list(dict.fromkeys(run.faults + faults)), list(dict.fromkeys(run.notes + notes))
+    record.input = replace(
+        record.input, identity=source.identity, store=prepared.place.label, absent=[*source.absent]
+    )
     record.settings = prepared.settings
 
 
@@ -54,7 +55,7 @@ def adopt(prepared: Preparation, writer: Writer) -> None:
     """Aim the record at the end of what is taken in."""
     record, position = writer.record, writer.record.position
     take_note(prepared, record)
-    record.input["ledger"] = None
+    record.input.ledger = None
     if position.learned > position.frozen:  # a stopped run whose rows have left the input is forgotten
         position.state = position.frozen_state
     position.learned = position.frozen = position.encoded
@@ -69,7 +70,7 @@ def _add_features(prepared: Preparation, writer: Writer, record: Record) -> None
     if source.layout.n_features == width:
         return
     if prepared.model:
-        position.state = position.frozen_state = record.details["model_state"] = None
+        position.state = position.frozen_state = record.details.model_state = None
     else:
         narrow = Arranged(prepared.input, [], position.encoded // record.line, width)
         with closing(prepared.job_type(narrow, prepared.options)) as job:
@@ -81,7 +82,7 @@ def _add_features(prepared: Preparation, writer: Writer, record: Record) -> None
     writer.declare(writer.schema.variables, record.rank)
     writer.coordinates.add_features(width)
     described = continuity.describe(source, (), "")
-    record.input |= {key: described[key] for key in ("features", "labels")}
+    record.input.features, record.input.labels = described.features, described.labels
     position.has_changed = True
 
 

@@ -16,8 +16,8 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ormf.errors import OrmfError
+from ormf.pipeline.changes.arranged import Arrangement
 from ormf.pipeline.engine import workers
-from ormf.pipeline.engine.arranged import Arrangement
 from ormf.pipeline.engine.executor import Executor, Work
 from ormf.pipeline.engine.job import Encoded, Job, Learned
 from ormf.pipeline.options import StoreOptions

@@ -3,39 +3,40 @@
 from __future__ import annotations
 
 import re
+from dataclasses import asdict
 
 from ormf.pipeline.engine import deliveries, figures
 from ormf.pipeline.engine.preparation import Preparation
 from ormf.pipeline.engine.scores import runs_along_time
 from ormf.pipeline.events import Outcome
-from ormf.pipeline.report.stored import Stored
-from ormf.pipeline.report.summary import doubts
+from ormf.pipeline.results.stored import Stored
+from ormf.pipeline.results.summary import doubts
 from ormf.pipeline.store.places import Place
 from ormf.pipeline.store.record import Record
 
 
 def end_run(prepared: Preparation, place: Place, record: Record, own_alerts: list[str] | None) -> Outcome:
     """`own_alerts` are the job's, in place of those of the general rules."""
-    run = record.run
+    run = record.run_under_way
     found = figures.end_run(place, record, prepared.source)
-    encoded, new = found["new_samples"], record.n_samples - run.get("samples", run["first"])
-    found |= {"new_samples": new, "corrected_samples": encoded - new}
+    has_encoded = record.position.encoded > run.first
     # A fault of the input is an alert when it is first seen, and then a note for as long as it lasts.
     # It is known by its words without the input's folder, which may move.
-    folder, told = re.sub(r"[^/]*([*?[].*)?$", "", prepared.input.identity), record.input.get("faults", [])
-    faults = {fault.replace(folder, ""): fault for fault in run.get("faults", ())}
-    found["alerts"] = [
+    folder, told = re.sub(r"[^/]*([*?[].*)?$", "", prepared.input.identity), record.input.faults
+    faults = {fault.replace(folder, ""): fault for fault in run.faults}
+    found.alerts = [
         *(fault for key, fault in faults.items() if key not in told),
-        *(found["alerts"] if own_alerts is None else own_alerts),
-        *(deliveries.note_run(record, bool(encoded)) if runs_along_time(prepared.source) else ()),
+        *(found.alerts if own_alerts is None else own_alerts),
+        *(deliveries.note_run(record, has_encoded) if runs_along_time(prepared.source) else ()),
     ]
-    record.input["faults"] = list(faults if encoded else dict.fromkeys([*told, *faults]))
-    notes = [*run.get("notes", ()), *prepared.notes, *(faults[key] for key in told if key in faults)]
-    notes += [f"{found['infinite']:,} infinite value(s) were taken as gaps"] * bool(found["infinite"])
-    notes += doubts(Stored(place, record)) if encoded else []
-    labels = [figures.sample_label(prepared.source, record.order, row) for row, _ in found["unusual"]]
+    record.input.faults = list(faults if has_encoded else dict.fromkeys([*told, *faults]))
+    notes = [*run.notes, *prepared.notes, *(faults[key] for key in told if key in faults)]
+    notes += [f"{found.infinite:,} infinite value(s) were taken as gaps"] * bool(found.infinite)
+    notes += doubts(Stored(place, record)) if has_encoded else []
+    labels = [figures.sample_label(prepared.source, record.order, row) for row, _ in found.unusual]
     facts = figures.describe_run(record, found, labels)
-    found = found | {"rank": record.rank, "samples": record.n_samples}
+    values = asdict(found) | {"rank": record.rank, "samples": record.n_samples}
+    values["unusual"] = list(map(list, found.unusual))
     return Outcome(
-        place.label, facts, found, tuple(dict.fromkeys(notes)), tuple(found["alerts"]), is_store=True
+        place.label, facts, values, tuple(dict.fromkeys(notes)), tuple(found.alerts), is_store=True
     )

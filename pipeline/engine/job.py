@@ -4,22 +4,24 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
 from ormf.errors import OrmfError
+from ormf.pipeline.budget import Cost
 from ormf.pipeline.engine.executor import Executor
-from ormf.pipeline.engine.plan import Cost, Plan
 from ormf.pipeline.options import StoreOptions
 from ormf.pipeline.sources import Source
 from ormf.pipeline.sources.ranges import Range
 from ormf.pipeline.store.arrays import Slot
+from ormf.pipeline.store.fields import Details, Plan
 from ormf.pipeline.store.places import Place
 from ormf.pipeline.store.record import Record
 from ormf.pipeline.store.schema import Variable
 from ormf.pipeline.store.states import StateFolder
+from ormf.totals import Totals
 
 OptionsT = TypeVar("OptionsT", bound=StoreOptions)
 
@@ -43,9 +45,7 @@ class Encoded:
     stop: int
     values: dict[str, np.ndarray]
     """`codes`, `outlier_score`, `outliers` and the job's own variables, with a sample in each row."""
-    totals: dict[str, float] = field(default_factory=dict)
-    """Sums over these samples: `observed` entries, `outliers` and `infinite` ones among all, and over
-    entries that are not outliers, the squared residual (`unexplained`) and squared value (`energy`)."""
+    totals: Totals
 
 
 class Job(ABC, Generic[OptionsT]):
@@ -153,9 +153,8 @@ class Job(ABC, Generic[OptionsT]):
         """Append never-seen features to the loaded state, which is then saved for a job of the new width."""
         raise OrmfError("This kind of job cannot take new features; give --overwrite to start over.")
 
-    def details(self) -> dict[str, Any]:
-        """JSON values for the store's attributes, such as the evidence for the rank."""
-        return {}
+    def describe(self, details: Details) -> None:
+        """Fill in what the job has found, such as the evidence for the rank."""
 
     def save(self, folder: StateFolder) -> None:
         folder.write("state", self.state)

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ormf.pipeline import events
+from ormf.pipeline.changes.arranged import Arranged
 from ormf.pipeline.engine import figures, scores
-from ormf.pipeline.engine.arranged import Arranged
 from ormf.pipeline.engine.job import Job, Learned
 from ormf.pipeline.sources.ranges import Range, Ranges, batches
 from ormf.pipeline.store import checksums
@@ -89,12 +89,12 @@ class Loop:
 
     def _adopt_model(self, model: Model) -> Generator[Learned]:
         self.job.load(model.state)
-        is_new = self.record.details.get("model_version") != model.version
+        is_new = self.record.details.model_version != model.version
         yield Learned(self.position.target, True, new_version=is_new)
 
     def _learn(self) -> None:
         position, job = self.position, self.job
-        if self.model and self.record.details.get("model_state") == self.model.state.name:
+        if self.model and self.record.details.model_state == self.model.state.name:
             position.learned = position.frozen = position.target
             return
         ranges = self._unlearned.split(position.learned, position.target)
@@ -142,9 +142,10 @@ class Loop:
             position.versions += 1
         position.frozen, position.has_changed = position.learned, False
         position.frozen_state = position.state if self._is_saved else position.frozen_state
-        self.record.details |= self.job.details()
+        self.job.describe(self.record.details)
         if self.model:
-            self.record.details |= {"model_state": self.model.state.name, "model_version": self.model.version}
+            details = self.record.details
+            details.model_state, details.model_version = self.model.state.name, self.model.version
 
     def _encode(self, start: int, stop: int, again: bool = False) -> None:
         position, writer = self.position, self.writer
@@ -188,10 +189,11 @@ class Loop:
             self.writer.switch_to_reencoded()
             self._checksums.restart(position.encoded)
             position.oldest_version = position.versions - 1
-            self.record.totals = self.record.run.pop("reencoded_totals", self.record.totals)
+            run = self.record.run_under_way
+            self.record.totals, run.reencoded_totals = run.reencoded_totals or self.record.totals, None
 
     def _report(self, phase: str) -> None:
-        position, first = self.position, self.record.run["first"]
+        position, first = self.position, self.record.run_under_way.first
         if position.reencoded is not None:
             events.progress("encoding again", position.reencoded or 0, position.target)
         else:  # learning and encoding each count for half
@@ -225,7 +227,7 @@ class Loop:
                 layout.sample_dim, start, stop, self.view.sample_coords(start, stop)
             )
         self._with_coordinates = encoded
-        if not self.record.input.get("ledger"):
+        if not self.record.input.ledger:
             self.ledger.save(self.writer.place, self.record)
         self.saved_state()
         self.record.order = self.ledger.order(encoded // layout.line)

@@ -10,23 +10,24 @@ from typing import Any
 
 from ormf.errors import OrmfError
 from ormf.kernels.threads import thread_count
-from ormf.pipeline.engine import continuity
-from ormf.pipeline.engine.arranged import Arranged, Arrangement
+from ormf.pipeline.budget import Budget, size_text
+from ormf.pipeline.changes import continuity
+from ormf.pipeline.changes.arranged import Arranged, Arrangement
+from ormf.pipeline.changes.intake import Intake, can_resume, pending_spans
+from ormf.pipeline.changes.restaging import Restaged
+from ormf.pipeline.changes.survey import Survey
 from ormf.pipeline.engine.cluster import connect
-from ormf.pipeline.engine.figures import shape_text
-from ormf.pipeline.engine.intake import Intake, can_resume, pending_spans
 from ormf.pipeline.engine.job import Job
 from ormf.pipeline.engine.paths import check_apart
-from ormf.pipeline.engine.plan import Budget, Plan, size_text
-from ormf.pipeline.engine.restaging import Restaged
-from ormf.pipeline.engine.survey import Survey
 from ormf.pipeline.events import Outcome
 from ormf.pipeline.options import StoreOptions
+from ormf.pipeline.results.facts import shape_text
 from ormf.pipeline.sources import Source, open_source
 from ormf.pipeline.sources.matching import feature_names
 from ormf.pipeline.sources.tables import is_time_name
 from ormf.pipeline.store.checksums import Checksums
 from ormf.pipeline.store.commit import Commit
+from ormf.pipeline.store.fields import Plan
 from ormf.pipeline.store.ledger import Ledger
 from ormf.pipeline.store.places import Folder, Place
 from ormf.pipeline.store.record import Record, require_record
@@ -84,8 +85,8 @@ class Preparation:
 
     def _open(self, input: Any, stack: ExitStack) -> Source:
         options, like = self.options, self._model or (self.earlier and Commit(self.place, self.earlier))
-        sample_dims = options.sample_dim or (self.earlier.input["sample_dim"] if self.earlier else ())
-        sizes = self.earlier.input["features"] if self.earlier else ()
+        sample_dims = options.sample_dim or (self.earlier.input.sample_dim if self.earlier else ())
+        sizes = self.earlier.input.features if self.earlier else ()
         self.arguments: dict[str, Any] = {
             "var": options.var,
             "sample_dims": sample_dims,
@@ -192,7 +193,7 @@ class Preparation:
             self._running_type = sharded if sharded and needs_restaging else job_type
             self.budget.held = copies * self.reader.overhead_bytes + Checksums.n_bytes
             job = self.new_job()
-            for plan in [Plan.stored(self.earlier.plan)] if self.earlier else job.plans():
+            for plan in [self.earlier.plan] if self.earlier else job.plans():
                 yield plan, job.cost(plan).memory
             self.source.shrink()
 

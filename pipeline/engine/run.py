@@ -6,15 +6,16 @@ import json
 import os
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from ormf.kernels.threads import serial_blas
 from ormf.pipeline import events
-from ormf.pipeline.engine import adoption, continuity
+from ormf.pipeline.changes import continuity
+from ormf.pipeline.changes.intake import pending_spans
+from ormf.pipeline.engine import adoption
 from ormf.pipeline.engine.ending import end_run
-from ormf.pipeline.engine.intake import pending_spans
 from ormf.pipeline.engine.job import Job
 from ormf.pipeline.engine.loop import Loop, Model
 from ormf.pipeline.engine.preparation import Preparation
@@ -24,9 +25,10 @@ from ormf.pipeline.sources.files import UnreadableError
 from ormf.pipeline.sources.joined import set_aside
 from ormf.pipeline.sources.ranges import batches
 from ormf.pipeline.store import publishing
+from ormf.pipeline.store.fields import Position
 from ormf.pipeline.store.migration import migrate
 from ormf.pipeline.store.places import STATES, Place, place_of
-from ormf.pipeline.store.record import Position, Record, read_record
+from ormf.pipeline.store.record import Record, read_record
 from ormf.pipeline.store.schema import Schema
 from ormf.pipeline.store.writer import Writer
 
@@ -170,11 +172,11 @@ class Run:
             described = continuity.describe(
                 prepared.source, prepared.arguments["sample_dims"], self.place.label
             )
-            return Record(prepared.job_type.kind, prepared.settings, asdict(prepared.plan), described), True
+            return Record(prepared.job_type.kind, prepared.settings, prepared.plan, described), True
         record = read_record(self.place)
         assert record is not None
         publishing.tidy(self.place, record)
-        is_behind = bool(earlier and record.input.get("ledger") == earlier.input.get("ledger"))
+        is_behind = bool(earlier and record.input.ledger == earlier.input.ledger)
         migrate(self.place, record)
         return record, is_behind
 

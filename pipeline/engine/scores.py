@@ -6,7 +6,7 @@ from __future__ import annotations
 import numpy as np
 
 from ormf.kernels.recent import running_scores
-from ormf.pipeline.engine.arranged import Arranged
+from ormf.pipeline.changes.arranged import Arranged
 from ormf.pipeline.sources.base import Source
 from ormf.pipeline.sources.tables import is_time_name
 from ormf.pipeline.store.record import Record
@@ -28,11 +28,11 @@ def runs_along_time(source: Source) -> bool:
 def with_recent_past(record: Record, view: Arranged, start: int, scores: np.ndarray) -> np.ndarray:
     """The record keeps the next sample's number and the level that it starts from. A sample that came late, and
     one that follows it, starts afresh, since what was stored before it is not its past."""
-    stop, (expected, level) = start + len(scores), record.details.get("recent_score", (0, 1.0))
+    stop, (expected, level) = start + len(scores), record.details.recent_score or (0, 1.0)
     cuts = [each for each in view.breaks if start <= each < stop and view.has(each - 1, each)]
     found = []
     for number, piece in enumerate(np.split(scores.astype(np.float32), np.array(cuts, int) - start)):
         smoothed, level = running_scores(piece, level if expected == start and not number else 1.0)
         found.append(smoothed)
-    record.details["recent_score"] = [stop, level]
+    record.details.recent_score = stop, level
     return np.concatenate(found)

@@ -19,14 +19,14 @@ import numpy as np
 from ormf.device import find_device
 from ormf.errors import OrmfError
 from ormf.kernels.threads import limit_threads, serial_blas
-from ormf.pipeline.engine.arranged import Arrangement
+from ormf.pipeline.changes.arranged import Arrangement
+from ormf.pipeline.changes.restaging import Restaged
 from ormf.pipeline.engine.executor import Work
 from ormf.pipeline.engine.job import Job, Learned
-from ormf.pipeline.engine.plan import Plan
-from ormf.pipeline.engine.restaging import Restaged
 from ormf.pipeline.options import StoreOptions
 from ormf.pipeline.sources import Source
 from ormf.pipeline.sources.ranges import Range
+from ormf.pipeline.store.fields import Plan
 from ormf.pipeline.store.places import ROOT, Place
 from ormf.pipeline.store.states import StateFolder
 

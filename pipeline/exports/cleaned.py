@@ -20,7 +20,7 @@ from ormf.pipeline.events import checkpoint
 from ormf.pipeline.exports import tables
 from ormf.pipeline.exports.netcdf import portable
 from ormf.pipeline.output_files import replacing_folder
-from ormf.pipeline.report.stored import Stored, holds
+from ormf.pipeline.results.stored import Stored, holds
 from ormf.pipeline.sources import Layout, Source
 from ormf.pipeline.sources.base import runs
 from ormf.pipeline.sources.extras import require
@@ -88,7 +88,7 @@ def _variables(stored: Stored, layout: Layout) -> list[_Variable]:
 
     if not layout.members:
         features = dict(zip(layout.features, stored.features.values(), strict=True))
-        return [_Variable(plain(stored.record.input["variable"] or "cleaned"), layout, features)]
+        return [_Variable(plain(stored.record.input.variable or "cleaned"), layout, features)]
     names, found = stored.coordinate("variable"), []
     for place in runs(np.unique(names, return_inverse=True)[1]):
         own = layout.members.get(names[place.start])

@@ -13,8 +13,8 @@ from pathlib import Path
 from ormf.errors import OrmfError
 from ormf.pipeline.exports import movies
 from ormf.pipeline.exports.frames import Frames
-from ormf.pipeline.report import footage
-from ormf.pipeline.report.stored import Stored
+from ormf.pipeline.results import footage
+from ormf.pipeline.results.stored import Stored
 
 _MARGIN = 2.0  # seconds before and after an event
 
@@ -49,7 +49,7 @@ def write_clips(folder: Path, frames: Frames, fps: float | None) -> Counter[str]
         raise OrmfError(f"{folder / name} exists and is not an exported clip; choose a new folder.")
     folder.mkdir(parents=True, exist_ok=True)
     for name, event, around in clips:
-        shown = stored.record.input["identity"], footage.moment(stored, around.start), len(around), fps
+        shown = stored.record.input.identity, footage.moment(stored, around.start), len(around), fps
         title = hashlib.blake2b(repr(shown).encode(), digest_size=8).hexdigest()
         if name in earlier and (earlier[name] == title or not frames.has_input(around)):
             counts["kept"] += 1

@@ -13,7 +13,7 @@ from typing import Any
 
 from ormf.errors import OrmfError
 from ormf.kernels.threads import serial_blas
-from ormf.pipeline.engine.continuity import input_of
+from ormf.pipeline.changes.continuity import input_of
 from ormf.pipeline.events import Outcome
 from ormf.pipeline.exports import cleaned, movies, naming, table_files, tables
 from ormf.pipeline.exports.clips import write_clips
@@ -21,9 +21,9 @@ from ormf.pipeline.exports.frames import Frames
 from ormf.pipeline.exports.options import FOLDER, TABLE, ExportOptions
 from ormf.pipeline.exports.overlay import overlay
 from ormf.pipeline.output_files import Location, checked_output
-from ormf.pipeline.report.footage import USUAL_RATE
-from ormf.pipeline.report.stored import Stored
-from ormf.pipeline.report.summary import unfinished
+from ormf.pipeline.results.footage import USUAL_RATE
+from ormf.pipeline.results.stored import Stored
+from ormf.pipeline.results.summary import unfinished
 from ormf.pipeline.store.atomic import replacing
 
 _MOST_OUTLIERS = 5_000_000
@@ -56,7 +56,7 @@ def _checked(stored: Stored, output: Location, is_ours: Callable[[bytes], bool])
     """Nothing is put among the input's files either, where the next run would take it for more input."""
     input = input_of(stored)
     path = checked_output(output, [stored.place.url, input], is_ours)
-    if input and stored.record.input["parts"] and fnmatch(str(path), input):
+    if input and stored.record.input.parts and fnmatch(str(path), input):
         raise OrmfError(f"{path.name} would match the input, {input}; choose another name or folder.")
     return path
 
@@ -151,7 +151,7 @@ def _write_table(
 def _export_table(stored: Stored, output: Location, suffix: str, what: str, given: ExportOptions) -> _Written:
     pieces = tables.outliers(stored, given.top) if what == "outliers" else getattr(tables, what)(stored)
     path, rows = _write_table(stored, output, suffix, pieces)
-    total = int(stored.record.totals.get("outliers", 0)) if what == "outliers" else 0
+    total = int(stored.record.totals.outliers) if what == "outliers" else 0
     more = f"These are the largest of {total:,} outliers; give --top for more"
     return path, {"Rows": f"{rows:,}"}, rows, [more] * (given.top == rows < total)
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from ormf.pipeline.events import checkpoint
-from ormf.pipeline.report.series import spread
-from ormf.pipeline.report.stored import Rows, Stored, holds
+from ormf.pipeline.results.series import spread
+from ormf.pipeline.results.stored import Rows, Stored, holds
 from ormf.pipeline.sources import Source
-from ormf.video.background.views import as_seen
+from ormf.warping import as_seen
 
 _SPREAD_FRAMES, _SPREAD_SIDE = 9, 256
 _TAIL = 0.1  # percent of the values that may be clipped at each end
@@ -25,7 +25,7 @@ class Frames:
         self._shape = (*stored.features.values(), 1)[:3]
         names = "codes", "dictionary_version", "dictionary_history", "outliers", "mask", "transform"
         self._rows = {name: Rows(stored, name) for name in names if name in stored}
-        self.levels = None if stored.record.input["dtype"] == "uint8" else self._levels()
+        self.levels = None if stored.record.input.dtype == "uint8" else self._levels()
         """The values that become black and white, where the input is not 8-bit."""
         self.n_stand_ins = 0
         """How many frames have been asked for that the input no longer has."""

@@ -15,8 +15,8 @@ from PIL import Image, PngImagePlugin
 
 from ormf.errors import OrmfError
 from ormf.pipeline.output_files import replacing_folder
-from ormf.pipeline.report import footage
-from ormf.pipeline.report.stored import Stored
+from ormf.pipeline.results import footage
+from ormf.pipeline.results.stored import Stored
 from ormf.pipeline.store.atomic import replacing
 
 _MARK = "ormf export"
@@ -30,7 +30,7 @@ _PNG_HEAD = 256
 
 def timing(stored: Stored, fps: float | None, frames: range) -> tuple[Iterator[float], float | None]:
     """When each of `frames` is shown, and the mean rate: None if the source has no timing to follow."""
-    rate, ends = stored.record.input["attrs"].get("frame_rate"), np.array([frames[0], frames[-1]])
+    rate, ends = stored.record.input.attrs.get("frame_rate"), np.array([frames[0], frames[-1]])
     for name in footage.frame_labels(stored) if fps is None else ():
         span = footage.seconds_by(stored, name, ends)
         if span is None or name in footage.PLACE_IN_FOLDER:  # a movie does not wait between recordings

@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 
 from ormf.pipeline.exports.frames import Frames
-from ormf.pipeline.report import footage
+from ormf.pipeline.results import footage
 
 _GOLDEN = 0.618  # turns between the hues of successive tracks
 _USUAL_HEIGHT = 360  # of a frame on which lines are one pixel wide

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ormf.pipeline.events import checkpoint
-from ormf.pipeline.report import footage
-from ormf.pipeline.report.stored import Stored
+from ormf.pipeline.results import footage
+from ormf.pipeline.results.stored import Stored
 from ormf.pipeline.sources.ranges import batches
 from ormf.video.tracks import TRACK_FIELDS
 

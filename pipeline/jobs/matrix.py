@@ -22,8 +22,8 @@ from ormf.learner.model import Model
 from ormf.learner.scoring import Gauge, gauge_size
 from ormf.learner.shards import rejoined
 from ormf.learner.sizes import glance_size, held_size, minibatch_size, pilot_rows, pilot_size
+from ormf.pipeline.budget import Cost
 from ormf.pipeline.engine.job import Encoded, Job, Learned
-from ormf.pipeline.engine.plan import Cost, Plan
 from ormf.pipeline.engine.scores import runs_along_time
 from ormf.pipeline.jobs import steps, tensor, watching
 from ormf.pipeline.jobs.rehearsal import rehearse
@@ -32,6 +32,7 @@ from ormf.pipeline.sources import Source
 from ormf.pipeline.sources.ranges import batches
 from ormf.pipeline.store import checksums, listed
 from ormf.pipeline.store.arrays import Slot
+from ormf.pipeline.store.fields import Details, Plan
 from ormf.pipeline.store.places import Place
 from ormf.pipeline.store.record import Record
 from ormf.pipeline.store.schema import FEATURES, USUAL_VARIABLES, Variable
@@ -203,17 +204,15 @@ class MatrixJob(Job[FactorizeOptions]):
             }
         return found
 
-    def details(self) -> dict[str, Any]:
+    def describe(self, details: Details) -> None:
         assert self.learner is not None
-        return {
-            "rank_evidence": [float(f"{strength:.4g}") for strength in self.learner.evidence],
-            "noise": self.learner.settings.noise,
-            "outlier_cutoff": self._frozen.model.method.noise_model.cutoff,
-            "held_out": None if np.isnan(self.learner.held_out).any() else self.learner.held_out.tolist(),
-            "supported_rank": self._frozen.model.rank,
-            "is_short_of_memory": not self.chosen.rank
-            and self.most <= self.rank < self.source.layout.n_features,
-        }
+        held_out, n_features = self.learner.held_out, self.source.layout.n_features
+        details.rank_evidence = [float(f"{strength:.4g}") for strength in self.learner.evidence]
+        details.noise = self.learner.settings.noise
+        details.outlier_cutoff = self._frozen.model.method.noise_model.cutoff
+        details.held_out = None if np.isnan(held_out).any() else tuple(held_out.tolist())
+        details.supported_rank = self._frozen.model.rank
+        details.is_short_of_memory = not self.chosen.rank and self.most <= self.rank < n_features
 
     def _begin(self, start: int, stop: int) -> Learner:
         learner = self.learner and replace(self.learner, most=self.most)

@@ -14,7 +14,7 @@ from ormf.errors import OrmfError
 from ormf.kernels.threads import limit_threads
 from ormf.learner import start_learner
 from ormf.learner.sizes import held_size
-from ormf.pipeline.engine.plan import Cost
+from ormf.pipeline.budget import Cost
 
 if TYPE_CHECKING:
     from ormf.pipeline.jobs.matrix import MatrixJob

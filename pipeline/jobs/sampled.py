@@ -10,14 +10,14 @@ import numpy as np
 from ormf.errors import OrmfError
 from ormf.kernels.threads import serial_blas
 from ormf.pipeline import events
-from ormf.pipeline.engine.continuity import START_OVER
-from ormf.pipeline.engine.plan import Plan
+from ormf.pipeline.changes.continuity import START_OVER
 from ormf.pipeline.engine.run import run_job
 from ormf.pipeline.events import Outcome
 from ormf.pipeline.jobs.matrix import MatrixJob
 from ormf.pipeline.options import FactorizeOptions
 from ormf.pipeline.output_files import Location
 from ormf.pipeline.sources.base import ALL_FEATURES, Layout, Source
+from ormf.pipeline.store.fields import Plan
 from ormf.pipeline.store.places import Place, place_of
 from ormf.pipeline.store.record import Record, read_record, require_record
 
@@ -75,10 +75,11 @@ class SampledJob(MatrixJob):
     def into_store(cls, source: DrawnSamples, store: Location, options: FactorizeOptions) -> Outcome:
         place = place_of(store)
         earlier = read_record(place)
-        known = earlier.input if earlier and earlier.kind == cls.kind and not options.overwrite else {}
+        known = earlier.input if earlier and earlier.kind == cls.kind and not options.overwrite else None
         if (
-            known.get("identity") == source.identity
-            and known["attrs"]["digest"] != source.layout.attrs["digest"]
+            known
+            and known.identity == source.identity
+            and known.attrs["digest"] != source.layout.attrs["digest"]
         ):
             raise OrmfError(f"{source.identity} has changed since {place.label} was made; {START_OVER}.")
         return run_job(cls, source, store, options)

@@ -29,16 +29,16 @@ from ormf.learner.summaries import summarise
 from ormf.pipeline.engine import workers
 from ormf.pipeline.engine.cluster import Cluster
 from ormf.pipeline.engine.job import Encoded, Learned
-from ormf.pipeline.engine.plan import Plan
 from ormf.pipeline.jobs.matrix import MatrixJob, load_learner
 from ormf.pipeline.sources.base import runs
 from ormf.pipeline.sources.ranges import Range, batches
 from ormf.pipeline.store.arrays import Slot
+from ormf.pipeline.store.fields import Plan
 from ormf.pipeline.store.states import StateFolder
 from ormf.settings import LearnerSettings
+from ormf.totals import Totals
 
 _PILOT_FEATURES = 4096
-_TOTALS = ("observed", "outliers", "infinite", "residual", "variation", "outlier_mass", "mass")
 
 
 def _read(spec: workers.Spec, first: int, features: slice, rows: np.ndarray) -> np.ndarray:
@@ -231,9 +231,7 @@ class ShardedJob(MatrixJob):
             sums = np.sum(parts, axis=0)[:, len(lengths) + 1 :]
             score = np.sqrt((sums[:, 3] + distances) / np.maximum(sums[:, 0], 1))
             values = {"codes": np.pad(codes, ((0, 0), (0, self.rank - len(lengths)))), "outlier_score": score}
-            yield Encoded(
-                start, stop, values, dict(zip(_TOTALS, np.delete(sums.sum(axis=0), 3).tolist(), strict=True))
-            )
+            yield Encoded(start, stop, values, Totals(*np.delete(sums.sum(axis=0), 3).tolist()))
 
     def save(self, folder: StateFolder) -> None:
         self._gather(self._each(partial(_save, folder), self.shards, with_range=True))

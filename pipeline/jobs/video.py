@@ -14,21 +14,23 @@ from typing import Any
 import numpy as np
 
 from ormf.errors import OrmfError
+from ormf.pipeline.budget import Cost
 from ormf.pipeline.engine.job import Encoded, Job, Learned
-from ormf.pipeline.engine.plan import Cost, Plan
 from ormf.pipeline.jobs import video_states
 from ormf.pipeline.jobs.video_frames import HeldFrames
 from ormf.pipeline.options import SeparateOptions
-from ormf.pipeline.report.stored import Stored
-from ormf.pipeline.report.visits import visit_alerts
+from ormf.pipeline.results.stored import Stored
+from ormf.pipeline.results.visits import visit_alerts
 from ormf.pipeline.sources import Layout, Source, read_image
 from ormf.pipeline.store.arrays import Slot
 from ormf.pipeline.store.commit import Commit
+from ormf.pipeline.store.fields import Details, Plan
 from ormf.pipeline.store.places import Place
 from ormf.pipeline.store.record import Record
 from ormf.pipeline.store.schema import FEATURES, USUAL_VARIABLES, Variable
 from ormf.pipeline.store.states import StateFolder
 from ormf.recycling import Recycler
+from ormf.totals import Totals
 from ormf.video import memory
 from ormf.video.background.learning import Scene, Segment, SegmentLearner
 from ormf.video.background.versions import Version
@@ -223,11 +225,11 @@ class VideoJob(Job[SeparateOptions]):
             "trusted": Variable("sample", (), "bool", "whether the mask can be trusted", earlier=True),
         }
 
-    def details(self) -> dict[str, Any]:
-        return {"mean_error_limit": float(self.state["mean_error_limit"])}
+    def describe(self, details: Details) -> None:
+        details.mean_error_limit = float(self.state["mean_error_limit"])
 
     def alerts(self, place: Place, record: Record) -> list[str]:
-        first = record.run["first"]
+        first = record.run_under_way.first
         trusted = Commit(place, record).as_stored()["trusted"][first:]
         return visit_alerts(Stored(place, record)) + _distrust(trusted, first)
 
@@ -295,5 +297,8 @@ class VideoJob(Job[SeparateOptions]):
             totals["observed"] = sum(int(np.count_nonzero(np.isfinite(frame))) for frame in frames)
             totals["infinite"] = sum(int(np.count_nonzero(np.isinf(frame))) for frame in frames)
         return Encoded(
-            start, stop, {name: each for name, each in vars(found).items() if each is not None}, totals
+            start,
+            stop,
+            {name: each for name, each in vars(found).items() if each is not None},
+            Totals(**totals),
         )

@@ -18,7 +18,7 @@ from ormf.learner.watch import LEAST_ROWS, Watch, is_local, relearned
 from ormf.pipeline import events
 from ormf.pipeline.engine.deliveries import note_pauses
 from ormf.pipeline.engine.figures import sample_label, score_alerts
-from ormf.pipeline.report.stored import as_labels
+from ormf.pipeline.results.stored import as_labels
 from ormf.pipeline.sources import Source
 from ormf.pipeline.sources.base import Layout
 from ormf.pipeline.sources.ranges import batches
@@ -52,7 +52,7 @@ def alerts(job: MatrixJob, record: Record) -> list[str]:
     found = score_alerts(record, job.source)
     if not found or job.is_sharded or job.encoder is None:
         return found + pauses
-    worst = job.executor.run(job, partial(_largest_outliers, job.encoder, record.run["unusual"][0][0]))
+    worst = job.executor.run(job, partial(_largest_outliers, job.encoder, record.run_under_way.unusual[0][0]))
     return ["; ".join([*found, *map(wording.clause, worst)]), *pauses]
 
 
@@ -65,7 +65,7 @@ def _largest_outliers(encoder: Encoder, sample: int, job: MatrixJob) -> list[Fin
 
 def _watch(job: MatrixJob, record: Record) -> list[Incident] | None:
     first, stop, layout, learner = (
-        record.run["first"],
+        record.run_under_way.first,
         record.position.encoded,
         job.source.layout,
         job.learner,
@@ -78,7 +78,9 @@ def _watch(job: MatrixJob, record: Record) -> list[Incident] | None:
         job.watched, job.is_watching = state.to_arrays(watch), True
     if watch and changed.any():
         names = _listed(layout, np.flatnonzero(changed).tolist())
-        record.run["notes"].append(f"The change in {names} has lasted, and is taken as usual from now on")
+        record.run_under_way.notes.append(
+            f"The change in {names} has lasted, and is taken as usual from now on"
+        )
         if is_local(changed) and "model" not in record.settings:
             job.learner = relearned(learner, watch.held, changed)
     return incidents

@@ -9,12 +9,13 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from ormf.pipeline.exports.frames import Frames
-from ormf.pipeline.report import footage, style
+from ormf.pipeline.report import style
 from ormf.pipeline.report.charts import date_axis
 from ormf.pipeline.report.pictures import colour_bar, draw_plane
-from ormf.pipeline.report.series import spread
-from ormf.pipeline.report.stored import Stored
 from ormf.pipeline.report.style import BLUE, RED, Chart, head
+from ormf.pipeline.results import footage
+from ormf.pipeline.results.series import spread
+from ormf.pipeline.results.stored import Stored
 
 _MOST_FRAMES, _MOST_OBJECTS = 2**21, 100_000
 _MASK_VALUES, _MAP_SIDE = 2**31, 640

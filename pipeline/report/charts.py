@@ -14,11 +14,11 @@ from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, PercentForm
 from ormf.errors import OrmfError
 from ormf.pipeline.report import style
 from ormf.pipeline.report.pictures import colour_bar, draw_plane, scale_of
-from ormf.pipeline.report.series import BINS, Codes, Envelope, Scores, spread
-from ormf.pipeline.report.stored import Stored, as_labels, holds, largest
 from ormf.pipeline.report.style import BLUE, RED, Chart, head, plain
-from ormf.pipeline.report.summary import percent
 from ormf.pipeline.report.views import View, is_ordered
+from ormf.pipeline.results.series import BINS, Codes, Envelope, Scores, spread
+from ormf.pipeline.results.stored import Stored, as_labels, holds, largest
+from ormf.pipeline.results.summary import percent
 from ormf.pipeline.sources import Source
 
 _MOST_CODES = 6
@@ -242,12 +242,12 @@ def draw_learning(stored: Stored, curves: dict[str, Envelope]) -> Chart:
 
 
 def draw_rank(stored: Stored) -> Chart:
-    if not stored.record.details.get("rank_evidence"):
+    if not stored.record.details.rank_evidence:
         raise OrmfError(f"{stored.name} holds no evidence for its rank, which only factorize gathers.")
-    evidence, chart = np.array(stored.record.details["rank_evidence"], float), Chart(2.2)
+    evidence, chart = np.array(stored.record.details.rank_evidence, float), Chart(2.2)
     panel, numbers = chart.grid(1)[0, 0], np.arange(1, len(evidence) + 1)
     panel.axhline(1, color=style.MUTED, linewidth=0.8, linestyle="--", label="noise alone")
-    is_kept = numbers <= stored.record.details.get("supported_rank", stored.rank)
+    is_kept = numbers <= (stored.record.details.supported_rank or stored.rank)
     for part, colour, label in ((is_kept, BLUE, "kept"), (~is_kept, RED, "left out")):
         panel.plot(numbers[part], evidence[part], "o", color=colour, markersize=4, label=label)
     panel.set(yscale="log", xlabel="pattern", ylabel="strength")

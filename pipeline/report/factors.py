@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from ormf.pipeline.report.charts import date_axis
-from ormf.pipeline.report.stored import Stored, as_labels, largest
 from ormf.pipeline.report.style import Chart, plain
 from ormf.pipeline.report.views import is_ordered
+from ormf.pipeline.results.stored import Stored, as_labels, largest
 
 _MOST_ATOMS = 6
 _MOST_POINTS = 2000

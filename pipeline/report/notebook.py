@@ -11,8 +11,8 @@ from ormf.errors import OrmfError
 if TYPE_CHECKING:
     import pandas as pd
 
-    from ormf.pipeline.report.stored import Stored
     from ormf.pipeline.report.style import Chart
+    from ormf.pipeline.results.stored import Stored
     from ormf.pipeline.store.places import Place
     from ormf.pipeline.store.record import Record
 
@@ -30,7 +30,7 @@ class Result(xr.Dataset):  # type: ignore[no-untyped-call, unused-ignore]
         return result
 
     def _stored(self) -> Stored:
-        from ormf.pipeline.report.stored import Stored
+        from ormf.pipeline.results.stored import Stored
 
         # What xarray derives from a result has its class but not its commit, and may be any part of it.
         if not hasattr(self, "_commit"):
@@ -40,7 +40,8 @@ class Result(xr.Dataset):  # type: ignore[no-untyped-call, unused-ignore]
     def _repr_html_(self) -> str:
         if not hasattr(self, "_commit"):
             return super()._repr_html_()
-        from ormf.pipeline.report import summary, templates
+        from ormf.pipeline.report import templates
+        from ormf.pipeline.results import summary
 
         return templates.render("notebook.html", **summary.headline(self._stored())) + super()._repr_html_()
 
@@ -50,7 +51,7 @@ class Result(xr.Dataset):  # type: ignore[no-untyped-call, unused-ignore]
         `weights` multiply the centred features first, as `np.sqrt(np.cos(np.deg2rad(result.lat)))` does for area.
         `standardize` divides each by its standard deviation before that, for features of unlike units.
         """
-        from ormf.pipeline.report.modes import modes
+        from ormf.pipeline.results.modes import modes
 
         return modes(self._stored(), self, weights, standardize)
 
@@ -62,7 +63,8 @@ class Result(xr.Dataset):  # type: ignore[no-untyped-call, unused-ignore]
 
     def plot_atoms(self) -> Chart:
         """The most used atoms of the latest dictionary."""
-        from ormf.pipeline.report import pictures, series, views
+        from ormf.pipeline.report import pictures, views
+        from ormf.pipeline.results import series
 
         stored = self._stored()
         return pictures.draw_atoms(views.View(stored), series.read_codes(stored).usage)
@@ -75,28 +77,32 @@ class Result(xr.Dataset):  # type: ignore[no-untyped-call, unused-ignore]
 
     def plot_scores(self, unusual: int = 5) -> Chart:
         """The outlier score of every sample, with the most unusual marked."""
-        from ormf.pipeline.report import charts, series
+        from ormf.pipeline.report import charts
+        from ormf.pipeline.results import series
 
         stored = self._stored()
         return charts.draw_scores(stored, series.read_scores(stored, unusual))
 
     def plot_codes(self) -> Chart:
         """The codes of the most used atoms."""
-        from ormf.pipeline.report import charts, series
+        from ormf.pipeline.report import charts
+        from ormf.pipeline.results import series
 
         stored = self._stored()
         return charts.draw_codes(stored, series.read_codes(stored))
 
     def plot_learning(self) -> Chart:
         """Loss, movement of the atoms and share of outliers, after each minibatch."""
-        from ormf.pipeline.report import charts, series
+        from ormf.pipeline.report import charts
+        from ormf.pipeline.results import series
 
         stored = self._stored()
         return charts.draw_learning(stored, series.read_curves(stored))
 
     def plot_drift(self) -> Chart:
         """How far each version of the dictionary is from the one before."""
-        from ormf.pipeline.report import charts, series
+        from ormf.pipeline.report import charts
+        from ormf.pipeline.results import series
 
         stored = self._stored()
         return charts.draw_drift(stored, series.read_drift(stored))
@@ -111,6 +117,6 @@ class Result(xr.Dataset):  # type: ignore[no-untyped-call, unused-ignore]
         """What moved in a video: when, where and how large."""
         import pandas as pd
 
-        from ormf.pipeline.report import footage
+        from ormf.pipeline.results import footage
 
         return pd.DataFrame(footage.event_table(self._stored()))

@@ -13,18 +13,19 @@ import numpy as np
 
 from ormf.errors import OrmfError
 from ormf.pipeline import events
-from ormf.pipeline.engine.continuity import input_of
+from ormf.pipeline.changes.continuity import input_of
 from ormf.pipeline.events import Outcome
 from ormf.pipeline.exports.frames import Frames
 from ormf.pipeline.output_files import Location, checked_output
-from ormf.pipeline.report import activity, charts, factors, footage, pictures, series, summary
-from ormf.pipeline.report.modes import Modes, find_modes
+from ormf.pipeline.report import activity, charts, factors, pictures
 from ormf.pipeline.report.options import ReportOptions
-from ormf.pipeline.report.stored import Stored, as_labels, largest
 from ormf.pipeline.report.style import Chart
-from ormf.pipeline.report.summary import percent
 from ormf.pipeline.report.templates import render
 from ormf.pipeline.report.views import Split, View
+from ormf.pipeline.results import footage, series, summary
+from ormf.pipeline.results.modes import Modes, find_modes
+from ormf.pipeline.results.stored import Stored, as_labels, largest
+from ormf.pipeline.results.summary import percent
 from ormf.pipeline.sources import Source
 from ormf.pipeline.store.atomic import replacing
 
@@ -213,7 +214,7 @@ def _learning(stored: Stored) -> Section:
         section.plates.append(_plate(charts.draw_drift(stored, drift), "Drift between versions"))
     elif record.position.versions > 1:
         section.words += " Drift was not measured: the dictionary is too large, or no old codes are left."
-    if record.details.get("rank_evidence") and not stored.is_drawn:
+    if record.details.rank_evidence and not stored.is_drawn:
         section.plates.append(_plate(charts.draw_rank(stored), "The evidence for the rank"))
     return section
 
@@ -252,7 +253,7 @@ def write_report(result: Location, output: Location, **options: Any) -> Outcome:
     if not isinstance(given.unusual, Integral) or not 1 <= given.unusual <= _MOST_UNUSUAL:
         raise OrmfError(f"--unusual must be a whole number from 1 to {_MOST_UNUSUAL}, not {given.unusual}.")
     # A page does no harm in a folder of input files, where it is passed over.
-    input = None if stored.record.input["parts"] else input_of(stored)
+    input = None if stored.record.input.parts else input_of(stored)
     path = checked_output(output, [stored.place.url, input], lambda head: _MARK in head)
     if path.suffix.lower() not in (".html", ".htm"):
         raise OrmfError(f"A report is a web page; end the name of {path.name} in .html.")

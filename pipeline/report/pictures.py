@@ -12,12 +12,12 @@ from matplotlib.ticker import MaxNLocator
 from ormf.errors import OrmfError
 from ormf.pipeline.output_files import Location, checked_output
 from ormf.pipeline.report import style
-from ormf.pipeline.report.modes import Modes
-from ormf.pipeline.report.series import Envelope, read_scores
-from ormf.pipeline.report.stored import Stored, largest
 from ormf.pipeline.report.style import BLUE, RED, Chart, head, limits, plain
-from ormf.pipeline.report.summary import percent
 from ormf.pipeline.report.views import Split, View
+from ormf.pipeline.results.modes import Modes
+from ormf.pipeline.results.series import Envelope, read_scores
+from ormf.pipeline.results.stored import Stored, largest
+from ormf.pipeline.results.summary import percent
 from ormf.pipeline.store.atomic import replacing
 
 _MOST_ATOMS = {"picture": 24, "map": 12, "motif": 25, "line": 12, "bars": 6}
@@ -198,7 +198,7 @@ def draw_modes(view: View, modes: Modes) -> Chart:
 
 def _split_planes(chart: Chart, panels: np.ndarray, view: View, split: Split) -> None:
     stored, is_video = view.stored, view.stored.record.kind == "video"
-    if stored.record.input["dtype"] == "uint8" and (is_video or split.input.ndim == 3):
+    if stored.record.input.dtype == "uint8" and (is_video or split.input.ndim == 3):
         colours, low, high = style.GREY, 0.0, 255.0
     else:
         colours, low, high = _scale(view, [split.input, split.low_rank])

@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from ormf.errors import OrmfError
-from ormf.pipeline.report.stored import Stored, as_labels, holds
+from ormf.pipeline.results.stored import Stored, as_labels, holds
 from ormf.pipeline.sources import Source
 from ormf.pipeline.store.commit import rebuild
 
@@ -185,7 +185,7 @@ def _is_colour(stored: Stored) -> bool:
     sizes = stored.features
     if len(sizes) != 3 or list(sizes.values())[2] not in (3, 4) or min(sizes.values()) < 3:
         return False
-    return stored.record.kind != "matrix" or stored.record.input["dtype"] == "uint8" or "channel" in sizes
+    return stored.record.kind != "matrix" or stored.record.input.dtype == "uint8" or "channel" in sizes
 
 
 def _shown_dims(sizes: dict[str, int]) -> list[str]:

@@ -19,11 +19,11 @@ def agrees(commit: Commit, steps: slice, values: np.ndarray) -> np.ndarray:
     )
     error, observed = np.abs(values - low_rank - outliers), np.isfinite(values)
     if "noise_history" not in commit:  # a video promises only a frame's mean error
-        limit = details.get("mean_error_limit", _MOST_GREY_LEVELS * details.get("grey_level", 1.0))
+        limit = details.mean_error_limit or _MOST_GREY_LEVELS * details.grey_level
         mean = np.where(observed, error, 0).sum(axis=1) / np.maximum(observed.sum(axis=1), 1)
         return np.broadcast_to((mean <= limit)[:, None], values.shape)
     rounding = 1e-4 * (np.abs(values) + np.abs(low_rank))
-    if details.get("noise") == "poisson":  # counts promise the outliers, and a total that is within its noise
+    if details.noise == "poisson":  # counts promise the outliers, and a total that is within its noise
         apart, total = (
             np.nansum(each, axis=1, where=observed) for each in (values - low_rank - outliers, low_rank)
         )
@@ -31,5 +31,5 @@ def agrees(commit: Commit, steps: slice, values: np.ndarray) -> np.ndarray:
         return ~(observed & (outliers != 0) & (error > rounding)) & is_kept[:, None]
     versions, used = np.unique(commit["dictionary_version"][steps], return_inverse=True)
     noise = commit["noise_history"].oindex[versions].reshape(len(versions), -1)[used.ravel()]
-    allowed = np.where(outliers == 0, 1.01 * details["outlier_cutoff"] * noise.astype(np.float64), 0)
+    allowed = np.where(outliers == 0, 1.01 * (details.outlier_cutoff or 0) * noise.astype(np.float64), 0)
     return ~(error > allowed + rounding)

@@ -11,7 +11,7 @@ import numpy as np
 from ormf.pipeline.store import listed
 from ormf.pipeline.store.places import Place, place_of
 from ormf.pipeline.store.record import Record, require_record
-from ormf.video.background import views
+from ormf.warping import as_seen, is_fixed
 
 
 def stored_steps(order: list[list[int]], steps: Any) -> Any:
@@ -54,9 +54,9 @@ def rebuild(
     """The low-rank part of some samples. `history` and `noise` are indexed by version, and read only where needed.
 
     It is NaN in features that have no noise level, since they were never observed."""
-    if transforms is not None and not views.is_fixed(transforms):
+    if transforms is not None and not is_fixed(transforms):
         frames = zip(rebuild(codes, versions, history), transforms, strict=True)
-        return np.stack([views.as_seen(*each)[features] for each in frames])
+        return np.stack([as_seen(*each)[features] for each in frames])
     shape = np.broadcast_to(0, history.shape[2:])[features].shape
     out = np.empty((*versions.shape, *shape), np.result_type(np.float32, codes.dtype, history.dtype))
     for version in np.unique(versions).tolist():

@@ -154,13 +154,13 @@ class Ledger:
     def save(self, place: Place, record: Record) -> None:
         folder = StateFolder.new(place)
         folder.write("ledger", {"json": np.frombuffer(zlib.compress(self.to_json()), np.uint8)})
-        record.input["ledger"], record.input["parts"] = folder.name, bool(self.parts)
+        record.input.ledger, record.input.parts = folder.name, bool(self.parts)
 
     @classmethod
     def load(cls, place: Place, record: Record) -> Ledger:
         if record.format_version == 1:
             return cls(list(_entries_of_format_1(place, record)))
-        packed = StateFolder(place, record.input["ledger"]).read("ledger")["json"].tobytes()
+        packed = StateFolder(place, str(record.input.ledger)).read("ledger")["json"].tobytes()
         values: dict[str, Any] = json.loads(zlib.decompress(packed))
         entries = [
             Entry(
@@ -179,8 +179,8 @@ def _entries_of_format_1(place: Place, record: Record) -> Iterator[Entry]:
         record.position.target,
         0,
     )
-    if record.input["parts"]:
-        text = StateFolder(place, record.input["parts"]).read("parts")["json"].tobytes()
+    if record.input.parts:
+        text = StateFolder(place, str(record.input.parts)).read("parts")["json"].tobytes()
         parts = [Part(*values) for values in json.loads(text)]
     for part in parts:
         length = min(part.n_samples, target - first)

@@ -16,6 +16,7 @@ import numpy as np
 from ormf.pipeline.store import checksums
 from ormf.pipeline.store.arrays import CHUNK_NAME, Index, StoredArray
 from ormf.pipeline.store.atomic import UNFINISHED
+from ormf.pipeline.store.fields import Position
 from ormf.pipeline.store.places import ROOT, STATES, Place
 from ormf.pipeline.store.record import GROUP, Record, read_record
 from ormf.pipeline.store.schema import folded
@@ -59,7 +60,7 @@ def shared_root(place: Place, record: Record, present: dict[str, Any] | None = N
 def claim(place: Place, record: Record) -> None:
     """Begin a store, in a place that is empty or whose record has no rows."""
     begun = read_record(place)
-    empty = replace(record, position=type(record.position)(), obsolete=list(begun.arrays) if begun else [])
+    empty = replace(record, position=Position(), obsolete=list(begun.arrays) if begun else [])
     place.replace_root(_encoded(empty.root()))
     place.replace_record(_encoded(empty.root()))
     tidy(place, empty)
@@ -118,7 +119,7 @@ def promote(place: Place) -> None:
     assert old and new
     _follow_record(place, old, is_thorough=False)  # a root that lags may use the names that are free
     if old.position.reencoded is not None:  # its other chunk names are about to be taken
-        old.position.reencoded, old.run = None, {}
+        old.position.reencoded, old.run = None, None
         place.replace_record(_encoded(old.root()))
     taken = {folded(name): old.array(place, name) for name in old.arrays}
     for name in new.arrays:

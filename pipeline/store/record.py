@@ -7,56 +7,36 @@ from __future__ import annotations
 
 import json
 import math
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
+
+from pydantic import TypeAdapter
 
 from ormf.errors import OrmfError
 from ormf.pipeline.store import listed
 from ormf.pipeline.store.arrays import StoredArray
 from ormf.pipeline.store.atomic import UNFINISHED
+from ormf.pipeline.store.fields import Details, Input, Plan, Position, RunFigures, RunState
 from ormf.pipeline.store.places import RECORD, ROOT, Place
+from ormf.totals import Totals
 
 FORMAT_VERSION = 2
 GROUP = {"zarr_format": 3, "node_type": "group", "attributes": {}}
 
 
 @dataclass
-class Position:
-    """Counts of stored samples, where encoded ≤ frozen ≤ learned ≤ target."""
-
-    target: int = 0
-    """Where the run that is under way ends, even if the input grows meanwhile."""
-    learned: int = 0
-    frozen: int = 0
-    """The end of the last segment."""
-    encoded: int = 0
-    reencoded: int | None = None
-    """How far encoding everything again has come, while that is under way."""
-    versions: int = 0
-    oldest_version: int = 0
-    """The oldest version that a sample is encoded with."""
-    minibatches: int = 0
-    state: str | None = None
-    """The state folder that learning goes on from."""
-    frozen_state: str | None = None
-    """The state folder at the end of the last segment."""
-    has_changed: bool = False
-    """Whether the segment under way must end in a new version."""
-
-
-@dataclass
 class Record:
     kind: str
     settings: dict[str, Any]
-    plan: dict[str, int]
-    input: dict[str, Any]
+    plan: Plan
+    input: Input
     position: Position = field(default_factory=Position)
-    details: dict[str, Any] = field(default_factory=dict)
-    totals: dict[str, float] = field(default_factory=dict)
-    run: dict[str, Any] = field(default_factory=dict)
-    """What the run that is under way has found so far."""
-    runs: list[dict[str, Any]] = field(default_factory=list)
-    """The figures of the last runs that ended."""
+    details: Details = field(default_factory=Details)
+    totals: Totals = field(default_factory=Totals)
+    """Over all stored samples."""
+    run: RunState | None = None
+    runs: list[RunFigures] = field(default_factory=list)
+    """The last that ended."""
     coordinates: str = ""
     """Where xarray looks for the names of coordinates that are not dimensions."""
     names: dict[str, str] = field(default_factory=dict)
@@ -73,14 +53,21 @@ class Record:
 
     def root(self) -> dict[str, Any]:
         """As the metadata of a zarr group."""
-        attributes: dict[str, Any] = {"producer": "ormf"} | vars(self) | {"position": asdict(self.position)}
-        members = {"kind": "inline", "must_understand": False, "metadata": dict(attributes.pop("arrays"))}
+        attributes = {"producer": "ormf"} | asdict(replace(self, arrays={}))
+        attributes["run"] = attributes["run"] or {}
+        del attributes["arrays"]
+        members = {"kind": "inline", "must_understand": False, "metadata": dict(self.arrays)}
         return GROUP | {"attributes": attributes, "consolidated_metadata": members}
 
     def array(self, place: Place, name: str) -> StoredArray:
         if name == "outliers" and listed.NAME in self.arrays:
             return listed.ListedOutliers.of(place, self.arrays)
         return StoredArray(place, name, self.arrays[name])
+
+    @property
+    def run_under_way(self) -> RunState:
+        assert self.run is not None
+        return self.run
 
     @property
     def rank(self) -> int:
@@ -103,22 +90,25 @@ class Record:
     @property
     def line(self) -> int:
         """Samples in a step."""
-        return math.prod(size for _, size in self.input["samples"][1:])
+        return math.prod(size for _, size in self.input.samples[1:])
 
     @property
     def n_features(self) -> int:
-        return math.prod(size for _, size in self.input["features"])
+        return math.prod(size for _, size in self.input.features)
 
     @property
     def sample_dim(self) -> str:
         return str(self.arrays["codes"]["dimension_names"][0])
 
     def folders_in_use(self) -> set[str]:
-        files = self.input.get("parts" if self.format_version == 1 else "ledger")
-        return {name for name in (self.position.state, self.position.frozen_state, files) if name}
+        files = self.input.parts if self.format_version == 1 else self.input.ledger
+        return {str(name) for name in (self.position.state, self.position.frozen_state, files) if name}
 
     def runs_along_samples(self, name: str) -> bool:
         return name == "outliers" or self.arrays[name].get("dimension_names", [])[:1] == [self.sample_dim]
+
+
+_RECORDS = TypeAdapter(Record)
 
 
 def _parse(data: bytes | None, place: Place) -> dict[str, Any] | None:
@@ -143,11 +133,11 @@ def read_record(place: Place) -> Record | None:
         if all(name.endswith(UNFINISHED) for name in place.names()):
             return None
         raise OrmfError(f"{place.label} holds something that is not an ormf result; choose another path.")
-    values = root["attributes"] | {"position": Position(**root["attributes"]["position"])}
+    values = root["attributes"] | {"run": root["attributes"]["run"] or None}
     # A root that was consolidated again also lists the state, and arrays that others have added.
     members = root["consolidated_metadata"]["metadata"].items()
     values["arrays"] = {name: each for name, each in members if {"name": "crc32c"} in each.get("codecs", ())}
-    record = Record(**{each.name: values[each.name] for each in fields(Record) if each.name in values})
+    record = _RECORDS.validate_python(values)
     if not record.order and record.format_version == 1 and record.arrays:
         record.order = [[0, record.arrays["codes"]["shape"][0]]]
         record.states = {name: [] for name in record.folders_in_use()}

@@ -14,7 +14,6 @@ from typing import Any, Literal
 import numpy as np
 import xarray as xr
 
-from ormf.pipeline.engine.plan import Plan
 from ormf.pipeline.sources import Layout
 from ormf.pipeline.store import checksums
 from ormf.pipeline.store.arrays import FAST, Codec, array_metadata
@@ -68,7 +67,7 @@ _RESERVED = {*USUAL_VARIABLES, "atom", "version", "minibatch", "dictionary", "lo
 
 class Schema:
     def __init__(self, layout: Layout, record: Record, extra: Mapping[str, Variable | None]) -> None:
-        self.layout, self.record, self.plan = layout, record, Plan.stored(record.plan)
+        self.layout, self.record, self.plan = layout, record, record.plan
         self.choose(extra)
 
     def choose(self, extra: Mapping[str, Variable | None]) -> None:

@@ -268,7 +268,7 @@ def test_a_schedule_takes_each_sample_once(server, tmp_path):
 
     def finished_runs():
         record = read_record(places.place_of(output))
-        return [run["new_samples"] for run in record.runs] if record else []
+        return [run.new_samples for run in record.runs] if record else []
 
     with (tmp_path / "log").open("w") as log:
         environment = os.environ | {"PREFECT_API_URL": server}

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 
 from ormf.pipeline import open_result
+from ormf.pipeline.budget import Cost, Plan
 from ormf.pipeline.engine.job import Encoded, Job, Learned
-from ormf.pipeline.engine.plan import Cost, Plan
 from ormf.pipeline.engine.run import run_job
 from ormf.pipeline.options import StoreOptions
 from ormf.pipeline.sources.ranges import batches

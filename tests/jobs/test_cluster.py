@@ -12,7 +12,7 @@ from stores import KillAfter, Killed, assert_same_arrays, load, rebuilt, save
 
 from ormf import OrmfError
 from ormf.pipeline import apply, events, factorize, open_result, separate
-from ormf.pipeline.engine.arranged import Arranged
+from ormf.pipeline.changes.arranged import Arranged
 from ormf.pipeline.jobs.matrix import MatrixJob
 from ormf.video.scene import generate_scene
 

@@ -24,7 +24,7 @@ from ormf import OrmfError
 from ormf.pipeline import events, open_result, verify
 from ormf.pipeline.engine.run import run_job
 from ormf.pipeline.options import StoreOptions
-from ormf.pipeline.report.stored import Stored
+from ormf.pipeline.results.stored import Stored
 from ormf.pipeline.sources.arrays import ArraySource
 from ormf.pipeline.store.places import place_of
 
@@ -298,7 +298,7 @@ def test_a_day_of_gaps_that_comes_with_its_times_is_taken(tmp_path, output):
 @pytest.mark.parametrize("kind", ["zarr", "npy"])
 def test_one_value_rewritten_anywhere_in_a_large_array_is_noticed(tmp_path, output, monkeypatch, kind):
     monkeypatch.setattr(
-        "ormf.pipeline.engine.survey._VALUES_AT_ONCE", 4
+        "ormf.pipeline.changes.survey._VALUES_AT_ONCE", 4
     )  # so that spot checks miss most rows
     data, path = rows(0, 100).values, tmp_path / f"in.{kind}"
     save(path, data, rows=10) if kind == "zarr" else np.save(path, data)

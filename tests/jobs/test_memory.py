@@ -14,14 +14,14 @@ from planted import plant
 
 from ormf import OrmfError
 from ormf.pipeline import factorize
+from ormf.pipeline.budget import Plan
 from ormf.pipeline.engine.executor import Executor, Work
-from ormf.pipeline.engine.plan import Plan
 from ormf.pipeline.sources.ranges import batches
 from ormf.recycling import Recycler
 
 MEASURE = """
 import ctypes, json, pathlib, pkgutil, sys
-from ormf.pipeline.engine.plan import Budget
+from ormf.pipeline.budget import Budget
 
 def status(name):
     return 1024 * int(pathlib.Path("/proc/self/status").read_text().split(name)[1].split()[0])

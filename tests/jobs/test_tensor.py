@@ -12,7 +12,7 @@ from ormf import OrmfError
 from ormf.flows.cli import main
 from ormf.pipeline import apply, events, factorize, verify
 from ormf.pipeline.report.factors import draw_factors
-from ormf.pipeline.report.stored import Stored
+from ormf.pipeline.results.stored import Stored
 
 EARLY, LATE = plant_tensor((1500, 9, 7), 2, outliers=0.03, gaps=0.05), plant_tensor((1500, 9, 7), 1, seed=1)
 EXTRA = LATE.clean * (np.arange(1500) >= 1200)[:, None, None]

@@ -194,8 +194,8 @@ def test_a_negative_mark_is_an_outlier_and_a_strange_sample_scores_high():
     assert encoding.score[3] > 2 > encoding.score[4:].max()
     regular = np.isfinite(data) & (encoding.outliers == 0)
     squares = np.sum((data - encoding.codes @ model.components_)[regular] ** 2)
-    assert encoding.totals["residual"] == pytest.approx(squares, rel=1e-3)
-    assert (encoding.totals["observed"], encoding.totals["infinite"]) == (data.size - 1, 1)
+    assert encoding.totals.residual == pytest.approx(squares, rel=1e-3)
+    assert (encoding.totals.observed, encoding.totals.infinite) == (data.size - 1, 1)
 
 
 @pytest.mark.parametrize("rank", [None, 3])

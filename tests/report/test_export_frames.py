@@ -6,7 +6,7 @@ from report.report_data import CLIP_TIMES, play
 from ormf.errors import OrmfError
 from ormf.pipeline import events, factorize, open_result
 from ormf.pipeline.exports.export import export
-from ormf.pipeline.report import stored
+from ormf.pipeline.results import stored
 
 
 @pytest.mark.parametrize("what", ["foreground", "background", "mask", "side-by-side"])

@@ -11,7 +11,7 @@ from ormf.pipeline import factorize, open_result
 from ormf.pipeline.exports import naming, tables
 from ormf.pipeline.exports.export import export
 from ormf.pipeline.jobs import matrix as matrix_job
-from ormf.pipeline.report import stored
+from ormf.pipeline.results import stored
 
 
 def read(path):

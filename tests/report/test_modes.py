@@ -4,7 +4,7 @@ import xarray as xr
 
 from ormf.errors import OrmfError
 from ormf.pipeline import factorize, open_result
-from ormf.pipeline.report import modes as modes_module
+from ormf.pipeline.results import modes as modes_module
 
 
 def principal_components(values):

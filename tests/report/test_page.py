@@ -17,7 +17,7 @@ from ormf.pipeline import apply, denoise, factorize, open_result
 from ormf.pipeline.jobs.networks.jobs import learn
 from ormf.pipeline.report.page import write_report
 from ormf.pipeline.report.pictures import save_panels
-from ormf.pipeline.report.summary import percent
+from ormf.pipeline.results.summary import percent
 from ormf.pipeline.store.places import RECORD
 
 

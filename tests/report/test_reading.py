@@ -4,11 +4,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ormf.pipeline import factorize
-from ormf.pipeline.report import series, stored, views
-from ormf.pipeline.report.series import BINS, Envelope
-from ormf.pipeline.report.stored import Stored
-from ormf.pipeline.report.summary import percent
+from ormf.pipeline.report import views
 from ormf.pipeline.report.views import View
+from ormf.pipeline.results import series, stored
+from ormf.pipeline.results.series import BINS, Envelope
+from ormf.pipeline.results.stored import Stored
+from ormf.pipeline.results.summary import percent
 
 
 @settings(max_examples=30)

@@ -15,8 +15,8 @@ from scipy import ndimage
 from ormf.errors import OrmfError
 from ormf.flows.job_file import read_job_file
 from ormf.pipeline import export, open_result, separate, write_report
-from ormf.pipeline.report.stored import Stored
 from ormf.pipeline.report.views import View
+from ormf.pipeline.results.stored import Stored
 from ormf.video.scene import generate_scene
 
 RATE, LENGTH, SHAPE = 10, 60, (72, 96)

@@ -12,7 +12,7 @@ from PIL import Image
 
 from ormf.errors import OrmfError
 from ormf.pipeline import apply, open_result, separate, verify
-from ormf.pipeline.engine.arranged import Arranged
+from ormf.pipeline.changes.arranged import Arranged
 from ormf.pipeline.jobs import video as video_job
 from ormf.pipeline.jobs.video import VideoJob
 from ormf.pipeline.options import SeparateOptions

@@ -14,6 +14,7 @@ from ormf.kernels.reference import Array
 from ormf.kernels.threads import map_pieces
 from ormf.learner.counts.em import CountCoder, CountCoding
 from ormf.learner.encoding import Encoder, Encoding
+from ormf.totals import Totals
 
 _NEGLIGIBLE = 0.01  # deviance that a sample loses, in all
 
@@ -79,15 +80,15 @@ class CountEncoder(Encoder):
         # The sums over all entries as if they were zeros, put right at those that are stored.
         means, regular = self.model.mean @ self.model.atoms, is_seen & ~is_outlier
         gram, mean = self._gram, means[values.indices]
-        totals = {
-            "observed": len(codes) * known.sum() - np.sum(~is_seen & known[values.indices]),
-            "outliers": outliers.nnz,
-            "infinite": np.isinf(given).sum(),
-            "residual": np.vdot(codes @ gram, codes) - fit @ fit + np.sum((given - fit)[regular] ** 2),
-            "variation": len(codes) * means @ means - mean @ mean + np.sum((given - mean)[regular] ** 2),
-            "outlier_mass": np.abs(outliers.data).sum(dtype=np.float64),
-            "mass": np.abs(given[is_seen]).sum(),
-        }
+        totals = Totals(
+            observed=len(codes) * known.sum() - np.sum(~is_seen & known[values.indices]),
+            outliers=outliers.nnz,
+            infinite=np.isinf(given).sum(),
+            residual=np.vdot(codes @ gram, codes) - fit @ fit + np.sum((given - fit)[regular] ** 2),
+            variation=len(codes) * means @ means - mean @ mean + np.sum((given - mean)[regular] ** 2),
+            outlier_mass=np.abs(outliers.data).sum(dtype=np.float64),
+            mass=np.abs(given[is_seen]).sum(),
+        )
         return Encoding(
             self._stored(codes), outliers, np.sqrt(coder.losses(coding)).astype(np.float32), totals
         )
@@ -112,12 +113,7 @@ def _joined(parts: list[Encoding]) -> Encoding:
     codes, outliers, score = (
         stacked([getattr(each, name) for each in parts]) for name in ("codes", "outliers", "score")
     )
-    return Encoding(
-        codes,
-        outliers,
-        score,
-        {name: float(sum(each.totals[name] for each in parts)) for name in parts[0].totals},
-    )
+    return Encoding(codes, outliers, score, sum((each.totals for each in parts), Totals()))
 
 
 def encode(encoder: Encoder, batch: Array) -> Encoding:

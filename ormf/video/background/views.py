@@ -11,24 +11,12 @@ import numpy as np
 from ormf.kernels.compiling import kernel
 from ormf.kernels.threads import share_out
 from ormf.video.grid import GAP, LARGEST, STEPS, Grid, widen
+from ormf.warping import as_seen, is_fixed
 
 _COMPARED, _STEADY = 16, 0.9  # pictures, and the share of them that must agree
 _MOSTLY = 0.75
 _RIM = 4  # cells
 _SAME, _SHARP = 10 * STEPS, 50 * STEPS
-
-
-def is_fixed(transforms: np.ndarray) -> bool:
-    return bool((transforms == np.eye(3)).all())
-
-
-def as_seen(canvas: np.ndarray, transform: np.ndarray, method: int = cv2.INTER_CUBIC) -> np.ndarray:
-    """An image on the canvas, (y, x) or (y, x, channel), as the frame with this transform saw it."""
-    if is_fixed(transform):
-        return canvas
-    image, flags = canvas.squeeze(), method | cv2.WARP_INVERSE_MAP
-    seen = cv2.warpPerspective(image, transform, image.shape[1::-1], None, flags, cv2.BORDER_REPLICATE)
-    return seen.reshape(canvas.shape)
 
 
 def in_pixels(transforms: np.ndarray, grid: Grid) -> np.ndarray:

@@ -15,7 +15,7 @@ from ormf.errors import OrmfError
 from ormf.kernels.threads import limit_threads
 from ormf.patches.noise import Noise
 from ormf.patches.picture import Picture
-from ormf.pipeline.engine.plan import Budget
+from ormf.pipeline.budget import Budget
 from ormf.pipeline.events import Outcome, checkpoint
 from ormf.pipeline.jobs.images.loading import SMALLEST_SIDE, ImageFile
 from ormf.pipeline.jobs.images.options import DenoiseOptions

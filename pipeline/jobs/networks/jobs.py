@@ -18,7 +18,7 @@ from ormf.motifs.graph import Graph
 from ormf.motifs.reconstruction import Reconstruction, chain_count
 from ormf.motifs.sampling import SAMPLERS
 from ormf.motifs.scoring import score_pairs
-from ormf.pipeline.engine.plan import Budget
+from ormf.pipeline.budget import Budget
 from ormf.pipeline.events import Outcome, checkpoint
 from ormf.pipeline.jobs.networks.options import LearnOptions, ReconstructOptions, ScoreOptions
 from ormf.pipeline.jobs.networks.reading import Network, read_network, read_pairs

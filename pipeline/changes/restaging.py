@@ -13,7 +13,7 @@ import xarray as xr
 
 from ormf.errors import OrmfError
 from ormf.pipeline import events
-from ormf.pipeline.engine.plan import size_text
+from ormf.pipeline.budget import size_text
 from ormf.pipeline.sources import Source
 from ormf.pipeline.sources.base import ALL_FEATURES
 from ormf.pipeline.sources.ranges import batches

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ormf.errors import OrmfError
-from ormf.pipeline.engine import continuity
-from ormf.pipeline.engine.arranged import Arranged, Span
-from ormf.pipeline.engine.survey import Survey
+from ormf.pipeline.changes import continuity
+from ormf.pipeline.changes.arranged import Arranged, Span
+from ormf.pipeline.changes.survey import Survey
 from ormf.pipeline.sources import open_source
 from ormf.pipeline.sources.ranges import Ranges
 from ormf.pipeline.store.commit import Commit
@@ -38,10 +38,10 @@ def reopen_input(commit: Commit, stack: ExitStack, input: Any = None) -> tuple[A
     ledger = Ledger.load(commit.place, record).cut(encoded, encoded)
     source = open_source(
         input,
-        var=record.input["variable"],
-        sample_dims=record.input["sample_dim"],
+        var=record.input.variable,
+        sample_dims=record.input.sample_dim,
         known_parts=ledger.parts,
-        known_sizes=record.input["features"],
+        known_sizes=record.input.features,
         known_features=continuity.stored_features(commit),
     )
     if source is not input:

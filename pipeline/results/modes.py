@@ -14,7 +14,7 @@ import numpy as np
 import xarray as xr
 
 from ormf.errors import OrmfError
-from ormf.pipeline.report.stored import Stored
+from ormf.pipeline.results.stored import Stored
 
 _SPARE = 8  # directions kept from version to version, besides twice the rank
 _ROUNDING = 1e-13  # of the sum of squares: what float32 factors cannot tell from nothing

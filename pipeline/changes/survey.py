@@ -17,8 +17,8 @@ import pandas as pd
 
 from ormf.batches import dense
 from ormf.pipeline import events
-from ormf.pipeline.engine.arranged import Span, first_steps
-from ormf.pipeline.engine.restaging import Restaged
+from ormf.pipeline.changes.arranged import Span, first_steps
+from ormf.pipeline.changes.restaging import Restaged
 from ormf.pipeline.sources import Part, Source
 from ormf.pipeline.sources.base import ALL_STEPS, runs
 from ormf.pipeline.sources.files import UnreadableError

@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from ormf.errors import OrmfError
-from ormf.pipeline.report.stored import Rows, Stored
+from ormf.pipeline.results.stored import Rows, Stored
 from ormf.video.events import Event
 from ormf.video.tracks import link_tracks
 
@@ -46,7 +46,7 @@ def seconds(stored: Stored, frames: slice | np.ndarray) -> np.ndarray:
 
 
 def frame_rate(stored: Stored) -> float:
-    return float(stored.record.input["attrs"].get("frame_rate") or USUAL_RATE)
+    return float(stored.record.input.attrs.get("frame_rate") or USUAL_RATE)
 
 
 def clock_time(stored: Stored, frame: int) -> str | None:

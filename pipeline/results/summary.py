@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ormf.pipeline.engine.figures import describe_store, explained, outlier_share
-from ormf.pipeline.report.stored import Stored
+from ormf.pipeline.results.facts import describe_store
+from ormf.pipeline.results.stored import Stored
 
 _SETTLED = 0.02
 _LAST_MINIBATCHES = 64
@@ -36,7 +36,7 @@ def percent(share: float) -> str:
 
 
 def _explained(stored: Stored) -> Finding:
-    share, facts = explained(stored.record.totals), describe_store(stored.record)
+    share, facts = stored.record.totals.explained, describe_store(stored.record)
     if share is None:
         return Finding(
             "Explained", "–", "Not measured: the samples do not vary, or the store is of format 1."
@@ -52,7 +52,7 @@ def _explained(stored: Stored) -> Finding:
 
 
 def _foreground(stored: Stored) -> Finding:
-    share = 1 - outlier_share(stored.record.totals)
+    share = 1 - stored.record.totals.outlier_share
     return Finding("Explained", percent(share), "of the pixel values are matched by the background.")
 
 
@@ -60,7 +60,7 @@ def _outliers(stored: Stored) -> Finding:
     if stored.is_drawn:
         why = "Every edge counts." if stored.record.kind == "network" else "Impulses were taken out first."
         return Finding("Outliers", "–", f"Not sought while learning. {why}")
-    share = outlier_share(stored.record.totals)
+    share = stored.record.totals.outlier_share
     _, comma, mass = describe_store(stored.record)["Outliers"].partition(", ")
     words = f"of the entries are too far from the low-rank part to be noise{comma}{mass}."
     if stored.record.kind == "video":
@@ -111,16 +111,16 @@ def _rank(stored: Stored) -> Finding:
         words = "Set by the job or by --rank; it was not chosen from the data."
     elif record.settings.get("rank"):
         words = "Given with --rank; it was not chosen from the data."
-        if max(record.details.get("rank_evidence", [])[rank:], default=0) > _STRONG:
+        if max(record.details.rank_evidence[rank:], default=0) > _STRONG:
             words += " Patterns well above the noise were left out."
-        if (supported := record.details.get("supported_rank", rank)) < rank:
+        if (supported := record.details.supported_rank or rank) < rank:
             words += f" The data supports {supported}, and the other atoms are zero."
-    elif record.details.get("is_short_of_memory"):
+    elif record.details.is_short_of_memory:
         words, is_warning = (
             "The most that fits the memory, and the data may hold more; give more --memory.",
             True,
         )
-    elif max(record.details.get("rank_evidence", []), default=0) <= 1:
+    elif max(record.details.rank_evidence, default=0) <= 1:
         words, is_warning = "The least there can be: no pattern stood out from the noise.", True
     else:
         words = "Chosen from the data: the patterns that stood clearly above the noise."
@@ -150,7 +150,7 @@ def doubts(stored: Stored) -> list[str]:
 
 def headline(stored: Stored) -> dict[str, Any]:
     """What summary.html shows."""
-    alerts = [f"In the last run, {alert}." for run in stored.record.runs[-1:] for alert in run["alerts"]]
+    alerts = [f"In the last run, {alert}." for run in stored.record.runs[-1:] for alert in run.alerts]
     if len(alerts) > _MOST_ALERTS:
         alerts[_MOST_ALERTS - 1 :] = [f"The last run raised {len(alerts):,} alerts in all."]
     return {
@@ -164,9 +164,9 @@ def headline(stored: Stored) -> dict[str, Any]:
 def _subject(stored: Stored) -> str:
     """What was split. Only the last part of the input's path is told, since a report gets passed around."""
     known = stored.record.input
-    name = known["identity"].removesuffix(f"#{known['variable']}").replace("\\", "/")
+    name = known.identity.removesuffix(f"#{known.variable}").replace("\\", "/")
     name = name.rstrip("/").rsplit("/", 1)[-1] or "an array in memory"
-    what = known["attrs"].get("long_name") or known["variable"]
+    what = known.attrs.get("long_name") or known.variable
     nouns = {"video": "frame", "image": "patch", "network": "chain"}
     noun = nouns.get(stored.record.kind, "sample")
     plural = "" if stored.n_samples == 1 else "es" if noun == "patch" else "s"

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ormf.pipeline.engine.figures import drift
-from ormf.pipeline.report.modes import Modes
-from ormf.pipeline.report.stored import Stored
+from ormf.pipeline.results.facts import drift
+from ormf.pipeline.results.modes import Modes
+from ormf.pipeline.results.stored import Stored
 from ormf.pipeline.sources.ranges import batches
 
 BINS = 1000

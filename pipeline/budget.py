@@ -22,28 +22,6 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 
 
 @dataclass(frozen=True)
-class Plan:
-    """A store keeps the plan that began it, so that every run on it computes the same."""
-
-    batch: int
-    """Samples encoded at a time: a multiple of `chunk_samples`."""
-    chunk_samples: int
-    """Samples in a stored chunk of outliers: a multiple of the layout's line."""
-    chunk_features: int
-    """About how many features are in such a chunk."""
-    pilot: int = 0
-    """Samples that are held at once to learn from."""
-    max_rank: int = 0
-    nonzeros: int = 0
-    """The values in a sample, on average, if samples are read as sparse."""
-
-    @classmethod
-    def stored(cls, values: dict[str, int]) -> Plan:
-        """Format 1 has one more value, which is no longer used."""
-        return cls(**{name: value for name, value in values.items() if name != "prefetch"})
-
-
-@dataclass(frozen=True)
 class Cost:
     memory: int
     """The peak, besides the libraries and the source's own overhead."""

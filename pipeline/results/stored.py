@@ -13,8 +13,8 @@ import xarray as xr
 
 from ormf.errors import OrmfError
 from ormf.pipeline import events
-from ormf.pipeline.engine.arranged import Arranged
-from ormf.pipeline.engine.reopening import reopen_input
+from ormf.pipeline.changes.arranged import Arranged
+from ormf.pipeline.changes.reopening import reopen_input
 from ormf.pipeline.sources import Source
 from ormf.pipeline.sources.ranges import batches
 from ormf.pipeline.store.commit import Commit
@@ -70,11 +70,11 @@ class Stored(Commit):
 
     @property
     def is_counts(self) -> bool:
-        return self.record.details.get("noise") == "poisson"
+        return self.record.details.noise == "poisson"
 
     @property
     def is_timed(self) -> bool:
-        return self.record.kind == "video" or "recent_score" in self.record.details
+        return self.record.kind == "video" or self.record.details.recent_score is not None
 
     @property
     def holds_pictures(self) -> bool:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ormf.pipeline.report import footage
-from ormf.pipeline.report.stored import Stored
+from ormf.pipeline.results import footage
+from ormf.pipeline.results.stored import Stored
 from ormf.pipeline.store.record import Record
 from ormf.video.tracks import LONGEST_GAP, SHORTEST
 
@@ -68,8 +68,8 @@ def _new_frames(record: Record) -> Iterator[range]:
     """Those of the run under way. A clip that came late is stored last, and lies among older ones."""
     place = 0
     for start, stop in record.order:
-        if stop > record.run["first"]:
-            yield range(place + max(record.run["first"] - start, 0), place + stop - start)
+        if stop > record.run_under_way.first:
+            yield range(place + max(record.run_under_way.first - start, 0), place + stop - start)
         place += stop - start
 
 

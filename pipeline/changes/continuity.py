@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from ormf.errors import OrmfError
-from ormf.pipeline.engine.survey import Survey, is_lone
+from ormf.pipeline.changes.survey import Survey, is_lone
 from ormf.pipeline.sources import Layout, Source
 from ormf.pipeline.sources.matching import as_names, feature_names
 from ormf.pipeline.store.commit import Commit
+from ormf.pipeline.store.fields import Input
 from ormf.pipeline.store.ledger import NOWHERE
 from ormf.pipeline.store.record import Record
 
@@ -34,20 +35,20 @@ def _labels_digest(values: np.ndarray) -> str:
     return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
-def describe(source: Source, sample_dim: tuple[str, ...], store: str) -> dict[str, Any]:
+def describe(source: Source, sample_dim: tuple[str, ...], store: str) -> Input:
     layout = source.layout
     coords = {name: each for name, each in layout.coords.items() if set(each.dims) & layout.features.keys()}
-    return {
-        "identity": source.identity,
-        "store": store,
-        "variable": source.variable,
-        "sample_dim": list(sample_dim),
-        "samples": [layout.sample_dim, *map(list, list(layout.samples.items())[1:])],
-        "features": [list(each) for each in layout.features.items()],
-        "labels": {name: _labels_digest(each.values) for name, each in coords.items()},
-        "dtype": layout.dtype.name,
-        "attrs": layout.attrs,
-    }
+    return Input(
+        identity=source.identity,
+        store=store,
+        variable=source.variable,
+        sample_dim=list(sample_dim),
+        samples=[layout.sample_dim, *map(list, list(layout.samples.items())[1:])],
+        features=list(layout.features.items()),
+        labels={name: _labels_digest(each.values) for name, each in coords.items()},
+        dtype=layout.dtype.name,
+        attrs=layout.attrs,
+    )
 
 
 def stored_features(commit: Commit) -> list[str]:
@@ -70,12 +71,12 @@ def check_features(commit: Commit, layout: Layout, remedy: str, by_name: bool = 
                 f"Most of the input's features, such as {odd!r}, are unknown to {owner}; {remedy}."
             )
         return
-    sides = known["features"], [list(each) for each in layout.features.items()]
+    sides = known.features, list(layout.features.items())
     shapes = [[each if by_name else each[1] for each in side] for side in sides]
     if shapes[0] != shapes[1]:
         before, after = (" × ".join(f"{n} {name}" for name, n in side) for side in sides)
         raise Mismatch(f"The input's features are {after}, but those of {owner} are {before}; {remedy}.")
-    for name, digest in known["labels"].items():
+    for name, digest in known.labels.items():
         if _labels_digest(layout.coords[name].values) != digest if name in layout.coords else by_name:
             raise Mismatch(
                 f"The input's features ({name}) are renamed or reordered from those of {owner}; {remedy}."
@@ -84,7 +85,7 @@ def check_features(commit: Commit, layout: Layout, remedy: str, by_name: bool = 
 
 def moved_along(commit: Commit, path: Any) -> Any:
     """Where a path would be if it had moved with the store, as it does with a whole project."""
-    before, now = commit.record.input.get("store", ""), commit.place.label
+    before, now = commit.record.input.store, commit.place.label
     if not all(
         isinstance(each, str) and Path(each).anchor == Path(now).anchor != "" for each in (path, before)
     ):
@@ -93,7 +94,7 @@ def moved_along(commit: Commit, path: Any) -> Any:
 
 
 def _origin(record: Record) -> str:
-    return str(record.input["identity"]).removesuffix(f"#{record.input['variable']}")
+    return record.input.identity.removesuffix(f"#{record.input.variable}")
 
 
 def input_of(commit: Commit) -> str | None:
@@ -111,7 +112,7 @@ def _is_there(path: str) -> bool:
 
 def check_samples(commit: Commit, source: Source) -> None:
     known = commit.record.input
-    if known["samples"] != describe(source, (), "")["samples"]:
+    if known.samples != describe(source, (), "").samples:
         raise Mismatch(
             f"The sample dimensions differ from those that {commit.place.label} was made with; {START_OVER}."
         )
@@ -131,10 +132,10 @@ def check_same_data(survey: Survey, follows_on: bool) -> None:
     pieces = (piece for entry in survey.ledger.entries for piece in entry.pieces)
     has_nothing = not any(piece.is_learned and piece.stored != NOWHERE for piece in pieces)
     goes_on = is_in_place and not survey.shared and (has_nothing or (follows_on and not is_lone(source)))
-    if known["variable"] == source.variable and (is_same or goes_on):
+    if known.variable == source.variable and (is_same or goes_on):
         return
-    if known["variable"] != source.variable or not is_in_place:
-        was, now = (name or "an array in memory" for name in (known["identity"], source.identity))
+    if known.variable != source.variable or not is_in_place:
+        was, now = (name or "an array in memory" for name in (known.identity, source.identity))
         raise Mismatch(f"{owner} was made from another input, {was}, not {now}; {START_OVER}.")
     line = source.layout.line
     how = f"{survey.differing * line:,} of the {survey.shared * line:,}" if survey.shared else "all"

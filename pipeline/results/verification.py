@@ -13,8 +13,8 @@ import numpy as np
 
 from ormf.errors import OrmfError
 from ormf.pipeline import events
-from ormf.pipeline.engine.continuity import input_of
-from ormf.pipeline.engine.reopening import reopen_input
+from ormf.pipeline.changes.continuity import input_of
+from ormf.pipeline.changes.reopening import reopen_input
 from ormf.pipeline.events import Outcome
 from ormf.pipeline.sources.threads import in_threads
 from ormf.pipeline.store import checksums
@@ -92,9 +92,9 @@ def verify(path: str | os.PathLike[str], input: Any = None) -> Outcome:
         )
     for name, files in record.states.items():
         folder = StateFolder(place, name)
-        for file in files or {"parts" if name == record.input["parts"] else "state", *folder.names()}:
+        for file in files or {"parts" if name == record.input.parts else "state", *folder.names()}:
             folder.read(file)
-        if not files and record.kind != "video" and name != record.input["parts"]:  # format 1 lists none
+        if not files and record.kind != "video" and name != record.input.parts:  # format 1 lists none
             folder.read_features(slice(0, record.n_features))
     facts = {"Chunks": f"all {total:,} are present and whole"}
     input = input_of(Commit(place, record)) if input is None else input

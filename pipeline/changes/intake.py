@@ -12,9 +12,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from ormf.pipeline.engine.arranged import Span, first_steps
-from ormf.pipeline.engine.repeats import repeated
-from ormf.pipeline.engine.survey import parts_of
+from ormf.pipeline.changes.arranged import Span, first_steps
+from ormf.pipeline.changes.repeats import repeated
+from ormf.pipeline.changes.survey import parts_of
 from ormf.pipeline.sources import QUIET_SECONDS, Source
 from ormf.pipeline.sources.files import UnreadableError
 from ormf.pipeline.sources.growth import n_steps, unwritten
