@@ -2,11 +2,11 @@
 
 from functools import partial
 
+from ormf.device import find_device
 from support import plant, row, seconds
 
-from ormf.device import find_device
 from ormf.kernels.threads import serial_blas
-from ormf.learner import start_learner
+from ormf.learner.choosing import start_learner
 from ormf.settings import LearnerSettings
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ from PIL import Image
 from sklearn.feature_extraction.image import extract_patches_2d
 from sklearn.metrics import roc_auc_score
 
-from ormf.learner import start_learner
+from ormf.learner.choosing import start_learner
 from ormf.motifs.coding import Motifs
 from ormf.motifs.graph import Graph
 from ormf.motifs.reconstruction import LOWEST, Reconstruction

@@ -13,6 +13,17 @@ from scipy.sparse import csr_array, issparse
 _BLOCK_VALUES = 2**18
 
 
+Range = tuple[int, int]
+
+
+def batches(start: int, stop: int, size: int) -> Iterator[Range]:
+    """Ranges that end on multiples of `size`, so that they fill whole chunks wherever a run begins."""
+    while start < stop:
+        end = min((start // size + 1) * size, stop)
+        yield start, end
+        start = end
+
+
 def dense(batch: Any) -> Any:
     return batch.toarray() if issparse(batch) else batch
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -13,16 +14,17 @@ from sklearn.utils import Tags, check_array, check_random_state, gen_batches
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ormf.batches import stacked, values_per_sample
-from ormf.device import find_device
 from ormf.errors import OrmfError
 from ormf.kernels.threads import serial_blas
-from ormf.learner import Learner, start_learner, with_noise_for
-from ormf.learner.counts.encoding import encode
+from ormf.learner import stream
+from ormf.learner.basis import matrix_root
+from ormf.learner.choosing import find_backend, likelihood_for, with_noise_for
 from ormf.learner.encoding import Encoder
-from ormf.learner.model import matrix_root
-from ormf.learner.scoring import Gauge, gauge_size
+from ormf.learner.online import Learner
 from ormf.learner.sizes import glance_size, minibatch_size, pilot_rows, pilot_size
 from ormf.settings import LearnerSettings
+
+_CHANGEABLE = ("half_life", "seed")  # the other settings shape the model that `partial_fit` goes on from
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,17 @@ class _OnDisk:
 
     def __getitem__(self, rows: slice | np.ndarray) -> Any:
         return self.check(np.asanyarray(self.array[rows]))
+
+
+@dataclass(frozen=True)
+class _Reader:
+    array: Any
+
+    def read(self, start: int, stop: int) -> Any:
+        return self.array[start:stop]
+
+    def read_rows(self, rows: np.ndarray) -> Any:
+        return self.array[rows]
 
 
 class ORMF(ClassNamePrefixFeaturesOutMixin, OutlierMixin, TransformerMixin, BaseEstimator):
@@ -71,7 +84,7 @@ class ORMF(ClassNamePrefixFeaturesOutMixin, OutlierMixin, TransformerMixin, Base
     offset_ : the value of `score_samples` below which a sample is an outlier.
     noise_ : each feature's noise level.
     rank_evidence_ : singular values of the first samples, scaled so that noise alone reaches 1.
-    history_ : the loss, outlier share and dictionary change of each minibatch of the last call.
+    history_ : the loss, outlier share and dictionary change of each step of the last call.
     """
 
     _learner: Learner
@@ -106,37 +119,36 @@ class ORMF(ClassNamePrefixFeaturesOutMixin, OutlierMixin, TransformerMixin, Base
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Learn a dictionary from the samples in the rows of X."""
+        if not (isinstance(self.max_iter, Integral) and self.max_iter >= 1):
+            raise OrmfError(f"max_iter must be a whole number of passes from 1, not {self.max_iter!r}.")
         self._learn(self._validate(X, reset=True), None, self.max_iter)
         if not self._learner.is_young:
             self._learner = self._learner.without_samples()
         return self
 
     def partial_fit(self, X: Any, y: Any = None) -> Self:
-        """Go on learning with more samples. The rank grows if they bring something new."""
-        learner = getattr(self, "_learner", None)
+        """Go on learning with more samples. The rank grows if they bring something new.
+
+        Since the last call, `set_params` may have changed any parameter but `n_components`, `noise`, `nonneg`,
+        `sparsity` and `exact`."""
+        learner = self._with_present_settings(self._learner) if hasattr(self, "_learner") else None
         self._learn(self._validate(X, reset=learner is None), learner, passes=1)
         return self
 
     def transform(self, X: Any) -> np.ndarray:
         """The codes of X."""
-
-        def codes(batch: Any) -> np.ndarray:
-            return encode(self._encoder, batch).codes if issparse(batch) else self._encoder.codes(batch)
-
-        return np.vstack(self._each_batch(codes, X))
+        return np.vstack(self._each_batch(lambda batch: self._encoder.codes(batch), X))
 
     def decompose(self, X: Any) -> tuple[np.ndarray, Any]:
         """The codes and the outliers of X. An outlier is the whole residual; other entries are zero.
 
         The outliers of a sparse X are a sparse array."""
-        parts = self._each_batch(lambda batch: encode(self._encoder, batch), X)
+        parts = self._each_batch(lambda batch: self._encoder(batch), X)
         return stacked([each.codes for each in parts]), stacked([each.outliers for each in parts])
 
     def score_samples(self, X: Any) -> np.ndarray:
         """Minus each sample's outlier score: about −1 for an ordinary one, and lower for a less probable one."""
-        return -np.concatenate(
-            self._each_batch(lambda batch: encode(self._encoder, batch).score, X), dtype=float
-        )
+        return -np.concatenate(self._each_batch(lambda batch: self._encoder(batch).score, X), dtype=float)
 
     def decision_function(self, X: Any) -> np.ndarray:
         """Negative for an outlier."""
@@ -186,42 +198,52 @@ class ORMF(ClassNamePrefixFeaturesOutMixin, OutlierMixin, TransformerMixin, Base
             self.n_components, self.nonneg, self.sparsity, self.exact, self.half_life, seed, self.noise
         )
 
-    def _learn(self, X: Any, learner: Learner | None, passes: int) -> None:
-        settings = learner.settings if learner else self._settings()
-        (n_samples, n_features), share = X.shape, self.contamination
-        if share != "auto" and (isinstance(share, str) or not 0 < share <= 0.5):
-            raise OrmfError(f'The contamination must be "auto", or above 0 and at most 0.5, not {share!r}.')
-        earlier = self._encoder.gauge if learner else Gauge()
-        if learner is None:
-            settings.check_size(n_samples, n_features)
-        nonzeros = 0
-        if settings.noise != "gaussian":
+    def _with_present_settings(self, learner: Learner) -> Learner:
+        old, given = learner.settings, self._settings()
+        given = replace(given, noise=old.noise if given.noise == "auto" else given.noise, tensor=old.tensor)
+        if changed := [
+            name for name in vars(old) if name not in _CHANGEABLE and vars(old)[name] != vars(given)[name]
+        ]:
+            name = changed[0].replace("rank", "n_components")
+            raise OrmfError(
+                f"{name} has changed since the model was started; set it back, or call fit to start over."
+            )
+        likelihood = likelihood_for(given, learner.n_features, find_backend(self.device))
+        return replace(learner, settings=given, likelihood=likelihood)
+
+    def _course(self, X: Any, settings: LearnerSettings) -> stream.Course:
+        (n_samples, n_features), nonzeros = X.shape, 0
+        if settings.noise == "auto" or likelihood_for(settings, n_features).keeps_sparse:
             some = X[pilot_rows(n_samples, glance_size(n_features, issparse(X)), settings.seed)]
             settings = with_noise_for(settings, some)
-            nonzeros = values_per_sample(some) if settings.noise == "poisson" else 0
-        batches = list(
-            gen_batches(n_samples, self.batch_size or minibatch_size(settings, n_features, nonzeros))
+            nonzeros = values_per_sample(some) if likelihood_for(settings, n_features).keeps_sparse else 0
+        batch = self.batch_size or minibatch_size(settings, n_features, nonzeros)
+        pilot = pilot_size(settings, n_features, nonzeros)
+        return stream.Course(settings, batch, pilot, backend=find_backend(self.device))
+
+    def _learn(self, X: Any, learner: Learner | None, passes: int) -> None:
+        share, curves = self.contamination, []
+        if share != "auto" and (isinstance(share, str) or not 0 < share <= 0.5):
+            raise OrmfError(f'The contamination must be "auto", or above 0 and at most 0.5, not {share!r}.')
+        settings = learner.settings if learner else self._settings()
+        if learner is None:
+            settings.check_size(*X.shape)
+        steps = stream.Steps(self._course(X, settings), stream.InProcess(_Reader(X)))
+        progress = (
+            stream.Progress(learner, calibration=self._encoder.calibration) if learner else stream.Progress()
         )
-        is_new, curves = np.ones(n_samples, bool), []
         with serial_blas():
-            if learner is None or learner.wants_restart(n_samples):
-                rows = pilot_rows(n_samples, pilot_size(settings, n_features, nonzeros), settings.seed)
-                learner = (
-                    learner.restarted(X[rows])
-                    if learner
-                    else start_learner(settings, X[rows], find_device(self.device))
-                )
-                is_new[rows] = not learner.counts_pilot
-            for number, batch in enumerate(batches * passes):
-                learner = learner.step(X[batch], is_new[batch] | (number >= len(batches)))
-                curves.append(learner.curves)
-            learner = learner.padded()
-            some = X[pilot_rows(n_samples, gauge_size(n_features), settings.seed)]
-            self._adopt(learner, learner.encoder.gauged(some, False, earlier, learner.share_of(n_samples)))
+            for number in range(passes):
+                # Another pass goes on with the segment, so that a young learner does not start again.
+                progress = replace(progress, encoder=None, segment_start=0 if number else None)
+                for _, progress in stream.learn(steps, progress, 0, X.shape[0]):  # noqa: B020
+                    assert progress.learner is not None
+                    curves.append(progress.learner.curves)
+            assert progress.learner and progress.encoder
+            self._adopt(progress.learner, progress.encoder)
             if share != "auto":
-                self.offset_ = -float(
-                    np.quantile(encode(self._encoder, some).score.astype(float), 1 - float(share))
-                )
+                scores = self._encoder(X[steps.course.drawn(0, X.shape[0], steps.course.pilot)]).score
+                self.offset_ = -float(np.quantile(scores.astype(float), 1 - float(share)))
         self.history_ = dict(zip(("loss", "outlier_share", "change"), np.transpose(curves), strict=True))
         self.n_iter_ = passes
 
@@ -233,7 +255,7 @@ class ORMF(ClassNamePrefixFeaturesOutMixin, OutlierMixin, TransformerMixin, Base
             learner.evidence,
         )
         self.n_components_ = self._n_features_out = encoder.rank
-        self.noise_model_, self.offset_ = learner.settings.noise, -encoder.gauge.limit
+        self.noise_model_, self.offset_ = learner.settings.noise, -encoder.calibration.limit
         varying = matrix_root(model.covariance) @ (model.atoms * model.known)
         variances = np.maximum(np.linalg.eigvalsh(varying @ varying.T)[::-1], 0)
         total = variances.sum() + np.nansum(self.noise_.astype(float) ** 2)

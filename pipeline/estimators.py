@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from ormf.errors import OrmfError
 from ormf.estimator import ORMF
+from ormf.learner.stream import Progress
 from ormf.pipeline.changes.continuity import stored_features
 from ormf.pipeline.engine.job import Learned
 from ormf.pipeline.engine.run import run_job
@@ -41,7 +42,6 @@ def load_estimator(path: str | os.PathLike[str]) -> ORMF:
         job = MatrixJob(blank, FactorizeOptions(**settings))
         job.plan = record.plan
         job.load(StateFolder(commit.place, str(record.position.frozen_state)))
-    assert job.learner and job.encoder
     chosen = asdict(job.learner.settings)
     chosen["n_components"], chosen["random_state"] = chosen.pop("rank"), chosen.pop("seed")
     estimator = ORMF(**{name: chosen[name] for name in ORMF().get_params().keys() & chosen})
@@ -60,7 +60,7 @@ def as_store(estimator: ORMF) -> Iterator[Place]:
 
     class Adopting(MatrixJob):
         def learn(self, start: int, stop: int) -> Generator[Learned]:
-            self.learner, self.encoder, self.gauge = learner, encoder, encoder.gauge
+            self.progress = Progress(learner, encoder, encoder.calibration)
             yield Learned(stop, True)
 
         def alerts(self, place: Place, record: Record) -> None:

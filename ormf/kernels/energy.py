@@ -36,6 +36,19 @@ def reference_sums(z: Array, fit: Array, scales: Array) -> Array:
     return xp.stack([xp.sum(term, axis=1) for term in terms], axis=1)
 
 
+def per_entry(sums: Array, codes: Array, positions: Array, typical: Array) -> Array:
+    """The energies of the residuals, of the codes and of the distance to the `typical` positions, as (samples, 3)."""
+    xp, count, distance = array_namespace(sums), sums[:, 0], sums[:, 2]
+    if typical.shape[0]:
+        # The mean square to the nearest eighth is the distance to a measure, which follows any shape and overlooks
+        # a small cluster.
+        rest = positions @ (-2 * typical.T) + xp.vecdot(typical, typical)
+        nearest = xp.sort(rest, axis=1, stable=False)[:, : -(-typical.shape[0] // 8)]
+        distance = xp.clip(distance + xp.mean(nearest, axis=1), 0.0, None)
+    terms = xp.stack([sums[:, 1], codes, distance * count / positions.shape[1]], axis=1)
+    return terms / xp.clip(count, 1.0, None)[:, None]
+
+
 @leaf
 def _energy(x: np.float32) -> np.float32:
     square = x * x if x * x < _LARGEST else _LARGEST

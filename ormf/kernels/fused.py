@@ -135,11 +135,11 @@ def narrow(
 
 @kernel
 def column_sums(
-    z: np.ndarray, influence: np.ndarray, weights: np.ndarray, variance: np.ndarray, trust: np.ndarray
+    z: np.ndarray, influence: np.ndarray, weights: np.ndarray, variance: np.ndarray, row_weight: np.ndarray
 ) -> np.ndarray:
     sums = np.zeros((4, z.shape[1]), np.float32)
     for i in range(len(z)):
-        row, counted = np.uint64(min(i, len(variance) - 1)), trust[i]
+        row, counted = np.uint64(min(i, len(variance) - 1)), row_weight[i]
         for j in range(z.shape[1]):
             weight = weights[i, j]
             sums[0, j] += counted if z[i, j] == z[i, j] else _ZERO

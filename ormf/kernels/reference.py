@@ -37,7 +37,7 @@ def weigh(
     An entry is judged by the residual that it would have if it were left out of `fit`, in which it had
     `weights`, and which has `variance`. Its weight is 1 up to its sample's `clip`; from there
     its influence is constant, and then falls to 0 at `tail` clips. What falls is the precision of that residual,
-    with the doubt about the fit in it: an entry that all but decides a code would still do so at half its weight.
+    with the fit's variance in it: an entry that all but decides a code would still do so at half its weight.
 
     The sums are: observed entries; weights; min(residual / clip, 1)²; the largest influence, in
     clips; and entries of high leverage that have lost weight.
@@ -60,13 +60,13 @@ def weigh(
     return weights * residual, weights, xp.stack(sums, axis=1)
 
 
-def column_sums(z: Array, influence: Array, weights: Array, variance: Array, trust: Array) -> Array:
-    """For each feature, with each sample counted by its `trust`: observed entries, weights, squared
+def column_sums(z: Array, influence: Array, weights: Array, variance: Array, row_weight: Array) -> Array:
+    """For each feature, with each sample counted by its `row_weight`: observed entries, weights, squared
     influences, and the degrees of freedom that the codes leave to those."""
     xp = array_namespace(z)
     freedom = weights * weights * xp.clip(1 - weights * variance, LEAST_FREEDOM, None)
     terms = (xp.astype(~xp.isnan(z), xp.float32), weights, influence * influence, freedom)
-    return xp.stack([trust @ term for term in terms])
+    return xp.stack([row_weight @ term for term in terms])
 
 
 @cache
@@ -85,6 +85,25 @@ def unpack(packed: Array) -> Array:
 def pack(matrices: Array) -> Array:
     xp, (count, size, _) = array_namespace(matrices), matrices.shape
     return xp.take(xp.reshape(matrices, (count, size * size)), xp.asarray(_places(size)[1]), axis=1)
+
+
+def pair_products(columns: Array) -> Array:
+    """The outer product of each column with itself, packed, as (pairs, columns)."""
+    xp = array_namespace(columns)
+    return xp.concat([columns[k : k + 1, :] * columns[k:, :] for k in range(columns.shape[0])])
+
+
+def has_many_outliers(sums: Array, usual_share: float) -> Array:
+    """Which samples have lost far more weight than usual, from the sums of `weigh`."""
+    usual = sums[:, 0] * usual_share
+    return sums[:, 0] - sums[:, 1] > usual + 3 * usual**0.5 + 0.5
+
+
+def heavy_tailed_cost(z: Array, u: Array, basis: Array) -> Array:
+    """Each sample's negative log probability under Student's t, which can compare fits of any two scales."""
+    xp = array_namespace(z)
+    entries = xp.log1p(xp.where(xp.isnan(z), 0.0, z - u @ basis) ** 2 / 4)
+    return xp.sum(entries, axis=1) + (2 + u.shape[1] / 2) * xp.log1p(xp.vecdot(u, u) / 4)
 
 
 def narrow(

@@ -1,6 +1,6 @@
 """All the sweeps of coding under a shared Gram matrix, as one compiled loop.
 
-It does what `Coder` does with `solvers.Shared`, on two samples at a time, which stay in the cache. BLAS would
+It works on two samples at a time, which stay in the cache. BLAS would
 spend longer on packing its operands than on these products.
 """
 
@@ -19,12 +19,12 @@ _WIDTH, _LANES = 512, 32
 
 
 class Terms(NamedTuple):
-    """Those of `solvers.Shared`, the first two `padded`."""
+    """Those of `solvers.SharedGram`, the first two `padded`."""
 
     basis: np.ndarray
     variance: np.ndarray
     gains: np.ndarray
-    doubt: np.ndarray
+    atom_covariance: np.ndarray
     bias: np.ndarray
     tolerance: float
     sweeps: int
@@ -86,14 +86,14 @@ def settle(
 ) -> tuple[np.ndarray, ...]:
     """Moves `u` and `clip`. Returns the weights, influences, sums and covariances; which samples are done; and
     which are so because they have under the `least` share of their entries, or lack one of high leverage."""
-    basis, variance, gains, doubt, bias, tolerance, sweeps, has_leverage = terms
+    basis, variance, gains, atom_covariance, bias, tolerance, sweeps, has_leverage = terms
     (count, rank), (n_pieces, depth, width) = u.shape, basis.shape
     weights, influence = np.empty(z.shape, np.float32), np.empty(z.shape, np.float32)
     sums, covariance = np.empty((count, 5), np.float32), np.empty(u.shape, np.float32)
     is_done, lacks = np.zeros(count, np.bool_), np.zeros(count, np.bool_)
     tiles = new_tile(6 * n_pieces, width).reshape(3, n_pieces, 2, width)
     pair_z, pair_weights, pair_fit = tiles[0], tiles[1], tiles[2]
-    pair_u, steps, pulled = new_tile(2, depth), new_tile(2, depth), new_tile(2, doubt.shape[1])
+    pair_u, steps, pulled = new_tile(2, depth), new_tile(2, depth), new_tile(2, atom_covariance.shape[1])
     pair_z.fill(np.nan)
     for top in range(0, count, 2):
         height = n_open = min(2, count - top)
@@ -116,15 +116,15 @@ def settle(
                         entries = pair_z[p, row], pair_fit[p, row], pair_weights[p, row], variance[p, 0]
                         weigh_row(entries, clip[i], np.float32(tail), sums[i], has_leverage)
                 add_dots(steps, pair_fit[p], basis[p], 2, depth, width)
-            _fit_pair(pulled, pair_u, doubt)
+            _fit_pair(pulled, pair_u, atom_covariance)
             for row in range(height):
                 i = top + row
                 if is_done[i]:
                     continue
-                presence, energy = sums[i, 1] / np.float32(n_known), _ZERO
+                mean_weight, energy = sums[i, 1] / np.float32(n_known), _ZERO
                 for k in range(rank):
-                    gradient = steps[row, k] - u[i, k] - presence * (pulled[row, k] + bias[k])
-                    covariance[i, k] = _ONE / (_ONE + presence * gains[k])
+                    gradient = steps[row, k] - u[i, k] - mean_weight * (pulled[row, k] + bias[k])
+                    covariance[i, k] = _ONE / (_ONE + mean_weight * gains[k])
                     steps[row, k] = gradient * covariance[i, k]
                     energy += steps[row, k] * gradient
                 wanted, is_steady = narrow_row(clip[i], sums[i], energy, limits)

@@ -7,12 +7,13 @@ enter it, which a Prefect or dask worker will do.
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from joblib import cpu_count
 from threadpoolctl import ThreadpoolController
@@ -56,10 +57,22 @@ def _thread_pools() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-def serial_blas() -> AbstractContextManager[object]:
-    """BLAS sees only small matrices here, and its idle threads would spin on the cores that kernels need."""
-    limits: AbstractContextManager[object] = _thread_pools().limit(limits=1, user_api="blas")
-    return limits
+_blas_lock, _blas_limits = threading.Lock(), list[Any]()
+
+
+@contextmanager
+def serial_blas() -> Iterator[None]:
+    """BLAS sees only small matrices here, and its idle threads would spin on the cores that kernels need.
+
+    The limit belongs to the process, so the first caller to come sets it, and the last to leave lifts it."""
+    with _blas_lock:
+        _blas_limits.append(None if _blas_limits else _thread_pools().limit(limits=1, user_api="blas"))
+    try:
+        yield
+    finally:
+        with _blas_lock:
+            if limits := _blas_limits.pop():
+                limits.restore_original_limits()
 
 
 def run_ranges(work: Callable[[int, int], object], n_items: int, n_entries: int | None = None) -> None:
@@ -88,15 +101,6 @@ def share_out(work: Callable[[int, int], object], n_items: int, piece: int, n_en
             work(start, min(start + piece, n_items))
 
     run_ranges(take, -(-n_items // piece), n_entries)
-
-
-def beside(work: Callable[[], Result], errand: Callable[[], Piece]) -> tuple[Result, Piece]:
-    """Both results. `work` stays on this thread, and `errand` has one other."""
-    other = _pool(os.getpid()).submit(limit_threads(1)(errand))
-    try:
-        return work(), other.result()
-    finally:
-        wait([other])
 
 
 def map_pieces(work: Callable[[Piece], Result], pieces: Sequence[Piece]) -> list[Result]:

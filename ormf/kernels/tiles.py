@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ormf.kernels.compiling import kernel, leaf
@@ -19,12 +18,10 @@ _CACHE_LINE = 64
 def _prefetch_line(_: Any, values: Any, offset: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         start = context.make_array(values)(context, builder, arguments[0]).data
-        address, number = (
-            cgutils.pointer_add(builder, start, arguments[1], cgutils.voidptr_t),
-            cgutils.int32_t,
-        )
+        number, name = ir.IntType(32), "llvm.prefetch.p0"
+        address = builder.gep(builder.bitcast(start, ir.IntType(8).as_pointer()), [arguments[1]])
         kind = ir.FunctionType(ir.VoidType(), [address.type, number, number, number])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        function = builder.module.globals.get(name) or ir.Function(builder.module, kind, name)
         builder.call(function, [address, number(0), number(2), number(1)])  # to read; into L2; data
 
     return types.void(values, types.intp), emit

@@ -11,9 +11,11 @@ import numpy as np
 from ormf.kernels import fused
 from ormf.kernels.threads import map_pieces
 from ormf.learner.coding import Coding
+from ormf.learner.constraints import Constraint
 from ormf.learner.fitting import ROUGH, Fit, Samples, refit
-from ormf.learner.growth import feature_costs
-from ormf.learner.model import Model, joined, with_part
+from ormf.learner.model import Model
+from ormf.learner.per_feature import joined, with_part
+from ormf.learner.rank.directions import feature_costs
 from ormf.learner.solvers import MOSTLY
 from ormf.learner.summaries import Summaries
 
@@ -37,8 +39,15 @@ class Features(NamedTuple):
     @classmethod
     def side_by_side(cls, parts: Sequence[Features]) -> Features:
         models, summaries = zip(*parts, strict=True)
-        uncertainty, doubt = np.sum([(each.uncertainty, each.doubt) for each in models], axis=0)
-        return cls(replace(joined(models), uncertainty=uncertainty, doubt=doubt), joined(summaries))
+        posterior_covariance, atom_covariance = np.sum(
+            [(each.posterior_covariance, each.atom_covariance) for each in models], axis=0
+        )
+        return cls(
+            replace(
+                joined(models), posterior_covariance=posterior_covariance, atom_covariance=atom_covariance
+            ),
+            joined(summaries),
+        )
 
 
 def _sharpened(
@@ -60,30 +69,30 @@ def _sharpened(
 
 def _regressed(coding: Coding, samples: Samples, is_sharp: bool = False) -> Model:
     """Least squares about the medians, since outliers on one side would move the means."""
-    known, trust, root = coding.model, coding.trust / coding.trust.sum(), coding.model.root
+    known, row_weight, root = coding.model, coding.row_weight / coding.row_weight.sum(), coding.model.root
     apart = np.nan_to_num(np.clip(samples.values, *samples.extremes) - samples.centre, copy=False)
     design = coding.codes @ np.linalg.inv(root)
-    slopes = np.linalg.pinv((design.T * trust) @ design, hermitian=True) @ (design.T * trust)
-    atoms = slopes @ apart - np.outer(slopes.sum(axis=1), trust @ apart)
+    slopes = np.linalg.pinv((design.T * row_weight) @ design, hermitian=True) @ (design.T * row_weight)
+    atoms = slopes @ apart - np.outer(slopes.sum(axis=1), row_weight @ apart)
     noise = np.maximum(np.maximum(np.linalg.norm(atoms, axis=0), samples.scale), samples.floor)
     atoms += np.outer(slopes.sum(axis=1), samples.centre)
     if is_sharp and len(design) > 8 * len(atoms) and np.mean(samples.values == samples.values) > 0.95:
         change, noise = _sharpened(samples.values - design @ atoms, design, slopes, noise)
         atoms, noise = atoms + change, np.maximum(noise, samples.floor)
     atoms = np.linalg.solve(root, atoms)
-    model = Model.certain(known.method, atoms, noise, samples.floor, samples.known)
-    return model.with_codes(known.mean, known.covariance)
+    model = Model.certain(atoms, noise, samples.floor, samples.known)
+    return replace(model, prior=known.prior).with_codes(known.mean, known.covariance)
 
 
 def _carrier(coding: Coding) -> Callable[[Model, np.ndarray], Coding]:
     """A few features cannot tell the prior of their atoms, so those that gave the codes have a say in it."""
     known = coding.model
     scaled = known.atoms / known.noise
-    prior = (scaled @ scaled.T + known.uncertainty) / max(known.known.sum(), 1)
+    prior = (scaled @ scaled.T + known.posterior_covariance) / max(known.known.sum(), 1)
 
     def carry(model: Model, values: np.ndarray) -> Coding:
-        uncertainty = model.uncertainty + prior * min(len(model.noise), model.rank)
-        return coding.carried_to(replace(model, uncertainty=uncertainty), values)
+        posterior_covariance = model.posterior_covariance + prior * min(len(model.noise), model.rank)
+        return coding.carried_to(replace(model, posterior_covariance=posterior_covariance), values)
 
     return carry
 
@@ -104,12 +113,14 @@ def _blocks(n_features: int, n_samples: int) -> list[slice]:
     return [slice(n_features * k // count, n_features * (k + 1) // count) for k in range(count)]
 
 
-def mended(coding: Coding, values: np.ndarray, features: Features, which: np.ndarray) -> Features:
+def mended(
+    coding: Coding, values: np.ndarray, features: Features, which: np.ndarray, constraint: Constraint
+) -> Features:
     """These features try again from least squares, and keep the better fit."""
 
     def mend(block: slice) -> Features:
         present, samples = features.select(chosen[block]), Samples.of(values[:, chosen[block]])
-        trial = refit(_regressed(coding, samples), samples, ROUGH, True, carry)
+        trial = refit(_regressed(coding, samples), samples, ROUGH, constraint, True, carry)
         costs = feature_costs(coding.carried_to(present.model, samples.values))
         is_better = ~present.model.known | (feature_costs(trial.coding) < costs - 0.03 * len(values))
         return present.with_part(is_better, Features(trial.coding.model, trial.summaries).select(is_better))
@@ -119,14 +130,14 @@ def mended(coding: Coding, values: np.ndarray, features: Features, which: np.nda
     return features.with_part(chosen, Features.side_by_side(parts)) if parts else features
 
 
-def fit_features(coding: Coding, values: np.ndarray) -> Features:
+def fit_features(coding: Coding, values: np.ndarray, constraint: Constraint) -> Features:
     """Other features of the same samples, however many."""
 
     def fit_block(block: slice) -> tuple[Features, np.ndarray]:
         samples = Samples.of(values[:, block])
-        fit = refit(_regressed(coding, samples, True), samples, ROUGH / 3, coder=carry)
+        fit = refit(_regressed(coding, samples, True), samples, ROUGH / 3, constraint, coder=carry)
         return Features(fit.coding.model, fit.summaries), suspects(fit)
 
     carry = _carrier(coding)
     parts, flags = zip(*map_pieces(fit_block, _blocks(values.shape[1], len(values))), strict=True)
-    return mended(coding, values, Features.side_by_side(parts), np.concatenate(flags))
+    return mended(coding, values, Features.side_by_side(parts), np.concatenate(flags), constraint)

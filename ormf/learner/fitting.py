@@ -9,8 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ormf.kernels import order
-from ormf.learner.coding import HASTE, Coding, code
-from ormf.learner.model import Method, Model
+from ormf.learner.coder import UNCONVERGED_SHARE, code
+from ormf.learner.coding import Coding
+from ormf.learner.constraints import Constraint
+from ormf.learner.model import Model
 from ormf.learner.noise import FINEST, LEAST_SPARE
 from ormf.learner.summaries import OwnGrams, Summaries, summarise
 from ormf.learner.update import update
@@ -62,10 +64,10 @@ class Samples:
         least[self.tied] = np.maximum(least[self.tied], np.minimum(1.48 * error, 3 * share**2 * size))
         return least
 
-    def first_model(self, method: Method) -> Model:
+    def first_model(self) -> Model:
         """Each feature's median, with all else as noise."""
         floor = self.least_noise(self.values[:, self.tied] - self.centre[self.tied])
-        model = Model.certain(method, self.centre[None], np.maximum(self.scale, floor), floor, self.known)
+        model = Model.certain(self.centre[None], np.maximum(self.scale, floor), floor, self.known)
         return model.with_codes(np.ones(1), np.zeros((1, 1)))
 
 
@@ -75,7 +77,7 @@ def _narrowed(model: Model, coding: Coding, summaries: Summaries, samples: Sampl
     before, weight, residual = coding.model.noise, np.maximum(summaries.weight, 1e-9), coding.z - coding.fit()
     moved = np.linalg.norm(coding.model.root @ (model.atoms - coding.model.atoms), axis=0)
     least = np.clip(np.sqrt(1 + model.rank) * moved, before / 4, before / 2)
-    least = np.maximum(least, FINEST * coding.frame.spread * before)
+    least = np.maximum(least, FINEST * coding.whitened.spread * before)
     which = (model.noise > least) & (weight > 4 + 3 * model.rank) & (summaries.freedom > LEAST_SPARE * weight)
     centre, scale = order.dense_moments(order.sorted_columns(residual, which))
     # Where they have pulled the fit to one side, it takes a narrower core to let go of them.
@@ -92,14 +94,14 @@ def _narrowed(model: Model, coding: Coding, summaries: Summaries, samples: Sampl
 def _code_tempered(model: Model, values: np.ndarray) -> Coding:
     """For filling gaps. Where noise is alike in many features, as on a fine grid, they say no more of the codes
     than a few would. The products of two samples' residuals show how many count as one."""
-    coding, rows = code(model, values, HASTE), slice(None, None, 1 + len(values) // 64)
+    coding, rows = code(model, values, UNCONVERGED_SHARE), slice(None, None, 1 + len(values) // 64)
     some, gaps = coding.influence[rows], np.isnan(coding.z[rows])[:, model.known].mean()
     if not gaps > 0.1:
         return coding
     some, apart = some / max(np.abs(some).max(), 1e-30), ~np.eye(len(some), dtype=bool)
     alike = ((some @ some.T) ** 2)[apart].sum() / max((some**2 @ some.T**2)[apart].sum(), 1e-30)
     # Up to 2 is chance. The fit has taken the likest part out of the residuals, the more so the more gaps there
-    # are. The limit keeps the doubt from feeding on the atoms that it shrinks.
+    # are. Cap the variance inflation, or shrinkage runs away.
     factor = np.float32(1 + min(4 * gaps * max(alike - 2, 0), model.known.sum() / 50))
     return replace(coding, diagonals=coding.diagonals * factor, covariances=coding.covariances * factor)
 
@@ -120,6 +122,7 @@ def refit(
     model: Model,
     samples: Samples,
     tolerance: float,
+    constraint: Constraint,
     is_exact: bool = False,
     coder: Callable[[Model, np.ndarray], Coding] = _code_tempered,
 ) -> Fit:
@@ -129,7 +132,7 @@ def refit(
     for passes in range(_MOST_PASSES):
         coding = coder(model, samples.values)
         summaries = summarise(coding)
-        model = update(coding.model, summaries, OwnGrams.of(coding, is_exact))[0]
+        model = update(coding.model, summaries, constraint, OwnGrams.of(coding, is_exact))[0]
         model = _narrowed(model, coding, summaries, samples)
         change = np.log(model.noise / coding.model.noise)
         is_falling = change < -0.4

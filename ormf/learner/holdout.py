@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ormf.learner.coding import code
+from ormf.learner.coder import code
 from ormf.learner.model import Model
 
 _ROWS, _ENTRIES = 128, 1024
@@ -29,20 +29,18 @@ def errors(model: Model, values: np.ndarray, entries: tuple[np.ndarray, np.ndarr
     """The root mean square errors of the model and of the mean, and the ratio of the two with each feature in
     units of its own spread. Entries that are outliers when they are seen are left out. NaN if few remain."""
     rows, places = np.unique(entries[0], return_inverse=True)
-    values, columns, get = values[rows], entries[1], model.method.device.get
+    values, columns = values[rows], entries[1]
     if len(columns) < 16:
         return np.full(3, np.nan)
     seen, unseen = code(model, values), code(model, hidden(values, (places, columns)))
-    z, fit, guess = (
-        get(each)[places, columns].astype(np.float64) for each in (seen.z, seen.fit(), unseen.fit())
-    )
-    regular = np.abs(z - fit) <= model.method.noise_model.cutoff
+    z, fit, guess = (each[places, columns].astype(np.float64) for each in (seen.z, seen.fit(), unseen.fit()))
+    regular = np.abs(z - fit) <= model.loss.cutoff
     if regular.sum() < 16:
         return np.full(3, np.nan)
-    mean = (model.mean @ model.atoms[:, columns] - seen.frame.centre[columns]) / model.noise[columns]
+    mean = (model.mean @ model.atoms[:, columns] - seen.whitened.centre[columns]) / model.noise[columns]
     both, columns = np.stack([z - guess, z - mean])[:, regular], columns[regular]
     plain, relative = (
         np.sqrt(np.mean((both * unit) ** 2, axis=1))
-        for unit in (model.noise[columns], 1 / seen.frame.spread[columns])
+        for unit in (model.noise[columns], 1 / seen.whitened.spread[columns])
     )
     return np.r_[plain, relative[0] / relative[1] if relative[1] else 1.0]

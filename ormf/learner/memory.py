@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ormf.device import Device
+from ormf.learner.sizes import BLOCK_ENTRIES
 from ormf.learner.solvers import PAIR_ENTRIES
 
 
@@ -19,7 +19,7 @@ def _block_bytes(n_samples: int, entries: int, rank: int, threads: int) -> int:
 
 def step_bytes(n_samples: int, n_features: int, rank: int, threads: int) -> int:
     """To digest or to encode one minibatch."""
-    block = min(n_samples * n_features, max(Device.block_entries, 16 * n_features))
+    block = min(n_samples * n_features, max(BLOCK_ENTRIES, 16 * n_features))
     blocks = -(-n_samples * n_features // block)
     coding = _block_bytes(n_samples, block, rank, threads if blocks == 1 else 1)
     return min(max(threads, 1), blocks) * coding + 8 * (blocks + 2) * n_features * (rank + 4)

@@ -1,19 +1,11 @@
-"""Noise models: how much weight a residual gets, and each feature's noise level."""
+"""Each feature's noise level."""
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
 import numpy as np
 
-if TYPE_CHECKING:
-    from ormf.learner.model import Model
-    from ormf.learner.summaries import Summaries
-
-CUTOFF = 4.0
-"""A residual past this many noise levels is an outlier. Gaussian noise gets there 6 times in 100,000."""
+from ormf.learner.model import Model
+from ormf.learner.summaries import Summaries
 
 FINEST = 2e-5
 """The least noise that coding in float32 can resolve, as a share of a feature's spread."""
@@ -21,38 +13,18 @@ LEAST_SPARE = 0.03
 """A feature whose residuals keep less of its noise than this all but decides a code, and cannot show its noise."""
 
 
-@dataclass(frozen=True)
-class NoiseModel:
-    """Gaussian up to `core` noise levels and heavy-tailed from there, with a level for each feature."""
+def noise_levels(model: Model, summaries: Summaries, parameters: np.ndarray | float) -> np.ndarray:
+    """Estimate each feature's level, shrunk towards what the other features make likely.
 
-    core: float = 2.5
-    tail: float = 2.5
-    """A residual of this many cores has no weight."""
-    breakdown: float = 0.6
-    """A sample with more than this share of outliers is taken to be noisy as a whole."""
-    cutoff: float = CUTOFF
-
-    def levels(self, model: Model, summaries: Summaries, parameters: np.ndarray | float) -> np.ndarray:
-        """Each feature's own estimate, drawn towards what the other features make likely."""
-        weight, sizes = np.maximum(summaries.weight, 1e-300), model.frame.spread * model.noise
-        floor = np.maximum(model.floor, FINEST * sizes)
-        freedom = summaries.freedom * np.maximum(1 - parameters / weight, 0.02)
-        levels = np.maximum(np.sqrt(summaries.squares / np.maximum(freedom, 1e-300)), floor)
-        spare = summaries.freedom / weight
-        levels = pooled(levels, freedom * spare, sizes, levels > floor)
-        least = np.maximum(floor, model.noise / np.where(spare < LEAST_SPARE, 1, 4))
-        return np.where(freedom > 0, np.maximum(levels, least), model.noise)
-
-
-@dataclass(frozen=True)
-class Huber(NoiseModel):
-    """The published loss, which is what is left once S has been solved for. The noise level is 1."""
-
-    tail: float = 1e30
-    breakdown: float = math.inf
-
-    def levels(self, model: Model, summaries: Summaries, parameters: np.ndarray | float) -> np.ndarray:
-        return model.noise
+    `parameters` are the degrees of freedom that each feature's atoms have used."""
+    weight, sizes = np.maximum(summaries.weight, 1e-300), model.whitened.spread * model.noise
+    floor = np.maximum(model.floor, FINEST * sizes)
+    freedom = summaries.freedom * np.maximum(1 - parameters / weight, 0.02)
+    levels = np.maximum(np.sqrt(summaries.squares / np.maximum(freedom, 1e-300)), floor)
+    spare = summaries.freedom / weight
+    levels = pooled(levels, freedom * spare, sizes, levels > floor)
+    least = np.maximum(floor, model.noise / np.where(spare < LEAST_SPARE, 1, 4))
+    return np.where(freedom > 0, np.maximum(levels, least), model.noise)
 
 
 def pooled(levels: np.ndarray, freedom: np.ndarray, sizes: np.ndarray, is_noisy: np.ndarray) -> np.ndarray:

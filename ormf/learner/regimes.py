@@ -6,15 +6,11 @@ the regime that it is in says more of them than one normal distribution does.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from ormf.kernels import fused
 from ormf.kernels.reference import pack, unpack
-
-if TYPE_CHECKING:
-    from ormf.learner.coding import Coding
+from ormf.learner.coding import Coding
 
 _MOST_REGIMES = 24
 _ROUNDS = 10
@@ -62,10 +58,9 @@ def _posterior(coding: Coding, rows: np.ndarray, moments: np.ndarray) -> tuple[n
 
 
 def _uncertain(coding: Coding) -> np.ndarray:
-    """The samples with a gap at which the codes' doubt is a good part of the noise."""
-    get = coding.model.method.device.get
-    is_gap = np.isnan(get(coding.z)) & coding.model.known
-    return np.flatnonzero((is_gap & (get(coding.variance) > 0.1)).any(axis=1))
+    """The samples with a gap at which the fit's variance is a good part of the noise."""
+    is_gap = np.isnan(coding.z) & coding.model.known
+    return np.flatnonzero((is_gap & (coding.variance > 0.1)).any(axis=1))
 
 
 def _bordered(matrix: np.ndarray) -> np.ndarray:
@@ -76,7 +71,7 @@ def _bordered(matrix: np.ndarray) -> np.ndarray:
 
 def fit_regimes(coding: Coding) -> np.ndarray:
     """`Model.regimes`, by EM. There are none unless the evidence pays for their parameters."""
-    rows, rank = np.flatnonzero(coding.trust > 0.5), coding.model.rank
+    rows, rank = np.flatnonzero(coding.row_weight > 0.5), coding.model.rank
     count, none = min(_MOST_REGIMES, len(rows) // (6 * rank)), coding.model.regimes[:0]
     if count < 2 or len(_uncertain(coding)) < len(rows) / 10:
         return none
@@ -92,7 +87,7 @@ def fit_regimes(coding: Coding) -> np.ndarray:
         _, moments, gain = _posterior(coding, rows, _shrunk(moments, len(rows)))
     if gain < count * rank * (rank + 3) / 2:
         return none
-    lift = _bordered(coding.frame.lift)
+    lift = _bordered(coding.whitened.lift)
     return np.asarray(lift.T @ _shrunk(moments, len(rows)) @ lift)
 
 
@@ -110,12 +105,12 @@ def refined(coding: Coding) -> Coding:
     """With the codes that the model's regimes give."""
     if not len(coding.model.regimes) or not len(rows := _uncertain(coding)):
         return coding
-    frame, u = coding.frame, coding.u.copy()
-    inverse, regimes = np.linalg.pinv(frame.lift, rcond=1e-9), coding.model.regimes
+    whitened, u = coding.whitened, coding.u.copy()
+    inverse, regimes = np.linalg.pinv(whitened.lift, rcond=1e-9), coding.model.regimes
     moments = _bordered(inverse).T @ regimes @ _bordered(inverse)
-    moments[:, 1:, 1:] += (np.eye(len(inverse)) - frame.lift @ inverse) * regimes[
+    moments[:, 1:, 1:] += (np.eye(len(inverse)) - whitened.lift @ inverse) * regimes[
         :, :1, :1
     ]  # a code that does not vary
     # The normal prior stays, with a small share, for samples of no known regime.
     u[rows] = _posterior(coding, rows, np.concatenate([moments, np.eye(len(u[0]) + 1)[None] / 1000]))[0]
-    return coding.with_codes(u, frame.origin + u @ frame.lift)
+    return coding.with_codes(u, whitened.origin + u @ whitened.lift)

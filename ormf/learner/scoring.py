@@ -6,18 +6,19 @@ last counts only in a table, whose outliers the model was fitted to as well, so 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from ormf.batches import dense
-from ormf.device import Device
 from ormf.kernels import energy, order
-from ormf.kernels.reference import Array
 from ormf.kernels.threads import map_pieces
-from ormf.learner.coding import Coder, Coding
+from ormf.learner.coder import Coder
+from ormf.learner.coding import Coding
+from ormf.learner.evidence import Evidence
 from ormf.learner.model import Model
+from ormf.learner.per_feature import each_feature_array, joined
 from ormf.learner.sizes import row_blocks
 
 _IN_TIME = np.array([1, 0.4, 0])  # codes wander slowly, so they bring less news with each sample
@@ -29,7 +30,7 @@ _MOST_CLUSTERS, _CLUSTER_ENTRIES = 64, 2**13
 
 
 class Scales(NamedTuple):
-    """A gauge as the kernels take it, under one model."""
+    """A calibration as the kernels take it, under one model."""
 
     features: np.ndarray
     typical: np.ndarray
@@ -37,10 +38,12 @@ class Scales(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Gauge:
+class ScoreCalibration:
     """How far ordinary samples really stray. A noise level describes only the middle of a feature's residuals.
 
     A feature that has not been observed has NaN."""
+
+    PER_FEATURE: ClassVar[tuple[str, ...]] = ("tails", "centre", "spread", "typical")
 
     tails: np.ndarray = field(default_factory=lambda: np.zeros(0))
     """The size of each feature's residuals with their tails, in noise levels."""
@@ -54,17 +57,29 @@ class Gauge:
     limit: float = 3.0
     """A score above this is past Tukey's far fence, or among the highest thousandth."""
 
+    def select(self, features: slice) -> ScoreCalibration:
+        return each_feature_array(self, lambda _, values: values[..., features])
+
+    @classmethod
+    def side_by_side(cls, parts: Sequence[ScoreCalibration]) -> ScoreCalibration:
+        """Join those of several shards. Each has its own clusters, so only the medians are left as typical."""
+        return (
+            parts[0]
+            if len(parts) == 1
+            else joined([replace(each, typical=each.typical[:0]) for each in parts])
+        )
+
     def scales(self, model: Model) -> Scales:
         whole = self.widened(model)
-        centre = (whole.centre - model.frame.centre) / model.noise
+        centre = (whole.centre - model.whitened.centre) / model.noise
         features = np.vstack([centre, model.noise / whole.spread, 1 / whole.tails], dtype=np.float32)
         z = (centre + whole.typical / model.noise).astype(np.float32)
         return Scales(features, energy.fused_positions(z, z, features) if len(z) else z)
 
-    def widened(self, model: Model) -> Gauge:
+    def widened(self, model: Model) -> ScoreCalibration:
         """With the model's word for the features that have not been measured."""
-        frame, whole = model.frame, {}
-        given = {"tails": 1, "centre": frame.centre, "spread": frame.spread * model.noise, "typical": 0}
+        whitened, whole = model.whitened, {}
+        given = {"tails": 1, "centre": whitened.centre, "spread": whitened.spread * model.noise, "typical": 0}
         for name, new in given.items():
             old = getattr(self, name)
             blank = np.full((*old.shape[:-1], len(model.noise) - len(self.tails)), np.nan)
@@ -75,31 +90,26 @@ class Gauge:
         return np.sqrt((energies * self.weights).sum(axis=1)).astype(np.float32)
 
 
-def energies(coder: Coder, coding: Coding, fit: Array, scales: Scales) -> np.ndarray:
-    """The three of each sample, for each entry that it has."""
-    return _energies(coder.device, coding.z, fit, _code_energy(coder, coding), scales)
+def energies(coding: Coding, fit: np.ndarray, scales: Scales, evidence: Evidence | None = None) -> np.ndarray:
+    """Return each sample's three energies, for each entry that it has, as (samples, 3)."""
+    return _energies(coding.z, fit, _code_energy(coding, evidence), scales)
 
 
-def _code_energy(coder: Coder, coding: Coding) -> np.ndarray:
-    return energy.energy(coding.u).sum(axis=1) * bool(coder.fallback)  # codes in a ball have no normal law
+def _code_energy(coding: Coding, evidence: Evidence | None) -> np.ndarray:
+    """A shard takes the share of it that it has of the sample's entries."""
+    whole = energy.energy(coding.u).sum(axis=1) * coding.model.has_normal_codes
+    if evidence is None:
+        return whole
+    return whole * np.count_nonzero(coding.z == coding.z, axis=1) / np.maximum(evidence.observed, 1)
 
 
-def _energies(device: Device, z: Array, fit: Array, codes: np.ndarray, scales: Scales) -> np.ndarray:
-    xp, features, is_fused = device.xp, device.put(scales.features), isinstance(z, np.ndarray)
-    sums = (energy.fused_sums if is_fused else energy.reference_sums)(z, fit, features)
-    count, residual, distance = device.get(sums).T
-    if len(scales.typical):
-        # The mean square to the nearest eighth is the distance to a measure, which follows any shape and overlooks
-        # a small cluster.
-        positions = (energy.fused_positions if is_fused else energy.reference_positions)(z, fit, features)
-        rest = positions @ device.put(-2 * scales.typical.T)
-        rest += device.put(np.vecdot(scales.typical, scales.typical))
-        nearest = xp.sort(rest, axis=1, stable=False)[:, : -(-len(scales.typical) // 8)]
-        distance = np.maximum(distance + device.get(xp.mean(nearest, axis=1)), 0)
-    return np.stack([residual, codes, distance * count / z.shape[1]], axis=1) / np.maximum(count, 1)[:, None]
+def _energies(z: np.ndarray, fit: np.ndarray, codes: np.ndarray, scales: Scales) -> np.ndarray:
+    sums = energy.fused_sums(z, fit, scales.features)
+    positions = energy.fused_positions(z, fit, scales.features) if len(scales.typical) else z
+    return energy.per_entry(sums, codes, positions, scales.typical)
 
 
-def gauge_size(n_features: int) -> int:
+def calibration_size(n_features: int) -> int:
     """How many samples to measure on."""
     return int(np.clip(2**20 // n_features, 2 * _LEAST_ROWS, 4096))
 
@@ -124,49 +134,62 @@ def _sides(z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return middle, np.maximum(np.sqrt(2 * squares / np.maximum(count, 1)), 1)
 
 
-def measure(coder: Coder, rows: np.ndarray, is_timed: bool, earlier: Gauge, share: float) -> Gauge:
-    """On `rows`, which stand for this `share` of all that was learned. `earlier` stands for the rest."""
-    model, get = coder.model, coder.device.get
-    rows = dense(rows)
-    rows = rows[np.isfinite(rows).any(axis=1)]
+def measure(
+    coder: Coder,
+    rows: np.ndarray,
+    is_timed: bool,
+    earlier: ScoreCalibration,
+    share: float,
+    evidence: Evidence | None = None,
+) -> ScoreCalibration:
+    """Calibrate on `rows`, which stand for this `share` of all that was learned. `earlier` stands for the rest."""
+    model, is_seen = coder.model, np.isfinite(rows).any(axis=1)
+    rows, evidence = rows[is_seen], evidence and evidence[is_seen]
     if len(rows) < _LEAST_ROWS:
         return earlier
     (z, fit), codes = np.empty((2, *rows.shape), np.float32), np.empty(len(rows))
 
     def take(block: slice) -> None:
-        coding = coder(rows[block])
-        z[block], fit[block], codes[block] = get(coding.z), get(coding.fit()), _code_energy(coder, coding)
+        coding = coder(rows[block], evidence and evidence[block])
+        z[block], fit[block], codes[block] = (
+            coding.z,
+            coding.fit(),
+            _code_energy(coding, evidence and evidence[block]),
+        )
 
-    map_pieces(take, row_blocks(rows.shape, coder.device))
+    map_pieces(take, row_blocks(rows.shape))
     middle, spread = _sides(z)
-    centre, none = model.frame.centre + middle * model.noise, np.zeros((0, len(middle)))
-    gauge = Gauge(sizes(z - fit), centre, spread * model.noise, none)
+    centre, none = model.whitened.centre + middle * model.noise, np.zeros((0, len(middle)))
+    calibration = ScoreCalibration(sizes(z - fit), centre, spread * model.noise, none)
     is_minor = share < 0.8 and len(earlier.tails) > 0
     if is_minor:
         earlier = earlier.widened(model)
         tails, spread = (
             _blended(old**2, new**2, share) ** 0.5
-            for old, new in ((earlier.tails, gauge.tails), (earlier.spread, gauge.spread))
+            for old, new in ((earlier.tails, calibration.tails), (earlier.spread, calibration.spread))
         )
-        moved = np.clip(gauge.centre - earlier.centre, -earlier.spread[0], earlier.spread[1])
-        gauge = replace(gauge, tails=tails, centre=earlier.centre + share * moved, spread=spread)
+        moved = np.clip(calibration.centre - earlier.centre, -earlier.spread[0], earlier.spread[1])
+        calibration = replace(calibration, tails=tails, centre=earlier.centre + share * moved, spread=spread)
     count = min(_MOST_CLUSTERS, _CLUSTER_ENTRIES // len(middle))
     if not is_timed and count > 1:
-        typical = _typical(model, z, fit, gauge.scales(model), count)
+        typical = _typical(model, z, fit, calibration.scales(model), count)
         if is_minor and (kept := len(earlier.typical)):
             typical = np.vstack([typical[: int(np.ceil(share * kept))], earlier.typical], dtype=np.float32)[
                 : max(kept, len(typical))
             ]
-        gauge = replace(gauge, typical=typical)
-    found = _energies(Device(), z, fit, codes, gauge.scales(model))
+        calibration = replace(calibration, typical=typical)
+    found = _energies(z, fit, codes, calibration.scales(model))
     weights = _IN_TIME if is_timed else _table_weights(found)
     weights = weights / max(float(np.median(found @ weights)), float(_LEAST_ENERGIES @ weights))
     lower, upper, rare = np.quantile(np.sqrt(found @ weights), [0.25, 0.75, 0.999])
     own = np.r_[weights, max(min(upper + 3 * (upper - lower), rare), 1)]
     own = _blended(np.r_[earlier.weights, earlier.limit], own, share) if is_minor else own
     known = np.where(model.known, 1, np.nan).astype(np.float32)
-    measured = (each * known for each in (gauge.tails, gauge.centre, gauge.spread, gauge.typical))
-    return Gauge(*measured, weights=own[:3], limit=float(own[3]))  # type: ignore[misc]
+    measured = (
+        each * known
+        for each in (calibration.tails, calibration.centre, calibration.spread, calibration.typical)
+    )
+    return ScoreCalibration(*measured, weights=own[:3], limit=float(own[3]))  # type: ignore[misc]
 
 
 def _typical(model: Model, z: np.ndarray, fit: np.ndarray, scales: Scales, count: int) -> np.ndarray:

@@ -6,12 +6,13 @@ import numpy as np
 from scipy.sparse import issparse
 
 from ormf.batches import values_per_sample
-from ormf.device import Device
 from ormf.kernels.reference import Array
 from ormf.settings import LearnerSettings
 
 _MINIBATCH_ENTRIES = 2**21
 _GLANCE = 256
+BLOCK_ENTRIES = 2**19
+"""How much of a minibatch is worked on at a time."""
 SPARSE_VALUES, _SPARSE_SAMPLES = 2**20, 2**15
 
 
@@ -72,8 +73,8 @@ def pilot_rows(n_samples: int, count: int, seed: int, chunk: int = 1) -> np.ndar
     return (starts[:, None] + np.arange(length)).ravel()
 
 
-def row_blocks(shape: tuple[int, ...], device: Device) -> list[slice]:
+def row_blocks(shape: tuple[int, ...]) -> list[slice]:
     """Even ranges of a minibatch that each stay in the cache. They do not depend on the number of threads."""
     n_samples, n_features = shape
-    count = -(-n_samples // int(np.clip(device.block_entries // n_features, 16, device.block_entries // 128)))
+    count = -(-n_samples // int(np.clip(BLOCK_ENTRIES // n_features, 16, BLOCK_ENTRIES // 128)))
     return [slice(n_samples * k // count, n_samples * (k + 1) // count) for k in range(count)]

@@ -13,9 +13,12 @@ from typing import Any
 import numpy as np
 
 from ormf.kernels import order, recent
+from ormf.learner import state
+from ormf.learner.backends import Backend
 from ormf.learner.incidents import STILL, VALUE, Incident, Incidents, Signs
 from ormf.learner.online import Learner
 from ormf.learner.scoring import sizes
+from ormf.settings import LearnerSettings
 
 HISTORY = 30
 """Periods that are remembered."""
@@ -42,7 +45,7 @@ class Watch:
     period: int
     """The samples in a period, such as a day."""
     scales: np.ndarray
-    """Rows of each feature's tails, centre and spread, as in a `Gauge`. NaN until it has been seen."""
+    """Rows of each feature's tails, centre and spread, as in a `ScoreCalibration`. NaN until it has been seen."""
     means: np.ndarray
     """The short and the long means, of the residuals and of the values."""
     last: np.ndarray
@@ -160,7 +163,7 @@ class Watch:
         if not self.filled:
             self.peaks = np.concatenate([self.peaks[-HISTORY:], 0 * self.peaks[:1]])
             self.evidence = np.r_[self.evidence[-HISTORY:], 0]
-        self.learner = self.learner.step(rows, is_quiet)
+        self.learner = self.learner.step(rows[is_quiet])
         return is_amiss | excess[:STILL, ~is_quiet].any(axis=(0, 1))
 
     def _adapt(self, is_amiss: np.ndarray, count: int) -> np.ndarray:
@@ -187,7 +190,7 @@ class Watch:
             self.learner = relearned(learner, rows, which)
         else:
             self.learner = learner.started(
-                learner.settings, learner.model.method, rows, learner.most
+                learner.settings, learner.likelihood, rows, learner.max_rank
             ).without_samples()
         self._measure(rows, which)
         signs = replace(self, means=0 * self.means, still=0 * self.still)._signs(*self._deviations(rows))
@@ -215,3 +218,8 @@ def relearned(learner: Learner, rows: np.ndarray, which: np.ndarray) -> Learner:
     """With these features fitted to `rows` alone, as if they were new."""
     model = replace(learner.model, known=learner.model.known & ~which)
     return replace(replace(learner, model=model).without_samples().step(rows), n_seen=learner.n_seen)
+
+
+def from_arrays(settings: LearnerSettings, backend: type[Backend], arrays: state.Arrays) -> Watch:
+    learner = {name.removeprefix("learner."): each for name, each in arrays.items() if "." in name}
+    return Watch(state.from_arrays(settings, backend, learner), **state.values_under("", arrays))

@@ -13,22 +13,19 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ormf.errors import OrmfError
 from ormf.pipeline.changes.arranged import Arrangement
 from ormf.pipeline.engine import workers
-from ormf.pipeline.engine.executor import Executor, Work
-from ormf.pipeline.engine.job import Encoded, Job, Learned
+from ormf.pipeline.engine.executor import Executor, SavedState, Work
+from ormf.pipeline.engine.job import Job, Learned
 from ormf.pipeline.options import StoreOptions
 from ormf.pipeline.sources import Source, require
 from ormf.pipeline.sources.files import redact
 from ormf.pipeline.sources.ranges import Range
 from ormf.pipeline.store.places import Folder, Place
 from ormf.pipeline.store.states import StateFolder
-
-if TYPE_CHECKING:
-    from ormf.pipeline.engine.loop import Loop
 
 T = TypeVar("T")
 
@@ -78,40 +75,47 @@ def connect(
         yield cluster
 
 
+class Member(NamedTuple):
+    address: str
+    threads: int
+    memory_limit: float
+    is_paused: bool
+
+
 class Cluster(Executor):
     is_remote = True
 
     def __init__(self, client: Any, spec: workers.Spec) -> None:
         self.client, self.spec = client, spec
 
-    def present(self) -> list[dict[str, Any]]:
+    def present(self) -> list[Member]:
         try:
             if not self.client.nthreads():  # waiting would not count the paused ones
                 self.client.wait_for_workers(1, timeout=_WAIT_SECONDS)
         except TimeoutError:
             raise OrmfError("The dask scheduler has no workers; start some with `dask worker`.") from None
-        answers = self.client.run(workers.condition, on_error="ignore")
         return [
-            answer | {"address": address} for address, answer in answers.items() if isinstance(answer, dict)
+            Member(address, each["nthreads"], each["memory_limit"] or math.inf, each["status"] == "paused")
+            for address, each in self.client.scheduler_info(n_workers=-1)["workers"].items()
         ]
 
     @cached_property
-    def members(self) -> list[dict[str, Any]]:
+    def members(self) -> list[Member]:
         """As they were when the run began."""
         return self.present()
 
     @property
     def threads(self) -> int:
-        return max(int(each["threads"]) for each in self.members)
+        return max(each.threads for each in self.members)
 
     @property
     def width(self) -> int:
-        return sum(int(each["threads"]) for each in self.members)
+        return sum(each.threads for each in self.members)
 
     @property
     def memory(self) -> float:
         """What each worker can hold."""
-        return min(float(each["limit"] or math.inf) for each in self.members) * _PAUSE_SHARE
+        return min(each.memory_limit for each in self.members) * _PAUSE_SHARE
 
     def check(self, source: Source, place: Place) -> None:
         """Before any work: every worker reads the same input, and sees what is written at the output."""
@@ -152,7 +156,7 @@ class Cluster(Executor):
                     with suppress(Exception):
                         distributed.wait(list(others), timeout=_WAIT_SECONDS)
                     raise
-            paused = [each["address"] for each in self.present() if each["is_paused"]]
+            paused = [each.address for each in self.present() if each.is_paused]
             paused_since = min(paused_since, time.monotonic()) if paused else math.inf
             if time.monotonic() - paused_since > _WAIT_SECONDS / 2:
                 self.client.cancel([future, *others])
@@ -161,30 +165,28 @@ class Cluster(Executor):
                     "--memory with --overwrite, and run again."
                 )
 
-    def twin(self, job: Job[Any], state: StateFolder | None = None) -> workers.Twin:
-        return workers.Twin(self.spec, type(job), job.plan, state)
+    def _on_worker(self, job: Job[Any], state: StateFolder | None = None) -> workers.WorkerJob:
+        return workers.WorkerJob(self.spec, type(job), job.plan, state)
 
     def run(self, job: Job[Any], function: Callable[[Any], T]) -> T:
-        result: T = self.result(self.submit(self.twin(job), function))
+        result: T = self.result(self.submit(self._on_worker(job), function))
         return result
 
     def total(
-        self, job: Job[Any], work: Work[T], ranges: Sequence[Range], state: StateFolder | None = None
+        self, job: Job[Any], work: Work[T], ranges: Sequence[Range], saved_state: SavedState | None = None
     ) -> T:
         """Each task takes neighbouring ranges, so that few chunks are read twice."""
-        shared, twin = self.submit(workers.merge, work), self.twin(job, state)
+        shared, on_worker = (
+            self.submit(workers.merge, work),
+            self._on_worker(job, saved_state() if saved_state else None),
+        )
         # Left to itself, dask would keep the tasks on the worker that has `shared`.
-        homes = [
-            each["address"]
-            for each in self.present()
-            if not each["is_paused"]
-            for _ in range(each["threads"])
-        ]
-        homes = (homes or [None]) * 2
+        homes = [each.address for each in self.present() if not each.is_paused for _ in range(each.threads)]
+        homes = (homes or [""]) * 2
         count = min(len(ranges), len(homes))
         groups = (ranges[len(ranges) * k // count : len(ranges) * (k + 1) // count] for k in range(count))
         parts = [
-            self.submit(twin, partial(workers.add_up, group), shared, on=home)
+            self.submit(on_worker, partial(workers.add_up, group), shared, on=home)
             for group, home in zip(groups, homes, strict=False)
         ]
         result: T = self.result(self.merged(parts), parts)
@@ -198,20 +200,20 @@ class Cluster(Executor):
             ]
         return parts[0]
 
-    def learn(self, loop: Loop, start: int, stop: int) -> Generator[Learned]:
+    def learn(
+        self, job: Job[Any], start: int, stop: int, place: Place, saved_state: SavedState | None
+    ) -> Generator[Learned]:
         """A job that cannot divide a step learns each segment on one worker."""
-        job = loop.job
         if job.is_divisible:
             yield from job.learn(start, stop)
             return
-        state = loop.saved_state() if loop.position.learned else None
-        parcel = workers.Parcel(loop.writer.place, StateFolder.new(loop.writer.place).name)
+        state, parcel = (
+            saved_state() if saved_state else None,
+            workers.Parcel(place, StateFolder.new(place).name),
+        )
         steps, parcel = self.run(job, partial(workers.learn_segment, start, stop, state, parcel))
         job.load(parcel)
         yield from steps
-
-    def encode_round(self, loop: Loop, work: Work[list[Encoded]], ranges: list[Range]) -> list[Encoded]:
-        return self.total(loop.job, work, ranges, loop.saved_state())
 
     def persistently(self, work: Callable[[], T]) -> Callable[[], T]:
         """`work`, begun again from the last commit when a worker is lost."""

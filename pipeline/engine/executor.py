@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from operator import add
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ormf.kernels.threads import limit_threads, thread_count
 from ormf.pipeline.sources.ranges import Range
 from ormf.pipeline.sources.threads import compute
-
-if TYPE_CHECKING:
-    from ormf.pipeline.engine.job import Encoded, Job, Learned
-    from ormf.pipeline.engine.loop import Loop
-    from ormf.pipeline.store.arrays import Slot
+from ormf.pipeline.store.places import Place
+from ormf.pipeline.store.states import StateFolder
 
 T = TypeVar("T")
-
-_ROUND_ENTRIES = 2**26  # under a second's work for a core, after which the job can report and stop
+SavedState = Callable[[], StateFolder]
 
 
 @dataclass(frozen=True)
@@ -35,24 +30,6 @@ class Work(Generic[T]):
     """Of the job and the last range's end. Threads do it beside the last few ranges."""
 
 
-def _read_to_encode(limit: int, job: Job[Any], start: int, stop: int) -> Any:
-    return job.read(start, stop, limit)
-
-
-def _look_ahead(limit: int, job: Job[Any], stop: int) -> None:
-    job.look_ahead(stop, limit)
-
-
-def _encode_and_write(
-    slots: dict[str, Slot], job: Job[Any], start: int, stop: int, batch: Any
-) -> list[Encoded]:
-    """Writes the wide variables, and returns the few values a sample that the others have."""
-    encoded = job.encode(start, stop, batch)
-    for name, slot in slots.items():
-        replace(slot, index=start // slot.line).write(encoded.values.pop(name))
-    return [encoded]
-
-
 def _on_threads(threads: int, function: Callable[..., T], used: int, *inputs: Any) -> T:
     """Inputs past the first `used` only make a task wait."""
     with limit_threads(threads):
@@ -60,7 +37,7 @@ def _on_threads(threads: int, function: Callable[..., T], used: int, *inputs: An
 
 
 class Executor:
-    """The threads of this process."""
+    """The threads of this process. A `job` is an `engine.job.Job`, which tasks are given to read and encode with."""
 
     is_remote = False
 
@@ -74,11 +51,13 @@ class Executor:
         """How many tasks can run at once."""
         return self.threads
 
-    def run(self, job: Job[Any], function: Callable[[Any], T]) -> T:
+    def run(self, job: Any, function: Callable[[Any], T]) -> T:
         """`function(job)`, where the input can be read."""
         return function(job)
 
-    def total(self, job: Job[Any], work: Work[T], ranges: Sequence[Range]) -> T:
+    def total(
+        self, job: Any, work: Work[T], ranges: Sequence[Range], saved_state: SavedState | None = None
+    ) -> T:
         """The sum of the ranges' results. No more than `job.lanes` are worked on at once, while one more is read."""
         lanes, source = min(job.lanes, len(ranges)), job.source
         # Ranges that share a chunk or a decoder are read one after another.
@@ -100,21 +79,8 @@ class Executor:
         result: T = compute(graph, wanted, lanes + 1)[0]
         return result
 
-    def learn(self, loop: Loop, start: int, stop: int) -> Generator[Learned]:
-        return loop.job.learn(start, stop)
-
-    def encode(self, loop: Loop, ranges: Iterable[Range]) -> Iterator[Encoded]:
-        job, writer, limit, ranges = loop.job, loop.writer, loop.position.target, iter(ranges)
-        if job.is_sharded:
-            yield from job.encode_ranges(ranges, writer.slot)
-            return
-        slots = {name: writer.slot(name, 0) for name in writer.along("sample") if writer.schema.is_wide(name)}
-        work = Work(
-            partial(_read_to_encode, limit), partial(_encode_and_write, slots), partial(_look_ahead, limit)
-        )
-        count = max(_ROUND_ENTRIES // (job.plan.batch * job.source.layout.n_features), 8) * self.width
-        while some := list(islice(ranges, count)):
-            yield from self.encode_round(loop, work, some)
-
-    def encode_round(self, loop: Loop, work: Work[list[Encoded]], ranges: list[Range]) -> list[Encoded]:
-        return self.total(loop.job, work, ranges)
+    def learn(
+        self, job: Any, start: int, stop: int, place: Place, saved_state: SavedState | None
+    ) -> Generator[Any]:
+        """Return the steps of `job.learn`. Workers would begin from the `saved_state`, if there is one yet."""
+        yield from job.learn(start, stop)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import islice
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
 from ormf.errors import OrmfError
 from ormf.pipeline.budget import Cost
-from ormf.pipeline.engine.executor import Executor
+from ormf.pipeline.engine.executor import Executor, Work
 from ormf.pipeline.options import StoreOptions
 from ormf.pipeline.sources import Source
 from ormf.pipeline.sources.ranges import Range
@@ -24,6 +26,8 @@ from ormf.pipeline.store.states import StateFolder
 from ormf.totals import Totals
 
 OptionsT = TypeVar("OptionsT", bound=StoreOptions)
+
+_ROUND_ENTRIES = 2**26  # under a second's work for a core, after which the job can report and stop
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,22 @@ class Encoded:
     stop: int
     values: dict[str, np.ndarray]
     """`codes`, `outlier_score`, `outliers` and the job's own variables, with a sample in each row."""
-    totals: Totals
+    totals: Totals = field(default_factory=Totals)
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where encoded samples go."""
+
+    wide_slots: dict[str, Slot]
+    """Of the variables that have many values in each sample, at sample 0."""
+    limit: int
+    """The end of the run's samples."""
+    saved_state: Callable[[], StateFolder]
+    """Saves the job's state if need be, for workers to load."""
+
+    def slot(self, name: str, start: int) -> Slot:
+        return replace(self.wide_slots[name], index=start // self.wide_slots[name].line)
 
 
 class Job(ABC, Generic[OptionsT]):
@@ -61,16 +80,14 @@ class Job(ABC, Generic[OptionsT]):
     """Whether a sample must be learned to be encoded, even if it corrects one that was learned before."""
     is_divisible: ClassVar[bool] = False
     """Whether it shares out its own steps of learning."""
-    is_sharded: ClassVar[bool] = False
-    """Whether its features are divided among workers, so that it shares out its own encoding too."""
+    gives_checksums: ClassVar[bool] = False
+    """Whether `encode` gives each sample's `checksum`. If not, they are taken as samples are read."""
     reads_in_turn: ClassVar[bool] = False
     """Whether `read` must be given its ranges in order."""
     scores_along_time = False
     """Whether each score that `encode` gives is to take in those before it."""
     is_watching = False
     """Whether `alerts` has changed what `save` writes."""
-    is_twin = False
-    """Whether this is a worker's copy."""
     executor = Executor()
     budget = 0
     """The memory that each process has for it. Set before `cost` is asked."""
@@ -162,9 +179,35 @@ class Job(ABC, Generic[OptionsT]):
     def load(self, folder: StateFolder) -> None:
         self.state = folder.read("state")
 
-    def encode_ranges(self, ranges: Iterable[Range], slot: Callable[[str, int], Slot]) -> Iterator[Encoded]:
-        """For a sharded job. What it writes through `slot(name, first sample)`, it leaves out of `values`."""
-        raise NotImplementedError
+    def encode_ranges(self, ranges: Iterable[Range], destination: Destination) -> Iterator[Encoded]:
+        """Encode in order. Wide variables are written by whoever computed them, and left out of `values`."""
+        slots, limit, ranges = destination.wide_slots, destination.limit, iter(ranges)
+        work = Work(
+            partial(_read_to_encode, limit), partial(_encode_and_write, slots), partial(_look_ahead, limit)
+        )
+        count = (
+            max(_ROUND_ENTRIES // (self.plan.batch * self.source.layout.n_features), 8) * self.executor.width
+        )
+        while some := list(islice(ranges, count)):
+            yield from self.executor.total(self, work, some, destination.saved_state)
 
     def close(self) -> None:
         """Release what the job holds outside this process."""
+
+
+def _read_to_encode(limit: int, job: Job[Any], start: int, stop: int) -> Any:
+    return job.read(start, stop, limit)
+
+
+def _look_ahead(limit: int, job: Job[Any], stop: int) -> None:
+    job.look_ahead(stop, limit)
+
+
+def _encode_and_write(
+    slots: dict[str, Slot], job: Job[Any], start: int, stop: int, batch: Any
+) -> list[Encoded]:
+    """Writes the wide variables, and returns the few values a sample that the others have."""
+    encoded = job.encode(start, stop, batch)
+    for name, slot in slots.items():
+        replace(slot, index=start // slot.line).write(encoded.values.pop(name))
+    return [encoded]

@@ -13,7 +13,7 @@ import numpy as np
 from ormf.pipeline import events
 from ormf.pipeline.changes.arranged import Arranged
 from ormf.pipeline.engine import figures, scores
-from ormf.pipeline.engine.job import Job, Learned
+from ormf.pipeline.engine.job import Destination, Job, Learned
 from ormf.pipeline.sources.ranges import Range, Ranges, batches
 from ormf.pipeline.store import checksums
 from ormf.pipeline.store.ledger import Ledger
@@ -56,7 +56,8 @@ class Loop:
         self.record, self.position = writer.record, writer.record.position
         self.view, self.ledger, line = view, ledger, view.layout.line
         self._unlearned = Ranges((start * line, stop * line) for start, stop in ledger.unlearned)
-        self._checksums = view.checksums = checksums.Checksums(self.position.encoded)
+        self._checksums = checksums.Checksums(self.position.encoded)
+        view.checksums = None if job.gives_checksums else self._checksums
         self._is_saved = True
         self._deadline, self._commit_seconds = 0.0, 0.0
         self._with_coordinates = self.position.encoded
@@ -106,7 +107,11 @@ class Loop:
         if position.versions and position.learned == position.frozen and not (job.learns_all or self.model):
             self.saved_state()  # to go back to, should the rows of the next segment leave the input
         with closing(
-            self._adopt_model(self.model) if self.model else job.executor.learn(self, start, stop)
+            self._adopt_model(self.model)
+            if self.model
+            else job.executor.learn(
+                job, start, stop, self.writer.place, self.saved_state if position.learned else None
+            )
         ) as steps:
             for step in steps:
                 if not self.record.arrays:  # nothing is written until the job has shown that it can learn
@@ -157,7 +162,10 @@ class Loop:
                 if self._is_time_to_commit():
                     return
 
-        for encoded in self.job.executor.encode(self, ranges()):
+        slots = {name: writer.slot(name, 0) for name in writer.along("sample") if writer.schema.is_wide(name)}
+        for encoded in self.job.encode_ranges(
+            ranges(), Destination(slots, position.target, self.saved_state)
+        ):
             version = np.full(encoded.stop - encoded.start, position.versions - 1, np.int32)
             sums = encoded.values.pop("checksum", self._checksums.take(encoded.start, encoded.stop))
             if self.job.scores_along_time:

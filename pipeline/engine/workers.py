@@ -16,9 +16,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ormf.device import find_device
 from ormf.errors import OrmfError
 from ormf.kernels.threads import limit_threads, serial_blas
+from ormf.learner.choosing import find_backend
 from ormf.pipeline.changes.arranged import Arrangement
 from ormf.pipeline.changes.restaging import Restaged
 from ormf.pipeline.engine.executor import Work
@@ -60,7 +60,7 @@ _runs: dict[str, _Holdings] = {}
 
 
 @dataclass(frozen=True)
-class Twin:
+class WorkerJob:
     """How a worker makes its own copy of the driver's job."""
 
     spec: Spec
@@ -73,13 +73,12 @@ class Twin:
         holdings, thread = _runs.setdefault(self.spec.token, _Holdings()), threading.get_ident()
         if thread not in holdings.jobs:
             job = self.job_type(holdings.resources.enter_context(self.spec.open()), self.spec.options)
-            job.plan, job.is_twin = self.plan, True
+            job.plan = self.plan
             holdings.jobs[thread] = holdings.resources.enter_context(closing(job))
-        with limit_threads(1), serial_blas():  # the worker's other threads have tasks of their own
-            if self.state and holdings.states.get(thread) != self.state.name:
-                holdings.jobs[thread].load(self.state)
-                holdings.states[thread] = self.state.name
-            return function(holdings.jobs[thread], *arguments)
+        if self.state and holdings.states.get(thread) != self.state.name:
+            holdings.jobs[thread].load(self.state)
+            holdings.states[thread] = self.state.name
+        return alone(function, holdings.jobs[thread], *arguments)
 
 
 def _keep_freed_memory(n_bytes: int) -> None:
@@ -97,16 +96,11 @@ def forget(token: str) -> None:
         holdings.resources.close()
 
 
-def condition(dask_worker: Any) -> dict[str, Any]:
-    limit, is_paused = dask_worker.memory_manager.memory_limit, dask_worker.status.name == "paused"
-    return {"threads": dask_worker.state.nthreads, "limit": limit, "is_paused": is_paused}
-
-
 def look(spec: Spec, n_samples: int, place: Place, mark: str | None) -> str | None:
     """What keeps this worker from taking part, if anything."""
     _keep_freed_memory(2**24)
     try:
-        find_device(spec.options.device)
+        find_backend(spec.options.device)
         with spec.open() as source:
             if source.layout.n_samples < n_samples:
                 return "it sees a shorter input"
@@ -118,6 +112,12 @@ def look(spec: Spec, n_samples: int, place: Place, mark: str | None) -> str | No
 
 def add_up(ranges: Sequence[Range], job: Job[Any], work: Work[T]) -> T:
     return reduce(add, (work.compute(job, *each, work.read(job, *each)) for each in ranges))
+
+
+def alone(function: Callable[..., T], *arguments: Any) -> T:
+    """Call it on one thread, since the worker's others have tasks of their own."""
+    with limit_threads(1), serial_blas():
+        return function(*arguments)
 
 
 def merge(*parts: T) -> T:
@@ -138,11 +138,11 @@ class Parcel(StateFolder):
 
 
 def learn_segment(
-    start: int, stop: int, state: StateFolder | None, parcel: Parcel, twin: Job[Any]
+    start: int, stop: int, state: StateFolder | None, parcel: Parcel, loaded: Job[Any]
 ) -> tuple[list[Learned], Parcel]:
-    """On a job of its own, since the twin's state must stay the one that it loaded."""
-    with closing(type(twin)(twin.source, twin.options)) as job:
-        job.plan = twin.plan
+    """On a job of its own, since the worker's own job's state must stay the one that it loaded."""
+    with closing(type(loaded)(loaded.source, loaded.options)) as job:
+        job.plan = loaded.plan
         if state:
             job.load(state)
         steps = list(job.learn(start, stop))

@@ -3,33 +3,33 @@
 from __future__ import annotations
 
 import math
+import pkgutil
 from bisect import bisect
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import asdict, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from ormf.device import Device, find_device
 from ormf.errors import OrmfError
-from ormf.learner import Learner, state, with_noise_for
-from ormf.learner.counts.encoding import encode
+from ormf.learner import state, stream
+from ormf.learner.choosing import find_backend, likelihood_for, with_noise_for
 from ormf.learner.encoding import Encoder
+from ormf.learner.likelihoods.poisson import Poisson
 from ormf.learner.memory import model_bytes, sparse_bytes, start_bytes, step_bytes
-from ormf.learner.model import Model
-from ormf.learner.scoring import Gauge, gauge_size
-from ormf.learner.shards import rejoined
-from ormf.learner.sizes import glance_size, held_size, minibatch_size, pilot_rows, pilot_size
+from ormf.learner.online import Learner
+from ormf.learner.sizes import glance_size, held_size, minibatch_size, pilot_size
 from ormf.pipeline.budget import Cost
 from ormf.pipeline.engine.job import Encoded, Job, Learned
 from ormf.pipeline.engine.scores import runs_along_time
-from ormf.pipeline.jobs import steps, tensor, watching
+from ormf.pipeline.jobs import matrix_states, tensor, watching
+from ormf.pipeline.jobs.reading import JobExecutor, JobReader, ReadAhead
 from ormf.pipeline.jobs.rehearsal import rehearse
 from ormf.pipeline.options import FactorizeOptions
 from ormf.pipeline.sources import Source
-from ormf.pipeline.sources.ranges import batches
 from ormf.pipeline.store import checksums, listed
 from ormf.pipeline.store.arrays import Slot
 from ormf.pipeline.store.fields import Details, Plan
@@ -46,7 +46,7 @@ _PLANNED_RANK = 32  # a higher one takes the memory that the plan leaves
 class MatrixJob(Job[FactorizeOptions]):
     kind = "matrix"
     options_type = FactorizeOptions
-    is_divisible = True
+    is_divisible = gives_checksums = True
     usual_noise = "auto"
 
     def __init__(self, source: Source, options: FactorizeOptions) -> None:
@@ -59,21 +59,10 @@ class MatrixJob(Job[FactorizeOptions]):
         if options.tensor:
             self.chosen = replace(self.chosen, tensor=tensor.feature_shape(source.layout))
         self.chosen.check_size(source.layout.n_samples, source.layout.n_features)
-        self.device = find_device(options.device)
-        self.learner: Learner | None = None
-        self.encoder: Encoder | None = None
-        """Of the last stored version."""
-        self.pilot = np.zeros(0, int)
-        """The samples of this segment that the start has learned."""
-        self.is_learning = False
-        """Whether a segment is under way."""
-        self.segment = range(0)
-        """The samples that are being learned, or were last."""
-        self.gauge, self.scores_along_time = Gauge(), runs_along_time(source)
+        self.backend, self.scores_along_time = find_backend(options.device), runs_along_time(source)
+        self.progress = stream.Progress()
         self.watched: state.Arrays = {}
         """The watch's state."""
-        self.stride = 1
-        """The minibatches that the next step may take."""
 
     def settings(self) -> dict[str, Any]:
         """As text for the penalties, since JSON has no infinity. The noise model is kept with the state."""
@@ -84,13 +73,12 @@ class MatrixJob(Job[FactorizeOptions]):
     def _nonzeros(self) -> int:
         """The values in a sample, if it is to be read as sparse: those of a sparse input under Poisson noise."""
         source, count = self.source, min(self.source.layout.n_samples, glance_size(1, is_sparse=True))
-        if not (source.nonzeros and count) or self.chosen.noise == "gaussian":
-            return 0
-        if self.chosen.noise == "poisson" or self.budget < 0:
-            return source.nonzeros  # too little memory is refused before anything is loaded
-        return source.nonzeros * (
-            with_noise_for(self.chosen, source.read_sparse(0, count)).noise == "poisson"
-        )
+        settings = self.chosen
+        if settings.noise == "auto" and source.nonzeros and count:
+            if self.budget < 0:
+                return source.nonzeros  # too little memory is refused before anything is loaded
+            settings = with_noise_for(settings, source.read_sparse(0, count))
+        return source.nonzeros * likelihood_for(settings, source.layout.n_features).keeps_sparse
 
     def plans(self) -> Iterator[Plan]:
         layout, given, chunk = self.source.layout, self.chosen.rank, self.source.chunk_samples
@@ -103,7 +91,7 @@ class MatrixJob(Job[FactorizeOptions]):
             # Minibatches of whole chunks can be read side by side.
             unit = (
                 math.lcm(chunk, layout.line)
-                if steps.may_merge(self.chosen, layout.n_features) and chunk <= 4 * batch // shrink**2
+                if stream.may_merge(self.chosen, layout.n_features) and chunk <= 4 * batch // shrink**2
                 else layout.line
             )
             samples = max(batch // shrink // unit, 1) * unit
@@ -114,10 +102,8 @@ class MatrixJob(Job[FactorizeOptions]):
 
     @classmethod
     def sharded(cls, options: FactorizeOptions) -> type[Job[Any]] | None:
-        from ormf.pipeline.jobs.sharded import ShardedJob
-
-        is_whole = options.exact or options.sparsity or options.tensor or options.noise == "poisson"
-        return None if is_whole else ShardedJob
+        is_whole = options.exact or options.sparsity or options.tensor or options.noise == Poisson.name
+        return None if is_whole else pkgutil.resolve_name("ormf.pipeline.jobs.sharded:ShardedJob")
 
     @property
     def features_held(self) -> int:
@@ -158,7 +144,7 @@ class MatrixJob(Job[FactorizeOptions]):
         return self._lanes(self.plan)
 
     @cached_property
-    def most(self) -> int:
+    def max_rank(self) -> int:
         """The highest rank that the memory budget has room for."""
         ranks = range(self.plan.max_rank, self.source.layout.n_features + 1)
         fitting = bisect(ranks, self.budget, key=lambda rank: self._peak(self.plan, rank, self.lanes))
@@ -176,16 +162,27 @@ class MatrixJob(Job[FactorizeOptions]):
         )
 
     def rehearsed(self, cost: Cost) -> Cost:
-        return cost if self.plan.nonzeros else rehearse(self, cost)
+        return cost if self.plan.nonzeros else rehearse(self.source, self.plan, self.chosen, cost)
+
+    @cached_property
+    def course(self) -> stream.Course:
+        plan = self.plan
+        chunk = self.source.chunk_samples
+        return stream.Course(
+            self.chosen, plan.batch, plan.pilot, self.max_rank, chunk, self.scores_along_time, self.backend
+        )
 
     @property
-    def _frozen(self) -> Encoder:
-        assert self.learner is not None
-        return self.encoder or self.learner.encoder  # new features may come with nothing to learn
+    def learner(self) -> Learner:
+        assert self.progress.learner is not None
+        return self.progress.learner
+
+    @property
+    def encoder(self) -> Encoder:
+        return self.progress.encoder or self.learner.encoder  # new features may come with nothing to learn
 
     @property
     def rank(self) -> int:
-        assert self.learner is not None
         return self.learner.encoder.rank
 
     def variables(self) -> dict[str, Variable | None]:
@@ -197,7 +194,7 @@ class MatrixJob(Job[FactorizeOptions]):
             description = "each sample's outliers, as feature:residual with spaces between"
             found |= {"outliers": None, listed.NAME: Variable("sample", (), "string", description, True)}
         found |= tensor.factor_variables(self.source.layout) if self.chosen.tensor else {}
-        if self.encoder and self.encoder.dtype == np.float64:
+        if self.progress.encoder and self.encoder.dtype == np.float64:
             found |= {
                 name: replace(USUAL_VARIABLES[name], dtype="float64")
                 for name in ("codes", "dictionary_history")
@@ -205,139 +202,79 @@ class MatrixJob(Job[FactorizeOptions]):
         return found
 
     def describe(self, details: Details) -> None:
-        assert self.learner is not None
         held_out, n_features = self.learner.held_out, self.source.layout.n_features
         details.rank_evidence = [float(f"{strength:.4g}") for strength in self.learner.evidence]
         details.noise = self.learner.settings.noise
-        details.outlier_cutoff = self._frozen.model.method.noise_model.cutoff
+        details.outlier_cutoff = self.encoder.cutoff
         details.held_out = None if np.isnan(held_out).any() else tuple(held_out.tolist())
-        details.supported_rank = self._frozen.model.rank
-        details.is_short_of_memory = not self.chosen.rank and self.most <= self.rank < n_features
+        details.supported_rank = self.encoder.model.rank
+        details.is_short_of_memory = not self.chosen.rank and self.max_rank <= self.rank < n_features
 
-    def _begin(self, start: int, stop: int) -> Learner:
-        learner = self.learner and replace(self.learner, most=self.most)
-        if learner and (self.is_learning or not learner.wants_restart(stop - start)):
-            return learner
-        rows = start + pilot_rows(stop - start, self.plan.pilot, self.options.seed, self.source.chunk_samples)
-        learner = self.executor.run(self, partial(steps.begin, learner, rows, self.most))
-        self.pilot = rows if learner.counts_pilot else rows[:0]
-        return learner
+    def _steps(self, stack: ExitStack, stop: int) -> stream.Steps:
+        # The plan has seen that sparse samples are counts, and a stored learner keeps its own likelihood.
+        settings = replace(self.chosen, noise=Poisson.name) if self.plan.nonzeros else self.chosen
+        course = replace(self.course, settings=settings)
+        if self.executor.is_remote or stream.may_merge(self.chosen, self.source.layout.n_features):
+            return stream.Steps(course, JobExecutor(self))
+        pool = stack.enter_context(ThreadPoolExecutor(1, thread_name_prefix="ormf-read"))
+        return stream.Steps(course, stream.InProcess(ReadAhead(self, stop, pool)))
 
     def learn(self, start: int, stop: int) -> Generator[Learned]:
-        self.segment = range(self.segment.start if self.is_learning else start, stop)
-        self.learner, self.is_learning = self._begin(start, stop), True
-        ranges = list(batches(start, stop, self.plan.batch))
-        with closing(steps.through(self, self.learner, ranges)) as taken:
-            for end, self.learner in taken:
+        with ExitStack() as stack:
+            steps, stored = self._steps(stack, stop), self.progress.encoder
+            for end, progress in stream.learn(steps, self.progress, start, stop):
+                self.progress = progress
                 loss, rejected, change = self.learner.curves.tolist()
-                yield Learned(end, end == stop, loss, rejected, change, end == stop and self._freeze())
-
-    def _freeze(self) -> bool:
-        """Whether the model has changed enough to be stored again."""
-        assert self.learner is not None
-        self.learner, self.pilot, self.is_learning = self.learner.padded(), self.pilot[:0], False
-        is_changed = not (self.encoder and self.encoder.serves_for(self.learner.encoder))
-        if is_changed:
-            self.gauge = self._measure(self.learner)
-            self.encoder = replace(self.learner.encoder, gauge=self.gauge)
-        return is_changed
-
-    def _measure(self, learner: Learner) -> Gauge:
-        if learner.settings.noise == "poisson":  # its score is a deviance, which needs no gauge
-            return self.gauge
-        count = min(self.plan.pilot, gauge_size(self.source.layout.n_features))
-        rows = self.segment.start + pilot_rows(
-            len(self.segment), count, self.options.seed, self.source.chunk_samples
-        )
-        share = learner.share_of(len(self.segment))
-        return self.executor.run(self, partial(steps.gauged, rows, share, learner.encoder, self.gauge))
+                yield Learned(end, end == stop, loss, rejected, change, self.progress.encoder is not stored)
 
     def alerts(self, place: Place, record: Record) -> list[str] | None:
-        return None if self.chosen.tensor else watching.alerts(self, record)  # it refits single features
+        if self.chosen.tensor:  # the watch refits single features
+            return None
+        found, watched, learner = watching.alerts(
+            self, record, self.learner, self.encoder, self.watched, self.backend
+        )
+        self.is_watching, self.watched = watched is not self.watched, watched
+        self.progress = replace(self.progress, learner=learner)
+        return found
 
     def write_version(self, slots: dict[str, Slot]) -> None:
-        if self._frozen.dtype(0).itemsize > slots["dictionary_history"].array.dtype.itemsize:
+        if self.encoder.dtype(0).itemsize > slots["dictionary_history"].array.dtype.itemsize:
             raise OrmfError(
                 "The data has an offset too large for this store's float32; give --overwrite to start over."
             )
-        slots["dictionary_history"].write(self._frozen.dictionary[None])
-        slots["noise_history"].write(self._frozen.noise[None])
+        slots["dictionary_history"].write(self.encoder.dictionary[None])
+        slots["noise_history"].write(self.encoder.noise[None])
         if self.chosen.tensor:
-            tensor.write_factors(slots, self.source.layout, self._frozen.dictionary)
+            tensor.write_factors(slots, self.source.layout, self.encoder.dictionary)
 
     def read(self, start: int, stop: int, limit: int) -> Any:
-        return (self.source.read_sparse if self.plan.nonzeros else self.source.read)(start, stop)
+        return JobReader(self).read(start, stop)
 
     def encode(self, start: int, stop: int, batch: Any) -> Encoded:
-        encoding = encode(self._frozen, batch)
+        encoding = self.encoder(batch)
         values = {"codes": encoding.codes, "outlier_score": encoding.score, "outliers": encoding.outliers}
         if self.plan.nonzeros:
             values[listed.NAME] = listed.as_lists(values.pop("outliers"))
-        if self.is_twin or self.plan.nonzeros:
-            values["checksum"] = checksums.of_rows(batch)
-        return Encoded(start, stop, values, encoding.totals)
+        return Encoded(start, stop, values | {"checksum": checksums.of_rows(batch)}, encoding.totals)
 
     def add_features(self, count: int) -> None:
-        assert self.learner is not None
-        self.learner, self.encoder = self.learner.with_features(count), None
+        self.progress = replace(self.progress, learner=self.learner.with_features(count), encoder=None)
 
     def save(self, folder: StateFolder) -> None:
-        assert self.learner is not None
         folder.write("state", state.to_arrays(self.learner))
-        self._save_segment(folder)
+        matrix_states.save_segment(folder, self.progress)
         if self.watched:
             folder.write("watch", self.watched)
 
-    def _save_segment(self, folder: StateFolder) -> None:
-        """With the stored version's model, where that is not the learner's."""
-        arrays = {
-            "pilot": self.pilot,
-            "stride": np.array(self.stride),
-            "first": np.array(self.segment.start),
-            "rank": np.array(0),
-            "is_learning": np.array(self.is_learning),
-        }
-        if self.encoder and self.learner:
-            is_older = self.encoder.model is not self.learner.model and not self.is_sharded
-            arrays |= state.to_arrays(self.encoder) if is_older else {"rank": np.array(self.encoder.rank)}
-        folder.write("segment", arrays | state.to_arrays(self.gauge, "gauge."))
-
     def load(self, folder: StateFolder) -> None:
         everything = slice(0, self.source.layout.n_features)
-        self.learner = load_learner(folder, self.chosen, self.device, self.plan.max_rank, everything)
-        self._load_segment(folder)
-        # `apply` loads its own state and then the model's, whose watch serves only until it has one of its own.
-        if not (self.watched or self.is_twin) and "watch" in folder.names():
-            self.watched = folder.read("watch")
-
-    def _load_segment(self, folder: StateFolder) -> None:
-        assert self.learner is not None
-        if folder.format == 1:
-            self.encoder = self.learner.encoder
-            return
-        segment, model = folder.read("segment"), self.learner.model
-        self.pilot, self.stride, rank = segment["pilot"], int(segment["stride"]), int(segment["rank"])
-        self.is_learning, self.segment = bool(segment["is_learning"]), range(int(segment["first"]), 0)
-        self.gauge = Gauge(**state.values_under("gauge.", segment))
-        if older := state.values_under("model.", segment):
-            model = Model(model.method, **older)
-        self.encoder = type(self.learner.encoder)(model, rank, self.gauge) if rank else None
-
-
-def load_learner(
-    folder: StateFolder, settings: LearnerSettings, device: Device, most: int, features: slice
-) -> Learner:
-    """For any range of features, however they were divided when they were saved."""
-    if folder.format == 1:
-        return state.from_format_1(
-            settings, device, folder.read("state") | folder.read_features(features), most
+        progress = matrix_states.load_progress(
+            folder, matrix_states.load_learner(folder, self.course, everything)
         )
-    saved = [tuple(map(int, name.split("-")[1:])) for name in folder.names() if name.startswith("shard-")]
-    pieces = []
-    for first, last in sorted(saved) or [(0, features.stop)]:
-        name = f"shard-{first}-{last}" if saved else "state"
-        wanted = slice(max(features.start, first) - first, min(features.stop, last) - first)
-        if wanted.start < wanted.stop:
-            pieces.append((state.from_arrays(settings, device, folder.read(name)), wanted))
-    is_whole = len(pieces) == 1 and pieces[0][1] == slice(0, len(pieces[0][0].model.noise))
-    return pieces[0][0] if is_whole else rejoined(pieces)
+        if calibration := matrix_states.shards_calibration(folder, everything):
+            encoder = progress.encoder and replace(progress.encoder, calibration=calibration)
+            progress = replace(progress, encoder=encoder, calibration=calibration)
+        self.progress = progress
+        # `apply` loads its own state and then the model's, whose watch serves only until it has one of its own.
+        if not self.watched and "watch" in folder.names():
+            self.watched = folder.read("watch")

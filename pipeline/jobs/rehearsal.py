@@ -5,19 +5,19 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numcodecs import Blosc
 
 from ormf.errors import OrmfError
 from ormf.kernels.threads import limit_threads
-from ormf.learner import start_learner
+from ormf.learner.choosing import start_learner
 from ormf.learner.sizes import held_size
 from ormf.pipeline.budget import Cost
-
-if TYPE_CHECKING:
-    from ormf.pipeline.jobs.matrix import MatrixJob
+from ormf.pipeline.sources import Source
+from ormf.pipeline.store.fields import Plan
+from ormf.settings import LearnerSettings
 
 T = TypeVar("T")
 
@@ -30,8 +30,7 @@ def _timed(work: Callable[[], T]) -> tuple[T, float]:
     return work(), time.perf_counter() - began
 
 
-def rehearse(job: MatrixJob, cost: Cost) -> Cost:
-    source, plan = job.source, job.plan
+def rehearse(source: Source, plan: Plan, settings: LearnerSettings, cost: Cost) -> Cost:
     (n_samples, n_features), count = (
         (source.layout.n_samples, source.layout.n_features),
         min(plan.batch, source.layout.n_samples),
@@ -42,7 +41,7 @@ def rehearse(job: MatrixJob, cost: Cost) -> Cost:
     some = np.ascontiguousarray(batch[-_ROWS:, :: -(-n_features // _FEATURES)])
     with limit_threads(1):
         try:
-            encoder = start_learner(job.chosen, some, most=plan.max_rank).encoder
+            encoder = start_learner(settings, some, max_rank=plan.max_rank).encoder
         except OrmfError:  # the whole input may be better than these samples
             return cost
         encoder(some[:2])

@@ -92,7 +92,6 @@ class SampledJob(MatrixJob):
         with serial_blas():
             for step in job.learn(0, total):
                 events.checkpoint("learning", step.stop, total, "samples")
-        assert job.encoder is not None
         return job.encoder.dictionary.reshape(-1, *source.layout.features.values())
 
     @classmethod

@@ -5,27 +5,26 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ormf.batches import dense
-from ormf.learner import Learner, state
-from ormf.learner.counts.encoding import encode
+from ormf.learner import state
+from ormf.learner.backends import Backend
 from ormf.learner.encoding import Encoder
 from ormf.learner.incidents import RESIDUAL, STILL, VALUE, Finding, Incident
-from ormf.learner.watch import LEAST_ROWS, Watch, is_local, relearned
+from ormf.learner.online import Learner
+from ormf.learner.watch import LEAST_ROWS, Watch, from_arrays, is_local, relearned
 from ormf.pipeline import events
 from ormf.pipeline.engine.deliveries import note_pauses
 from ormf.pipeline.engine.figures import sample_label, score_alerts
+from ormf.pipeline.engine.job import Job
 from ormf.pipeline.results.stored import as_labels
 from ormf.pipeline.sources import Source
 from ormf.pipeline.sources.base import Layout
 from ormf.pipeline.sources.ranges import batches
 from ormf.pipeline.store.record import Record
-
-if TYPE_CHECKING:
-    from ormf.pipeline.jobs.matrix import MatrixJob
 
 _MOST_FEATURES = 10_000
 _MOST_ENTRIES, _MOST_UNTIMED = (
@@ -44,50 +43,48 @@ class _Verdict(NamedTuple):
     changed: np.ndarray = np.zeros(0, bool)
 
 
-def alerts(job: MatrixJob, record: Record) -> list[str]:
-    """The watch's; or else the general rule's, with the sample's largest outliers. Workers do the reading."""
-    wording, pauses = _Wording(job.source, record), note_pauses(record, job.source)
-    if (incidents := _watch(job, record)) is not None:
-        return [*map(wording, incidents), *pauses]
-    found = score_alerts(record, job.source)
-    if not found or job.is_sharded or job.encoder is None:
-        return found + pauses
-    worst = job.executor.run(job, partial(_largest_outliers, job.encoder, record.run_under_way.unusual[0][0]))
-    return ["; ".join([*found, *map(wording.clause, worst)]), *pauses]
-
-
-def _largest_outliers(encoder: Encoder, sample: int, job: MatrixJob) -> list[Finding]:
-    outliers = dense(encode(encoder, job.read(sample, sample + 1, sample + 1)).outliers)[0]
-    levels = np.nan_to_num(np.abs(outliers) / encoder.noise)
-    worst = np.argsort(-levels, kind="stable")[: min(_NAMED, np.count_nonzero(levels))].tolist()
-    return [Finding(each, RESIDUAL, outliers[each], levels[each]) for each in worst]
-
-
-def _watch(job: MatrixJob, record: Record) -> list[Incident] | None:
-    first, stop, layout, learner = (
-        record.run_under_way.first,
-        record.position.encoded,
-        job.source.layout,
-        job.learner,
-    )
-    is_plain = type(learner) is Learner and not job.is_sharded and layout.n_features <= _MOST_FEATURES
-    if not (learner and is_plain and first < stop) or learner.settings.noise == "poisson":
-        return None
-    watch, incidents, changed = job.executor.run(job, partial(_judge, job.watched, learner, first, stop))
-    if watch:
-        job.watched, job.is_watching = state.to_arrays(watch), True
+def alerts(
+    job: Job[Any],
+    record: Record,
+    learner: Learner,
+    encoder: Encoder,
+    watched: state.Arrays,
+    backend: type[Backend],
+) -> tuple[list[str], state.Arrays, Learner]:
+    """Return the watch's alerts, or else the general rule's; the watch's state; and the job's learner."""
+    wording, pauses, layout = _Wording(job.source, record), note_pauses(record, job.source), job.source.layout
+    first, stop, verdict = record.run_under_way.first, record.position.encoded, _Verdict(None)
+    is_plain = type(learner) is Learner and not learner.likelihood.keeps_sparse
+    if is_plain and first < stop and layout.n_features <= _MOST_FEATURES:
+        verdict = job.executor.run(job, partial(_judge, watched, learner, backend, first, stop))
+    watch, incidents, changed = verdict
+    watched = state.to_arrays(watch) if watch else watched
     if watch and changed.any():
         names = _listed(layout, np.flatnonzero(changed).tolist())
         record.run_under_way.notes.append(
             f"The change in {names} has lasted, and is taken as usual from now on"
         )
         if is_local(changed) and "model" not in record.settings:
-            job.learner = relearned(learner, watch.held, changed)
-    return incidents
+            learner = relearned(learner, watch.held, changed)
+    if incidents is not None:
+        return [*map(wording, incidents), *pauses], watched, learner
+    if found := score_alerts(record, job.source):
+        worst = job.executor.run(job, partial(_largest_outliers, encoder, record.run_under_way.unusual[0][0]))
+        found = ["; ".join([*found, *map(wording.clause, worst)])]
+    return found + pauses, watched, learner
 
 
-def _judge(watched: state.Arrays, learner: Learner, first: int, stop: int, job: MatrixJob) -> _Verdict:
-    watch = state.watch_from_arrays(learner.settings, job.device, watched) if watched else None
+def _largest_outliers(encoder: Encoder, sample: int, job: Job[Any]) -> list[Finding]:
+    outliers = dense(encoder(job.read(sample, sample + 1, sample + 1)).outliers)[0]
+    levels = np.nan_to_num(np.abs(outliers) / encoder.noise)
+    worst = np.argsort(-levels, kind="stable")[: min(_NAMED, np.count_nonzero(levels))].tolist()
+    return [Finding(each, RESIDUAL, outliers[each], levels[each]) for each in worst]
+
+
+def _judge(
+    watched: state.Arrays, learner: Learner, backend: type[Backend], first: int, stop: int, job: Job[Any]
+) -> _Verdict:
+    watch = from_arrays(learner.settings, backend, watched) if watched else None
     watch = watch and watch.with_features(job.source.layout.n_features - len(watch.last))
     if watch and _can_judge(watch, stop - first, job.scores_along_time):
         return _Verdict(watch, *watch.run(_pieces(job.source, first, stop)))
@@ -96,8 +93,8 @@ def _judge(watched: state.Arrays, learner: Learner, first: int, stop: int, job: 
 
 def _can_judge(watch: Watch, count: int, is_timed: bool) -> bool:
     """Whether it has history enough for a run of so many samples."""
-    seen, most = watch.learner.n_seen, _MOST_ENTRIES if is_timed else _MOST_UNTIMED
-    return count * len(watch.last) <= most and (seen >= _USUAL_PERIOD or count <= 4 * seen)
+    seen, max_rank = watch.learner.n_seen, _MOST_ENTRIES if is_timed else _MOST_UNTIMED
+    return count * len(watch.last) <= max_rank and (seen >= _USUAL_PERIOD or count <= 4 * seen)
 
 
 def _period(source: Source, stop: int) -> int:

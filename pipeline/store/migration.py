@@ -1,4 +1,4 @@
-"""From format 1 to format 2. It adds files and changes none, and takes effect with the run's first commit."""
+"""From an older format. It adds files and changes none, and takes effect with the run's first commit."""
 
 from __future__ import annotations
 

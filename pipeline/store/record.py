@@ -20,7 +20,7 @@ from ormf.pipeline.store.fields import Details, Input, Plan, Position, RunFigure
 from ormf.pipeline.store.places import RECORD, ROOT, Place
 from ormf.totals import Totals
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 GROUP = {"zarr_format": 3, "node_type": "group", "attributes": {}}
 
 

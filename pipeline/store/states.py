@@ -12,7 +12,7 @@ import numpy as np
 
 from ormf.pipeline.store.places import STATES, Place
 
-_OWN_NAME = re.compile(r"(2-)?[0-9a-f]{12}")
+_OWN_NAME = re.compile(r"(\d-)?[0-9a-f]{12}")
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class StateFolder:
 
     @classmethod
     def new(cls, place: Place) -> StateFolder:
-        return cls(place, f"2-{secrets.token_hex(6)}")
+        return cls(place, f"3-{secrets.token_hex(6)}")
 
     @classmethod
     def all_in(cls, place: Place) -> list[str]:
@@ -31,7 +31,7 @@ class StateFolder:
     @property
     def format(self) -> int:
         """The store format that it was written in. A migration leaves a state to its job's `load`."""
-        return 2 if self.name.startswith("2-") else 1
+        return int(self.name[0]) if "-" in self.name else 1
 
     def key(self, name: str) -> str:
         return f"{STATES}/{self.name}/{name}.npz"

@@ -4,12 +4,13 @@ import numpy as np
 import pandas as pd
 
 from ormf.pipeline import open_result
-from ormf.pipeline.budget import Cost, Plan
+from ormf.pipeline.budget import Cost
 from ormf.pipeline.engine.job import Encoded, Job, Learned
 from ormf.pipeline.engine.run import run_job
 from ormf.pipeline.options import StoreOptions
 from ormf.pipeline.sources.ranges import batches
 from ormf.pipeline.store.commit import Commit
+from ormf.pipeline.store.fields import Plan
 from ormf.pipeline.store.schema import FEATURES, Variable
 from ormf.pipeline.store.states import StateFolder
 
@@ -32,8 +33,8 @@ class Copying(Job):
     def variables(self):
         return {"noise_history": Variable("version", (FEATURES,), "float32", "none")}
 
-    def details(self):
-        return {"outlier_cutoff": 1.0}
+    def describe(self, details):
+        details.outlier_cutoff = 1.0
 
     def learn(self, start, stop):
         for first, last in batches(start, stop, self.plan.batch):
@@ -56,7 +57,9 @@ class Copying(Job):
     def encode(self, start, stop, batch):
         codes = np.zeros((len(batch), 1))
         return Encoded(
-            start, stop, {"codes": codes, "outlier_score": codes[:, 0], "outliers": np.nan_to_num(batch)}
+            start,
+            stop,
+            {"codes": codes, "outlier_score": codes[:, 0], "outliers": np.nan_to_num(batch)},
         )
 
 

@@ -39,7 +39,7 @@ def case(request, tmp_path, monkeypatch):
         peak = MatrixJob._peak
 
         def too_much(job, *sizes):
-            return peak(job, *sizes) + 10**12 * (job.executor.is_remote and not job.is_sharded)
+            return peak(job, *sizes) + 10**12 * (job.executor.is_remote and type(job) is MatrixJob)
 
         monkeypatch.setattr(MatrixJob, "_peak", too_much)
     return source, load(tmp_path / "local.zarr")
@@ -49,6 +49,7 @@ def assert_agrees(output, local):
     result = load(output)
     assert relative_error(rebuilt(result), rebuilt(local)) < 1e-3
     assert relative_error(result.outliers, local.outliers) < 1e-3
+    assert np.quantile(np.abs(result.outlier_score / local.outlier_score - 1), 0.99) < 0.05
 
 
 class KillAWorker(events.Listener):
@@ -151,10 +152,10 @@ def test_a_plan_respects_the_workers_memory_and_a_paused_worker_is_named(tmp_pat
         Client(cluster) as client,
     ):
         worker = cluster.workers[0]
-        worker.memory_manager.memory_limit = 300e6
+        cluster.scheduler.workers[worker.address].memory_limit = 300e6
         with pytest.raises(OrmfError, match="higher --memory-limit"):
             factorize(source, tmp_path / "out.zarr")
-        worker.memory_manager.memory_limit = 1e12
+        cluster.scheduler.workers[worker.address].memory_limit = 1e12
         client.run(lambda dask_worker: setattr(dask_worker, "status", Status.paused))
         with pytest.raises(OrmfError, match=f"{worker.address} is paused"):
             factorize(source, tmp_path / "out.zarr")

@@ -6,10 +6,11 @@ from stores import load, rebuilt
 
 from ormf import OrmfError
 from ormf.pipeline import open_result, verify
-from ormf.pipeline.budget import Cost, Plan
+from ormf.pipeline.budget import Cost
 from ormf.pipeline.engine.job import Encoded, Job, Learned
 from ormf.pipeline.engine.run import run_job
 from ormf.pipeline.options import StoreOptions
+from ormf.pipeline.store.fields import Plan
 from ormf.pipeline.store.schema import FEATURES, Variable
 
 RNG = np.random.default_rng(0)

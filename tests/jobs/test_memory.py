@@ -14,9 +14,9 @@ from planted import plant
 
 from ormf import OrmfError
 from ormf.pipeline import factorize
-from ormf.pipeline.budget import Plan
 from ormf.pipeline.engine.executor import Executor, Work
 from ormf.pipeline.sources.ranges import batches
+from ormf.pipeline.store.fields import Plan
 from ormf.recycling import Recycler
 
 MEASURE = """

@@ -1,4 +1,4 @@
-"""What release 0.1.0 stored opens whole, serves as a model and takes more input."""
+"""What earlier releases stored opens whole, serves as a model and takes more input."""
 
 import tarfile
 from pathlib import Path
@@ -13,26 +13,30 @@ from planted import relative_error
 from stores import load, rebuilt, snapshot
 
 from ormf import OrmfError
+from ormf.batches import dense
 from ormf.pipeline import apply, denoise, factorize, networks, open_result, separate, verify
 
 DATA, CLEAN = inputs.matrix()
 
 
 @pytest.fixture
-def released(tmp_path):
-    with tarfile.open(Path(inputs.__file__).with_name("format-1.tar.xz")) as archive:
+def released(tmp_path, request):
+    version = getattr(request, "param", 1)
+    with tarfile.open(Path(inputs.__file__).with_name(f"format-{version}.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")
     return lambda name: tmp_path / f"{name}.zarr"
 
 
+both_formats = pytest.mark.parametrize("released", [1, 2], indirect=True)
+
+
 def assert_keeps(store, old):
     """Every old value, in the corner of what has grown since."""
-    new = load(store).drop_vars("dictionary")
-    corner = new[list(old.drop_vars("dictionary"))].isel(
-        {dim: slice(size) for dim, size in old.sizes.items()}
-    )
-    xr.testing.assert_equal(corner, old.drop_vars("dictionary"))
-    assert new.attrs["format_version"] == 2
+    old = old.drop_vars([name for name in old if f"{name}_history" in old])
+    new = load(store)
+    corner = new[list(old)].isel({dim: slice(size) for dim, size in old.sizes.items()})
+    xr.testing.assert_equal(corner, old)
+    assert new.attrs["format_version"] == 3
 
 
 @pytest.mark.parametrize("name", [*inputs.MATRIX_OPTIONS, *inputs.SAMPLED, "days", "stopped", "video"])
@@ -61,11 +65,30 @@ def test_a_matrix_is_a_model_and_goes_on(released, name, options):
     verify(store, DATA)
 
 
+@pytest.mark.parametrize("released", [2], indirect=True)
+@pytest.mark.parametrize("name", [*inputs.FORMAT_2, "stopped"])
+def test_format_2_opens_whole_is_a_model_and_goes_on(released, name):
+    data, options = inputs.FORMAT_2.get(name, (DATA, {"half_life": 256}))
+    store, old, before = released(name), load(released(name)), snapshot(released(name))
+    known, values = open_result(store).low_rank.values, dense(data)
+    allowed = 1.5 * relative_error(known, values[: len(known)])
+    verify(store, data[:200] if name != "stopped" else data[:280])
+    apply(store, data[200:], released("applied"))
+    assert snapshot(store) == before
+    assert relative_error(open_result(released("applied")).low_rank, values[200:]) < allowed
+    figures = factorize(data, store, **options).figures
+    assert (figures["samples"], figures["corrected_samples"]) == (300, 0)
+    assert relative_error(open_result(store).low_rank[200:], values[200:]) < allowed
+    assert_keeps(store, old)
+    verify(store, data)
+
+
 def test_other_data_is_still_refused(released):
     with pytest.raises(OrmfError, match="overwrite"):
         factorize(DATA[::-1], released("matrix"))
 
 
+@both_formats
 def test_a_video_is_a_model_and_goes_on(released):
     (frames, masks), store, old = inputs.video(), released("video"), load(released("video"))
     apply(store, frames[60:], released("applied"))
@@ -109,6 +132,7 @@ def test_verify_misses_no_file_of_its_state(released):
         verify(released("matrix"))
 
 
+@both_formats
 def test_a_folder_goes_on_after_a_move_retention_and_a_correction(released, tmp_path):
     store, old, folder = (
         released("days"),

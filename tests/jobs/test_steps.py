@@ -5,8 +5,9 @@ import pytest
 from planted import relative_error
 from stores import assert_same_arrays, save
 
+from ormf import ORMF
 from ormf.kernels.threads import limit_threads
-from ormf.learner import Learner
+from ormf.learner.online import Learner
 from ormf.pipeline import factorize, open_result
 
 
@@ -36,8 +37,15 @@ def test_a_part_of_the_samples_learns_as_well_on_any_number_of_threads(clean, tm
     assert np.std(open_result(tmp_path / "out.zarr").low_rank.values - clean) < 1.1 * 0.1 * np.sqrt(2 / 64)
 
 
+def test_fit_and_factorize_do_the_same_work(clean, tmp_path):
+    data = noisy(clean)[:20_000]
+    model, result = ORMF().fit(data), open_result(factorize(data, tmp_path / "out.zarr").output)
+    np.testing.assert_array_equal(model.components_, result.dictionary)
+    np.testing.assert_allclose(model.history_["loss"], result.loss, rtol=1e-6)
+
+
 def test_a_late_kind_of_sample_and_a_late_feature_are_still_learned(clean, tmp_path, monkeypatch):
-    monkeypatch.setattr("ormf.pipeline.jobs.matrix.pilot_rows", lambda _, count, *rest: np.arange(count))
+    monkeypatch.setattr("ormf.learner.stream.pilot_rows", lambda _, count, *rest: np.arange(count))
     rng, late = np.random.default_rng(2), slice(41_000, 41_300)
     clean[late] += rng.normal(size=(300, 1)) * rng.normal(size=64)
     data = noisy(clean)

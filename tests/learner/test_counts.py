@@ -7,9 +7,10 @@ from planted_counts import plant_counts
 from scipy.optimize import linear_sum_assignment, minimize
 
 from ormf import ORMF
-from ormf.device import Device
 from ormf.errors import OrmfError
-from ormf.learner import start_learner, state, with_noise_for
+from ormf.learner import state
+from ormf.learner.backends import Cpu
+from ormf.learner.choosing import start_learner, with_noise_for
 from ormf.settings import LearnerSettings
 
 
@@ -59,7 +60,7 @@ def test_a_few_counts_in_each_sample_borrow_from_the_others_but_a_sample_of_anot
 def test_codes_are_the_most_likely_ones_under_the_negative_binomial():
     truth = plant_counts(400, 60, 3, depth=3000, evenness=2, dispersion=5)
     model = ORMF(3, noise="poisson").fit(truth.data)
-    dispersion = model._learner.model.noise
+    dispersion = model._learner.model.dispersion
     assert np.median(dispersion) == pytest.approx(5, rel=0.15)
     for sample, codes in zip(truth.data[:5], model.transform(truth.data[:5]), strict=True):
 
@@ -178,10 +179,10 @@ def test_digests_add_and_the_state_keeps_the_noise_model():
     learner = start_learner(LearnerSettings(), data[:400])
     halves = learner.advance(learner.digest(data[400:700]) + learner.digest(data[700:]))
     np.testing.assert_allclose(halves.model.atoms, learner.step(data[400:]).model.atoms, rtol=1e-4, atol=1e-9)
-    loaded = state.from_arrays(LearnerSettings(), Device(), state.to_arrays(learner))
+    loaded = state.from_arrays(LearnerSettings(), Cpu, state.to_arrays(learner))
     np.testing.assert_array_equal(loaded.step(data[400:]).model.atoms, learner.step(data[400:]).model.atoms)
     with pytest.raises(OrmfError, match="has poisson noise"):
-        state.from_arrays(LearnerSettings(noise="gaussian"), Device(), state.to_arrays(learner))
+        state.from_arrays(LearnerSettings(noise="gaussian"), Cpu, state.to_arrays(learner))
 
 
 def test_a_negative_mark_is_an_outlier_and_a_strange_sample_scores_high():

@@ -7,12 +7,11 @@ import pytest
 from planted import plant, relative_error
 from sklearn.decomposition import PCA
 from sklearn.utils.estimator_checks import parametrize_with_checks
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from ormf import ORMF, OrmfError
-from ormf.device import ArrayLibrary, find_device
-from ormf.learner import start_learner
+from ormf.kernels.threads import serial_blas
 from ormf.pipeline import apply, factorize, load_estimator, open_result
-from ormf.settings import LearnerSettings
 
 RNG = np.random.default_rng(0)
 DEGENERATE = {
@@ -67,6 +66,7 @@ def test_uint8_never_wraps():
         (np.ones((50, 8)), {"n_components": 0}, "rank"),
         (np.ones((50, 8)), {"exact": (1, 0)}, "penalties"),
         (np.ones((50, 8)), {"device": "abacus"}, "cpu or cuda"),
+        (np.ones((50, 8)), {"max_iter": 0}, "max_iter"),
     ],
 )
 def test_refusals_name_the_cause(data, options, cause):
@@ -74,32 +74,23 @@ def test_refusals_name_the_cause(data, options, cause):
         ORMF(**options).fit(data)
 
 
-def learn_and_encode(data, settings, device):
-    learner = start_learner(settings, data[:300], device)
-    for batch in np.array_split(data, 3):
-        learner = learner.step(batch)
-    encoding = learner.encoder(data)
-    return encoding.codes @ learner.encoder.dictionary, encoding.outliers
+def test_settings_that_change_between_partial_fits_take_effect_or_are_refused():
+    rng = np.random.default_rng(0)
+    before, after = (rng.normal(size=(3000, 2)) @ rng.normal(size=(2, 40)) for _ in range(2))
+    model = ORMF(2).partial_fit(before + rng.normal(0, 1, before.shape))
+    model.set_params(half_life=100).partial_fit(after + rng.normal(0, 1, after.shape))
+    assert relative_error(model.inverse_transform(model.transform(after)), after) < 0.2
+    with pytest.raises(OrmfError, match="n_components has changed"):
+        model.set_params(n_components=3).partial_fit(after)
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [LearnerSettings(), LearnerSettings(4, nonneg=True), LearnerSettings(4, exact=(0.01, 0.1))],
-    ids=["signed", "nonneg", "exact"],
-)
-@pytest.mark.parametrize("library", ["numpy", "array_api_strict", "cuda"])
-def test_other_devices_agree_with_the_cpu(settings, library):
-    """array_api_strict refuses to mix with NumPy arrays, as a GPU's arrays do."""
-    try:
-        device = find_device("cuda") if library == "cuda" else ArrayLibrary(library)
-    except OrmfError as absent:
-        pytest.skip(str(absent))
-    data = plant(n=900, gaps=0.1).data
-    data[:400, :3] = np.nan
-    for found, expected in zip(
-        learn_and_encode(data, settings, device), learn_and_encode(data, settings, None), strict=True
-    ):
-        assert relative_error(found, expected) < 1e-3
+def test_estimators_that_overlap_in_time_leave_blas_its_threads():
+    with threadpool_limits(2, user_api="blas"):
+        first, second = serial_blas(), serial_blas()
+        first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+        assert min(each["num_threads"] for each in threadpool_info()) == 1
+        second.__exit__(None, None, None)
+        assert max(each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas") == 2
 
 
 def test_the_detector_finds_planted_samples():

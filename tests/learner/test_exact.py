@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from sklearn.linear_model import Lasso
 
-from ormf.learner import start_learner
-from ormf.learner.coding import code
+from ormf.learner.choosing import start_learner
+from ormf.learner.coder import code
 from ormf.settings import LearnerSettings
 
 L1, L2 = 0.2, 0.6

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,11 +12,10 @@ from planted import plant
 from scipy.optimize import nnls
 
 from ormf import ORMF
-from ormf.device import ArrayLibrary
 from ormf.kernels import fused, order, reference
 from ormf.kernels.small import solve_codes
 from ormf.kernels.threads import limit_threads
-from ormf.learner.coding import Coder, code
+from ormf.learner.coder import Coder
 
 seeded = settings(max_examples=15)
 shapes = st.tuples(st.integers(1, 70), st.integers(1, 300), st.integers(0, 1000))
@@ -78,18 +76,6 @@ def test_many_small_systems_are_solved_and_inverted(count, size):
     vectors = rng.normal(size=(count, size)).astype(np.float32)
     solutions, _ = assert_same("solve", reference.pack(roots @ roots.mT), vectors)
     np.testing.assert_allclose((roots @ roots.mT @ solutions[..., None])[..., 0], vectors, atol=1e-3)
-
-
-@pytest.mark.parametrize(("n_features", "rank"), [(7, 2), (100, 9), (1300, 5)])
-def test_the_compiled_sweeps_match_the_plain_ones(n_features, rank):
-    data = plant(n=601, d=n_features, rank=rank, outliers=0.03, gaps=0.05).data
-    model = ORMF(rank).fit(data)._encoder.model
-    plain = replace(model, method=replace(model.method, device=ArrayLibrary()))
-    ours, theirs = code(model, data), code(plain, data)
-    # A sample on the edge of a tolerance may take one more sweep.
-    assert np.mean(np.abs(ours.fit() - theirs.fit()) < 0.02) > 0.99
-    assert np.mean(np.abs(ours.weights - theirs.weights) < 0.02) > 0.99
-    assert np.mean(ours.own == theirs.own) > 0.99
 
 
 def test_narrowing_on_a_few_features_first_ends_at_the_same_codes(monkeypatch):

@@ -1,13 +1,10 @@
 """The outlier score in a table, on shapes that one normal distribution does not describe."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
 from ormf import ORMF
-from ormf.device import ArrayLibrary
 
 
 def table(latent, seed=0):
@@ -35,12 +32,3 @@ def test_a_column_that_is_first_observed_in_a_small_batch_leaves_ordinary_scores
     data[:3000, 0] = np.nan
     model = ORMF().fit(data[:3000]).partial_fit(data[3000:])
     assert np.median(model.score_samples(data[3000:])) == pytest.approx(-1, abs=0.25)
-
-
-def test_another_array_library_gives_the_same_scores():
-    data = table(np.random.default_rng(1).exponential(size=(300, 2)))
-    data[::7, 2] = np.nan
-    encoder = ORMF().fit(data)._encoder
-    method = replace(encoder.model.method, device=ArrayLibrary("array_api_strict"))
-    other = replace(encoder, model=replace(encoder.model, method=method))
-    np.testing.assert_allclose(other(data).score, encoder(data).score, rtol=1e-2)

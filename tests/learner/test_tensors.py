@@ -5,7 +5,7 @@ import pytest
 from planted import plant_tensor, relative_error
 from scipy.optimize import linear_sum_assignment
 
-from ormf.learner import start_learner
+from ormf.learner.choosing import start_learner
 from ormf.learner.constraints.outer import factors_of, products
 from ormf.settings import LearnerSettings
 
@@ -54,7 +54,7 @@ def test_the_terms_and_their_number_are_found(shape, rank, kind, nonneg):
 
 
 def test_a_grid_of_the_features_is_enough_to_start_from(monkeypatch):
-    monkeypatch.setattr("ormf.learner.start.WHOLE", 2**13)
+    monkeypatch.setattr("ormf.learner.rank.start.WHOLE", 2**13)
     truth = plant_tensor((30, 50, 35), 3, outliers=0.05)
     encoder = learned(truth.data)
     assert encoder.rank == 3

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sensors import DAY, HISTORY, HOURS, Plant
 
-from ormf.learner import start_learner
+from ormf.learner.choosing import start_learner
 from ormf.learner.watch import Watch
 from ormf.settings import LearnerSettings
 

@@ -6,34 +6,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ormf.learner import growth
 from ormf.learner.coding import Coding
-from ormf.learner.model import Frame, Model
-from ormf.learner.solvers import Own, Shared, Solver
+from ormf.learner.model import Model
+from ormf.learner.rank import directions
+from ormf.learner.ridge import Atoms, Ridge
 from ormf.learner.summaries import OwnGrams, Summaries
-from ormf.learner.update import Atoms, Ridge
 
 
 @dataclass(frozen=True)
 class Constraint:
-    """None: the factors have only their priors."""
-
-    def frame(self, model: Model) -> Frame:
-        return Frame.whitened(model)
-
-    def solvers(self, model: Model) -> tuple[Solver, Solver | None]:
-        """The first, and one for the samples that it does not settle."""
-        return Shared(model), Own(model)
-
-    def confine_codes(self, coding: Coding) -> Coding:
-        return coding
+    """No constraint: the atoms have only their prior."""
 
     def fit_atoms(self, model: Model, summaries: Summaries, own: OwnGrams | None) -> Atoms:
         return Ridge(model, summaries).solve(own)
 
-    def presence(self, summaries: Summaries) -> np.ndarray | float:
+    def mean_weight(self, summaries: Summaries) -> np.ndarray | float:
         """The share of A that is each feature's."""
-        return summaries.presence
+        return summaries.mean_weight
 
     def lengths(self, model: Model) -> np.ndarray:
         """What each atom is divided by for the stored dictionary."""
@@ -46,7 +35,7 @@ class Constraint:
         `left` has the strengths of the next few."""
         return coding.model.rank
 
-    def adopt(self, coding: Coding, most: int) -> Model:
+    def adopt(self, coding: Coding, max_rank: int) -> Model:
         """A first model under the constraint, from samples that were fitted without it."""
         return coding.model
 
@@ -54,8 +43,8 @@ class Constraint:
         """Atoms to add to `model`, the best first and in its noise levels, for `count` samples that `fresh` fits.
 
         `trail` is the strength of what it leaves, which is 1 for noise."""
-        directions, strengths = growth.outside(model, fresh, count)
-        return directions[strengths > growth.CLEAR]
+        axes, strengths = directions.outside(model, fresh, count)
+        return axes[strengths > directions.CLEAR]
 
     def mixtures(self, atoms: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """The codes that come nearest to each row of `targets`."""
@@ -64,6 +53,9 @@ class Constraint:
     def merged(self, model: Model, summaries: Summaries, n_old: int) -> tuple[Model, Summaries]:
         """A model that has just grown from `n_old` atoms, without those that the new ones make needless."""
         return model, summaries
+
+
+FREE = Constraint()
 
 
 @dataclass(frozen=True)
@@ -76,10 +68,10 @@ class Parts(Constraint):
     def newcomers(self, model: Model, fresh: Model, count: int, trail: float) -> np.ndarray:
         """Those of the fresh atoms that the present ones cannot express, each given those before it."""
         present, offered = (each.atoms * (model.known & fresh.known) / model.noise for each in (model, fresh))
-        sizes = np.linalg.norm(fresh.root, axis=0) / growth.chance_code(model, fresh, count)
+        sizes = np.linalg.norm(fresh.root, axis=0) / directions.chance_code(model, fresh, count)
         for _ in offered:
             strengths = sizes * np.linalg.norm(offered - self.mixtures(present, offered) @ present, axis=1)
-            if strengths.max() <= growth.CLEAR + 4 * (trail - 1):  # or it is one more step of the trail
+            if strengths.max() <= directions.CLEAR + 4 * (trail - 1):  # or it is one more step of the trail
                 break
             present = np.vstack([present, offered[np.argmax(strengths)]])
         return present[model.rank :]

@@ -12,7 +12,7 @@ from scipy.optimize import minimize
 
 from ormf.kernels.pivoting import solve_nonneg
 from ormf.kernels.small import damped
-from ormf.learner.model import triangle
+from ormf.learner.basis import triangle
 
 _MOST_PASSES = 150
 _PUREST = 0.1  # of the samples that each atom has on average
@@ -25,16 +25,18 @@ class _Cone(NamedTuple):
     """Each sample's squared distance from it."""
 
 
-def tightest(codes: np.ndarray, basis: np.ndarray, stray: float, most: int) -> tuple[np.ndarray, np.ndarray]:
+def tightest(
+    codes: np.ndarray, basis: np.ndarray, stray: float, max_rank: int
+) -> tuple[np.ndarray, np.ndarray]:
     """Atoms and their weights for the samples `codes @ basis`, which chance moves by `stray` in each direction.
 
-    There are as many atoms as the basis has, or up to `most` where no such cone can hold the samples."""
+    There are as many atoms as the basis has, or up to `max_rank` where no such cone can hold the samples."""
     rank = len(basis)
     # What lies outside the true cone if all samples are on its faces; but never a noticeable loss of fit.
     variation = np.sum(((codes - codes.mean(axis=0)) @ triangle(basis.T).T) ** 2) / len(codes)
     allowed = min(rank * stray**2 / 2, basis.shape[1] / 50 + variation / 500)
     cone = _widened(codes, basis, _narrowest(codes, basis, _purest(codes, basis), stray) @ basis, allowed)
-    while len(cone.atoms) < min(most, 2 * rank) and cone.misfits.mean() > 4 * allowed:
+    while len(cone.atoms) < min(max_rank, 2 * rank) and cone.misfits.mean() > 4 * allowed:
         worst = codes[np.argmax(cone.misfits)] @ basis
         wider = _widened(codes, basis, np.vstack([cone.atoms, worst]), allowed)
         if wider.misfits.mean() > 0.8 * cone.misfits.mean():

@@ -8,14 +8,13 @@ import numpy as np
 
 from ormf.kernels.pivoting import nearest_nonneg, solve_nonneg
 from ormf.kernels.reference import unpack
-from ormf.learner import growth
 from ormf.learner.coding import Coding
 from ormf.learner.constraints import cone
 from ormf.learner.constraints.base import Parts
 from ormf.learner.model import Model
-from ormf.learner.solvers import PAIR_ENTRIES
+from ormf.learner.rank import directions
+from ormf.learner.ridge import Atoms, Ridge
 from ormf.learner.summaries import OwnGrams, Summaries
-from ormf.learner.update import Atoms, Ridge
 
 _ENOUGH = 2048  # samples to place a cone around
 
@@ -23,21 +22,6 @@ _ENOUGH = 2048  # samples to place a cone around
 @dataclass(frozen=True)
 class NonNegative(Parts):
     """Each free solution moves to the nearest non-negative one, in the metric of its posterior."""
-
-    def confine_codes(self, coding: Coding) -> Coding:
-        frame, rank = coding.frame, coding.model.rank
-        codes = coding.codes.copy()
-        # A code that does not vary has no direction in the frame, and is held where it is.
-        inverse = np.linalg.pinv(frame.lift, rcond=1e-9)
-        groups = np.where(coding.own, 1 + (np.cumsum(coding.own) - 1) // max(PAIR_ENTRIES // rank**2, 1), 0)
-        for group in np.unique(groups[(codes < 0).any(axis=1)]):
-            rows = groups == group
-            if group:
-                precision = np.linalg.inv(unpack(coding.covariances[rows[coding.own]]).astype(np.float64))
-            else:
-                precision = frame.gram + np.eye(rank)
-            codes[rows] = nearest_nonneg(inverse @ precision @ inverse.T, codes[rows])
-        return coding.with_codes((codes - frame.origin) @ inverse, codes)
 
     def fit_atoms(self, model: Model, summaries: Summaries, own: OwnGrams | None) -> Atoms:
         ridge = Ridge(model, summaries)
@@ -53,20 +37,21 @@ class NonNegative(Parts):
         energies = np.linalg.svd(model.root @ (model.atoms / model.noise), compute_uv=False) ** 2 / edge
         energies = np.sort(np.r_[energies, left[left > 1] ** 2])[::-1]
         return (
-            growth.count_parts(energies, coding.frame.gram.trace() / edge) if self.finds_rank else model.rank
+            directions.count_parts(energies, coding.whitened.gram.trace() / edge)
+            if self.finds_rank
+            else model.rank
         )
 
-    def adopt(self, coding: Coding, most: int) -> Model:
+    def adopt(self, coding: Coding, max_rank: int) -> Model:
         """The tightest cone that holds the low-rank part, but for what the residual shows to be chance."""
         model = coding.model
-        codes = coding.codes[coding.trust >= 0.5 * np.median(coding.trust)]
+        codes = coding.codes[coding.row_weight >= 0.5 * np.median(coding.row_weight)]
         # Samples stray within the span of the atoms as far as they do in the strongest direction outside it.
-        strength = growth.Residual.of(coding).recurring(False, 1, np.random.default_rng(0))[1][0]
+        strength = directions.Residual.of(coding).recurring(False, 1, np.random.default_rng(0))[1][0]
         stray = np.sqrt(1 + max(strength**2 - 1, 0) * _edge(coding))
         codes = codes[:: 1 + len(codes) // _ENOUGH]
-        atoms, weights = cone.tightest(codes, model.atoms / model.noise, stray, most)
-        method = replace(model.method, constraint=self)
-        first = Model.certain(method, atoms * model.noise, model.noise, model.floor, model.known)
+        atoms, weights = cone.tightest(codes, model.atoms / model.noise, stray, max_rank)
+        first = Model.certain(atoms * model.noise, model.noise, model.floor, model.known)
         mean = weights.mean(axis=0)
         return first.with_codes(
             mean, (weights - mean).T @ (weights - mean) / len(weights) + np.diag(1e-6 * mean**2)

@@ -11,7 +11,7 @@ import numpy as np
 from ormf.kernels.pivoting import solve_nonneg
 from ormf.kernels.reference import pack, unpack
 from ormf.kernels.small import damped
-from ormf.learner.update import inverse
+from ormf.learner.basis import inverse
 
 SPARE_VARIANCE = 0.01
 """There may be more terms than a few rows can span. This share of each one's variance lets a prior reach past."""

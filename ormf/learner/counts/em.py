@@ -1,8 +1,6 @@
 """The three steps for counts.
 
-    x[i, j] has the mean codes[i] · atoms[:, j], and noise[j] times that as its variance
-
-`floor` is the size of one count, and so the `noise` of a Poisson feature. Coding shares each count out among the
+Coding shares each count out among the
 atoms, under a Dirichlet prior. B is then what each atom was given of each feature, and A the sum of its codes.
 """
 
@@ -18,16 +16,16 @@ from scipy.sparse import csr_array
 from ormf.batches import sparse_blocks, with_values
 from ormf.kernels.counts import code_counts, events_per_count
 from ormf.kernels.threads import map_pieces
-from ormf.learner.model import Model
-from ormf.learner.summaries import Summaries
+from ormf.learner.counts.model import CountModel, CountSummaries
+from ormf.learner.losses import CUTOFF
 
 _CODE_PRIOR = 1.0  # events that the average lends to each sample
 _ATOM_PRIOR = 1.0  # to each feature's atoms
-_NOISE_PRIOR = 10.0  # and to its dispersion
+_DISPERSION_PRIOR = 10.0  # and to its dispersion
 _BRAKE = 8.0  # rates that are a tenth too high halve the dispersion
 _LEAST_RATE, _MOST_COUNT = 1e-12, 1e12
 _SWEEPS, _CODE_TOLERANCE = 200, 1e-3
-_WARM_SWEEPS, _ATOM_TOLERANCE, _NOISE_EVERY = 2, 3e-4, 5
+_WARM_SWEEPS, _ATOM_TOLERANCE, _DISPERSION_EVERY = 2, 3e-4, 5
 
 
 @dataclass(frozen=True)
@@ -50,9 +48,9 @@ class CountCoding:
 class CountCoder:
     """Steps 1 and 2 under one model. It is safe to call from several threads."""
 
-    def __init__(self, model: Model) -> None:
-        self.model, self.unit = model, float(model.floor[0])
-        self.dispersion = (model.noise / self.unit).astype(np.float32)
+    def __init__(self, model: CountModel) -> None:
+        self.model, self.unit = model, model.unit
+        self.dispersion = (model.dispersion / self.unit).astype(np.float32)
         self.worth, self.atoms = events_per_count(self.dispersion), np.maximum(model.atoms, _LEAST_RATE)
         self.features = np.vstack([self.atoms, self.dispersion, self.worth], dtype=np.float32).T.copy()
         self.exposure = (self.atoms @ self.worth).astype(np.float32)
@@ -68,12 +66,11 @@ class CountCoder:
         if not self.model.known.all():
             values[~self.model.known[batch.indices]] = np.nan
         fixed = self.features, self.exposure, _CODE_PRIOR * self.shares
-        limits = sweeps, _CODE_TOLERANCE, self.model.method.noise_model.cutoff
+        limits = sweeps, _CODE_TOLERANCE, CUTOFF
         found = code_counts(batch.indptr, batch.indices, values, *fixed, codes, limits)
         return CountCoding(with_values(batch, values), codes, *found)
 
-    def summarise(self, coding: CountCoding) -> Summaries:
-        """`freedom` is the sum of the rates."""
+    def summarise(self, coding: CountCoding) -> CountSummaries:
         sums, atoms, unit, known = coding.sums.T.copy(), self.atoms, self.unit, self.model.known
         (gaps, bursts, unseen, squares, kept), codes = sums[-5:], coding.codes.astype(np.float64) * unit
         count, total, moments = len(codes), codes.sum(axis=0), codes.T @ codes
@@ -81,15 +78,15 @@ class CountCoder:
         rates = np.maximum(total @ atoms - unseen * unit, 1e-300)
         # Too high a dispersion inflates the rates, and their residuals would then raise it further.
         inflation = 1 - unit * (kept + 2 * np.sqrt(kept + 1)) / np.maximum(rates, unit)
-        most = rates * self.model.noise * np.exp(-_BRAKE * np.maximum(inflation, 0))
+        most = rates * self.model.dispersion * np.exp(-_BRAKE * np.maximum(inflation, 0))
         squares = np.where(inflation > 0, np.minimum(squares, most), squares)
-        slope, observed = sums[:-5], (count - gaps) * known
-        slope *= unit / self.worth
-        slope -= total[:, None]
-        slope *= atoms
+        surplus, observed = sums[:-5], (count - gaps) * known
+        surplus *= unit / self.worth
+        surplus -= total[:, None]
+        surplus *= atoms
         scatter = moments - np.outer(total, total) / count
-        return Summaries(
-            count * 1.0, total / count, scatter, slope, observed, observed - bursts, squares, rates
+        return CountSummaries(
+            count * 1.0, total / count, scatter, observed, observed - bursts, surplus, squares, rates
         )
 
     @cached_property
@@ -113,43 +110,42 @@ class CountCoder:
         return np.asarray(self.deviances(coding) / np.exp(usual))
 
 
-def _exposure(summaries: Summaries) -> np.ndarray:
+def _exposure(summaries: CountSummaries) -> np.ndarray:
     """Each feature's A. A feature that is all bursts still learns from them."""
     return np.outer(summaries.mean, np.maximum(summaries.weight, 0.1 * summaries.observed))
 
 
-def moved(summaries: Summaries, change: np.ndarray) -> Summaries:
+def moved(summaries: CountSummaries, change: np.ndarray) -> CountSummaries:
     """The same summaries for atoms that have moved by `change`."""
-    return replace(summaries, slope=summaries.slope - _exposure(summaries) * change)
+    return replace(summaries, surplus=summaries.surplus - _exposure(summaries) * change)
 
 
-def update(model: Model, summaries: Summaries) -> tuple[Model, Summaries]:
+def update(model: CountModel, summaries: CountSummaries) -> tuple[CountModel, CountSummaries]:
     """Step 3. Also returns the summaries, for the new atoms."""
     if not summaries.mean.any():
         return model, summaries
     exposure = _exposure(summaries)
-    given = np.maximum(summaries.slope + exposure * model.atoms, 0)
+    given = np.maximum(summaries.surplus + exposure * model.atoms, 0)
     # A rare feature is drawn towards having the same share in all atoms. Its total stays as it is.
-    totals, lent = given.sum(axis=0), _ATOM_PRIOR * model.floor
-    atoms = given + np.outer(summaries.mean / summaries.mean.sum(), lent)
+    totals, lent = given.sum(axis=0), _ATOM_PRIOR * model.unit
+    atoms = given + lent * (summaries.mean / summaries.mean.sum())[:, None]
     atoms *= totals / (totals + lent)
     atoms = np.divide(atoms, exposure, out=model.atoms.copy(), where=exposure > 0)
-    rates, lent = summaries.freedom + 1e-300, _NOISE_PRIOR * model.floor
+    rates, lent = summaries.rates + 1e-300, _DISPERSION_PRIOR * model.unit
     usual = np.median((summaries.squares / rates)[rates >= rates.mean() / 2])
     changed = replace(
         model,
         atoms=atoms,
-        noise=np.maximum((summaries.squares + lent * usual) / (rates + lent), model.floor),
+        dispersion=np.maximum((summaries.squares + lent * usual) / (rates + lent), model.unit),
         mean=summaries.mean,
         covariance=summaries.scatter / summaries.count,
-        rejected=1 - float(summaries.weight.sum() / summaries.observed.sum()),
     )
-    return changed, replace(summaries, slope=given - exposure * atoms)
+    return changed, replace(summaries, surplus=given - exposure * atoms)
 
 
 def refit(
-    model: Model, counts: csr_array, passes: int, past: Summaries | None = None
-) -> tuple[Model, Summaries]:
+    model: CountModel, counts: csr_array, passes: int, past: CountSummaries | None = None
+) -> tuple[CountModel, CountSummaries]:
     """The three steps on samples at hand, with momentum, until the atoms hardly move. `past` sums up other samples.
 
     The dispersions hold still for some passes at a time, or they and the momentum would swing each other up.
@@ -158,7 +154,7 @@ def refit(
     codes: dict[int, np.ndarray] = {}
     for number in range(passes):
 
-        def summarise(block: int, coder: CountCoder = CountCoder(ahead)) -> Summaries:  # noqa: B008
+        def summarise(block: int, coder: CountCoder = CountCoder(ahead)) -> CountSummaries:  # noqa: B008
             coding = coder(blocks[block], codes.get(block), _WARM_SWEEPS if block in codes else 12)
             codes[block] = coding.codes
             return coder.summarise(coding)
@@ -167,15 +163,18 @@ def refit(
         summaries = summaries + moved(past, ahead.atoms - first.atoms) if past else summaries
         last, (model, summaries) = model, update(ahead, summaries)
         step = model.atoms - last.atoms
-        metric = step / (model.atoms + last.atoms + 1e-300) / model.noise
+        metric = step / (model.atoms + last.atoms + 1e-300) / model.dispersion
         gone, along = (summaries.mean @ np.vecdot(metric, each) for each in (step, model.atoms - ahead.atoms))
-        run, is_noise_due = (
+        run, is_due = (
             run + 1 if along > 0 else 0,
-            number < _NOISE_EVERY or not (number + 1) % _NOISE_EVERY,
+            number < _DISPERSION_EVERY or not (number + 1) % _DISPERSION_EVERY,
         )
         # A step is small beside the atoms' own error, which is 1 for each of their entries.
-        if number > _NOISE_EVERY < run + 3 and gone * summaries.count < _ATOM_TOLERANCE * model.atoms.size:
+        if (
+            number > _DISPERSION_EVERY < run + 3
+            and gone * summaries.count < _ATOM_TOLERANCE * model.atoms.size
+        ):
             break
         atoms = np.maximum(model.atoms + step * (run / (run + 3)), model.atoms / 2)
-        ahead = replace(model, atoms=atoms, noise=model.noise if is_noise_due else ahead.noise)
+        ahead = replace(model, atoms=atoms, dispersion=model.dispersion if is_due else ahead.dispersion)
     return model, summaries

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, cast
+from typing import Self
 
 import numpy as np
 from scipy.sparse import csr_array, issparse
 
-from ormf.batches import compressed, dense, in_dense_pieces, only_counts, sparse_blocks, stacked, with_values
+from ormf.batches import compressed, dense, only_counts, sparse_blocks, with_values
 from ormf.kernels.reference import Array
 from ormf.kernels.threads import map_pieces
 from ormf.learner.counts.em import CountCoder, CountCoding
+from ormf.learner.counts.model import CountModel
 from ormf.learner.encoding import Encoder, Encoding
+from ormf.learner.losses import CUTOFF
 from ormf.totals import Totals
 
 _NEGLIGIBLE = 0.01  # deviance that a sample loses, in all
@@ -21,33 +23,26 @@ _NEGLIGIBLE = 0.01  # deviance that a sample loses, in all
 
 @dataclass(frozen=True)
 class CountEncoder(Encoder):
+    model: CountModel
+
     @cached_property
     def _counter(self) -> CountCoder:
         return CountCoder(self.model)
 
     @cached_property
-    def _lengths(self) -> np.ndarray:
+    def lengths(self) -> np.ndarray:
         return np.asarray(self._counter.atoms.sum(axis=1))
-
-    @cached_property
-    def dtype(self) -> type[np.floating]:
-        return np.float32
 
     @property
     def noise(self) -> np.ndarray:
         """At each feature's mean."""
         model = self.model
-        levels = np.sqrt(model.noise * (model.mean @ self._counter.atoms + _NEGLIGIBLE * model.floor))
+        levels = np.sqrt(model.dispersion * (model.mean @ self._counter.atoms + _NEGLIGIBLE * model.unit))
         return np.where(model.known, levels, np.nan).astype(np.float32)
 
-    def gauged(self, *_: Any, **__: Any) -> Encoder:
-        return self
-
-    def serves_for(self, later: Encoder) -> bool:
-        old, new = self.model, later.model
-        if (self.rank, old.atoms.shape) != (later.rank, new.atoms.shape) or (old.known != new.known).any():
-            return False
-        apart = (np.sqrt(self.dictionary) - np.sqrt(later.dictionary))[: new.rank] ** 2 @ (1 / new.noise)
+    def _is_close_to(self, later: Self) -> bool:
+        new = later.model
+        apart = (np.sqrt(self.dictionary) - np.sqrt(later.dictionary))[: new.rank] ** 2 @ (1 / new.dispersion)
         return bool(4 * (new.mean * new.atoms.sum(axis=1)) @ apart < _NEGLIGIBLE)
 
     def _depths(self, coding: CountCoding, is_burst: np.ndarray) -> np.ndarray:
@@ -55,13 +50,13 @@ class CountEncoder(Encoder):
 
         Unless it is far off, a total is drawn to the mean as far as totals differ only by chance."""
         model, unit, is_gap = self.model, self._counter.unit, np.isnan(coding.counts.data) | is_burst
-        whole = coding.codes @ self._lengths + 1e-30
+        whole = coding.codes @ self.lengths + 1e-30
         fitted = np.maximum(whole - coding.by_sample(coding.rates * is_gap), 1e-4 * whole)
         total = coding.by_sample(np.where(is_gap, 0, coding.counts.data))
         if unit == 1:  # scaling may have evened the totals out already
-            mean, variance = model.mean @ self._lengths, self._lengths @ model.covariance @ self._lengths
+            mean, variance = model.mean @ self.lengths, self.lengths @ model.covariance @ self.lengths
             expected, pull = mean * fitted / whole, mean / max(variance, mean, 1e-300)
-            apart = 2 * (np.sqrt(total) - np.sqrt(expected)) / model.method.noise_model.cutoff
+            apart = 2 * (np.sqrt(total) - np.sqrt(expected)) / CUTOFF
             total += (expected - total) * (total > 0) * pull / (1 + apart**8)
         return np.asarray(total / fitted)
 
@@ -105,20 +100,5 @@ class CountEncoder(Encoder):
         return np.vstack([each.codes for each in self._blocks(batch)])
 
     def __call__(self, batch: Array) -> Encoding:
-        encoding = _joined(self._blocks(batch))
+        encoding = Encoding.stacked(self._blocks(batch))
         return encoding if issparse(batch) else replace(encoding, outliers=dense(encoding.outliers))
-
-
-def _joined(parts: list[Encoding]) -> Encoding:
-    codes, outliers, score = (
-        stacked([getattr(each, name) for each in parts]) for name in ("codes", "outliers", "score")
-    )
-    return Encoding(codes, outliers, score, sum((each.totals for each in parts), Totals()))
-
-
-def encode(encoder: Encoder, batch: Array) -> Encoding:
-    """Of a dense or a sparse batch, under any noise model. The outliers are sparse if the batch is."""
-    if isinstance(encoder, CountEncoder) or not issparse(batch):
-        return encoder(batch)
-    parts = map(encoder, in_dense_pieces(batch))
-    return _joined([replace(each, outliers=cast(Any, csr_array(each.outliers))) for each in parts])

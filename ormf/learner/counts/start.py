@@ -3,16 +3,13 @@ them give the first atoms, and the three steps go on from there."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 from scipy.sparse import csr_array
 
 from ormf.batches import with_values
 from ormf.learner.counts.em import CountCoder, refit
-from ormf.learner.model import Method, Model
-from ormf.learner.start import Start
-from ormf.learner.summaries import Summaries
+from ormf.learner.counts.model import CountModel, CountSummaries
+from ormf.learner.first_fit import FirstFit
 
 _CLEAR = 4.0  # standard errors
 _STRONG = 2.0  # times the noise
@@ -88,17 +85,17 @@ def _strengths(matrix: csr_array, count: int, rng: np.random.Generator) -> tuple
     return strengths, strengths * by_sample.sum(axis=0) / np.sqrt(2 * np.sum(by_sample**2, axis=0) + 1e-300)
 
 
-def _found_rank(matrix: csr_array, most: int, rng: np.random.Generator) -> tuple[int, np.ndarray]:
+def _found_rank(matrix: csr_array, max_rank: int, rng: np.random.Generator) -> tuple[int, np.ndarray]:
     """In real counts the directions have no end, so one counts only if it stands out from the last ones."""
     look = _FIRST_LOOK
     while True:
         strengths, clarity = _strengths(matrix, look, rng)
-        if len(strengths) < look or look >= most or np.median(strengths[-4:]) < _STRONG:
+        if len(strengths) < look or look >= max_rank or np.median(strengths[-4:]) < _STRONG:
             break
         look *= 2
     least = np.clip(3 * np.median(strengths[-4:]) * (len(strengths) == look), 0.3, _STRONG)
     evidence = np.sqrt(np.maximum(np.minimum(strengths / least, clarity / _CLEAR), 0))
-    rank = int(np.clip(np.sum(evidence > 1), 1, most))
+    rank = int(np.clip(np.sum(evidence > 1), 1, max_rank))
     return rank, np.sort(evidence)[::-1][: rank + 4]
 
 
@@ -125,22 +122,29 @@ def _members(labels: np.ndarray, count: int) -> np.ndarray:
 
 
 def _fitted(
-    method: Method, counts: csr_array, tamed: csr_array, rank: int, rng: np.random.Generator
-) -> tuple[Model, Summaries]:
+    counts: csr_array, tamed: csr_array, rank: int, rng: np.random.Generator
+) -> tuple[CountModel, CountSummaries]:
     (n_samples, n_features), matrix = counts.shape, _standardised(tamed)
     labels = _clusters(matrix @ _directions(matrix, rank, rng), rank, rng)
     atoms = _members(labels, rank).astype(np.float64) @ tamed
     atoms += 0.1 * atoms.mean(axis=0) * rng.uniform(0.9, 1.1, atoms.shape)  # no two alike, and none ruled out
-    sizes, unit = atoms.sum(axis=1) + 1e-300, np.full(n_features, _unit(counts.data))
+    sizes, unit = atoms.sum(axis=1) + 1e-300, _unit(counts.data)
     known = np.bincount(counts.indices[np.isnan(counts.data)], minlength=n_features) < n_samples
-    model = Model.certain(method, atoms / sizes[:, None], unit, unit, known)
-    return refit(replace(model, mean=sizes / n_samples), counts, _MOST_PASSES)
+    model = CountModel(
+        atoms / sizes[:, None],
+        np.full(n_features, unit),
+        unit,
+        known,
+        sizes / n_samples,
+        np.zeros((rank, rank)),
+    )
+    return refit(model, counts, _MOST_PASSES)
 
 
-def start(method: Method, counts: csr_array, rank: int | None, most: int, rng: np.random.Generator) -> Start:
+def start(counts: csr_array, rank: int | None, max_rank: int, rng: np.random.Generator) -> FirstFit:
     tamed, evidence = _tamed(counts, is_strict=True), np.zeros(0)
-    first = rank or _found_rank(_standardised(tamed), most, rng)[0]
-    model, summaries = _fitted(method, counts, tamed, first, rng)
+    first = rank or _found_rank(_standardised(tamed), max_rank, rng)[0]
+    model, summaries = _fitted(counts, tamed, first, rng)
     if rank is None:  # taming bends the counts, and now the fit can tell the bursts
         coder = CountCoder(model)
         coding = coder(counts, sweeps=20)
@@ -148,9 +152,9 @@ def start(method: Method, counts: csr_array, rank: int | None, most: int, rng: n
         cleaned = with_values(
             counts, np.where(is_regular, coding.kept, coding.rates) * np.float32(coder.unit)
         )
-        rank, evidence = _found_rank(_standardised(cleaned), most, rng)
+        rank, evidence = _found_rank(_standardised(cleaned), max_rank, rng)
         if rank != first:
-            model, summaries = _fitted(method, counts, cleaned, rank, rng)
+            model, summaries = _fitted(counts, cleaned, rank, rng)
     coder = CountCoder(model)
     loss = float(coder.losses(coder(counts[:: 1 + counts.shape[0] // 256])).mean())
-    return Start(model, summaries, np.arange(counts.shape[0]), loss, evidence)
+    return FirstFit(model, summaries, np.arange(counts.shape[0]), loss, evidence)

@@ -9,15 +9,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ormf.device import Device
 from ormf.kernels.compiling import kernel
 from ormf.kernels.threads import map_pieces
-from ormf.learner import method_for
-from ormf.learner.coding import Coding, code
-from ormf.learner.growth import CLEAR, Residual
+from ormf.learner.coder import code
+from ormf.learner.coding import Coding
+from ormf.learner.constraints import FREE
 from ormf.learner.model import Model
+from ormf.learner.rank.directions import CLEAR, Residual
 from ormf.learner.summaries import Summaries, summarise
-from ormf.settings import LearnerSettings
 from ormf.video.background import noise
 from ormf.video.background.model import Background
 from ormf.video.grid import GAP
@@ -63,8 +62,7 @@ class _Cells:
         (atoms, per_noise, pictures, hidden), block = flat, block or slice(0, None)
         levels = np.tile(_LENIENCE / per_noise[block].astype(np.float64), 3)
         atoms = atoms[..., block].astype(np.float64).reshape(len(atoms), -1)
-        method = method_for(LearnerSettings(), len(levels), Device())
-        model = Model.certain(method, atoms, levels, levels, np.ones(len(levels), bool))
+        model = Model.certain(atoms, levels, levels, np.ones(len(levels), bool))
         variances = np.maximum(1 - background.usual**2, _LEAST_VARIANCE)
         batch = _batch(pictures, hidden, grid.bias, block.start, len(levels) // 3)
         return cls(model.with_codes(background.usual, np.diag(variances)), batch)
@@ -84,16 +82,23 @@ class _Cells:
         """The atoms as (atom, plane, cell), under the codes of other cells, and the summaries."""
         model, counts = self.model, np.full(len(self.model.noise), memory)
         past = Summaries(
-            memory, model.mean, memory * model.covariance, np.zeros_like(model.atoms), *[counts] * 4
+            memory,
+            model.mean,
+            memory * model.covariance,
+            counts,
+            counts,
+            np.zeros_like(model.atoms),
+            counts,
+            counts,
         )
         summaries = past + summarise(coding.carried_to(model, self.batch))
-        atoms = model.method.constraint.fit_atoms(model, summaries, None).atoms
+        atoms = FREE.fit_atoms(model, summaries, None).atoms
         return atoms.astype(np.float32).reshape(len(atoms), 3, -1), summaries
 
 
 def _patterns(coding: Coding, is_relit: bool) -> np.ndarray:
     """Orthonormal codes of the patterns that recur in the residuals. New light counts however strong it is."""
-    if np.count_nonzero(coding.trust) < 3:
+    if np.count_nonzero(coding.row_weight) < 3:
         return np.empty((len(coding.codes), 0))
     codes, strengths = Residual.of(coding).recurring(is_relit, _NEW_ATOMS, np.random.default_rng(0))
     return np.linalg.qr(codes[:, strengths > CLEAR])[0]

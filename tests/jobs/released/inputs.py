@@ -1,13 +1,16 @@
-"""The inputs of the stores in `format-1.tar.xz`, which `make.py` wrote with release 0.1.0.
+"""The inputs of the stores in `format-1.tar.xz` and `format-2.tar.xz`, which earlier releases wrote.
 
 They come from NumPy's legacy generator, whose stream never changes.
 """
 
+from contextlib import suppress
+
 import numpy as np
 import pandas as pd
+import scipy.sparse
 from PIL import Image
 
-from ormf.pipeline import denoise, networks
+from ormf.pipeline import denoise, events, networks
 
 MATRIX_OPTIONS = {"matrix": {}, "nonneg": {"nonneg": True}, "exact": {"rank": 2, "exact": (0.01, 3.0)}}
 SAMPLED = {
@@ -57,3 +60,28 @@ def write_graph(path):
     edges = np.argwhere(np.triu(np.random.RandomState(0).random_sample(chance.shape) < chance, 1))
     np.savetxt(path, edges, "%d", ",", header="source,target", comments="")
     return path
+
+
+class StopEarly(events.Listener):
+    def progress(self, progress):
+        if progress.phase == "learning":
+            events.stop_requested.set()
+
+
+def stop_early(job, *paths, **options):
+    with suppress(events.Stopped), events.listening(StopEarly()):
+        job(*paths, **options)
+    events.stop_requested.clear()
+
+
+def counts():
+    rng = np.random.RandomState(0)
+    return rng.poisson(rng.dirichlet([0.3] * 2, 300) @ rng.dirichlet([0.2] * 40, 2) * 60).astype(np.float32)
+
+
+FORMAT_2 = {
+    **{name: (matrix()[0], options) for name, options in MATRIX_OPTIONS.items()},
+    "sparse-codes": (matrix()[0], {"rank": 3, "sparsity": 0.5}),
+    "counts": (scipy.sparse.csr_array(counts()), {"noise": "poisson"}),
+    "tensor": (matrix()[0].reshape(-1, 4, 6), {"tensor": True}),
+}

@@ -9,9 +9,9 @@ from functools import cached_property
 import numpy as np
 
 from ormf.kernels import order
-from ormf.learner import growth
 from ormf.learner.constraints.outer import Factor, contract, gram_matrices, products
 from ormf.learner.noise import pooled
+from ormf.learner.rank import directions
 
 _TAIL = 4.0  # the degrees of freedom of Student's t
 _SWEEPS = 5  # under one set of weights
@@ -165,7 +165,7 @@ class Terms:
         left, found, energies = left.reshape(self.values.shape), [], []
         for _ in range(count):
             unfolded = (np.moveaxis(left, mode, 0).reshape(size, -1) for mode, size in enumerate(left.shape))
-            lines = [np.resize(growth.leading(each, 3, rng)[0].T, (3, len(each))).T for each in unfolded]
+            lines = [np.resize(directions.leading(each, 3, rng)[0].T, (3, len(each))).T for each in unfolded]
             lines = [np.hstack([each, each @ rng.standard_normal((3, 5))]) for each in lines]
             for mode in [*range(left.ndim)][::-1] * 8:
                 line = contract(left, lines, mode)

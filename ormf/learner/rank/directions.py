@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ormf.kernels import order
+from ormf.learner.basis import matrix_root, triangle
 from ormf.learner.coding import Coding
-from ormf.learner.model import Model, matrix_root, triangle
+from ormf.learner.model import Model
 
 CLEAR = 1.5
 """A direction that is this many times as strong as noise can be is clearly there."""
@@ -33,11 +34,11 @@ class Residual:
     @classmethod
     def of(cls, coding: Coding) -> Residual:
         core, freedom = (
-            coding.model.method.noise_model.core,
+            coding.model.loss.core,
             np.maximum(1 - coding.variance * coding.weights, 0.01),
         )
         values = (coding.z - coding.fit()) / np.sqrt(freedom * (freedom + coding.variance))
-        values *= np.sqrt(coding.trust, dtype=np.float32)[:, None]
+        values *= np.sqrt(coding.row_weight, dtype=np.float32)[:, None]
         sizes = order.sorted_columns(np.fmax(np.abs(values), core))
         few = np.minimum(sizes[:, -min(3 + len(values) // 100, len(values))], 1e3 * core)
         return cls(coding, values, few, freedom.mean(axis=0))
@@ -48,11 +49,11 @@ class Residual:
         Residuals are clipped at the core, which shows what is faint. Or, if `is_wide`, the features with more than a
         few outliers are clipped only short of their few largest, which shows a pattern that is all outliers.
         """
-        coding, noise_model = self.coding, self.coding.model.method.noise_model
-        which = self.few > noise_model.cutoff if is_wide else coding.model.known
+        coding, loss = self.coding, self.coding.model.loss
+        which = self.few > loss.cutoff if is_wide else coding.model.known
         if not which.any():
             return np.zeros((len(self.values), 1)), np.zeros(1)
-        limit = self.few[which] if is_wide else np.float32(noise_model.core)
+        limit = self.few[which] if is_wide else np.float32(loss.core)
         clipped = np.clip(self.values if which.all() else self.values[:, which], -limit, limit)
         observed = ~np.isnan(clipped)
         by_feature, by_sample = (observed.sum(axis=axis, dtype=np.float32) for axis in (0, 1))
@@ -87,7 +88,7 @@ class Residual:
         atoms = codes.T @ self.clipped(self.few) / observed * np.sqrt(self.spare)
         noise = model.noise * np.maximum(np.linalg.norm(atoms, axis=0), 1)
         grown = model.extended(atoms * model.noise, np.ones(len(atoms)))
-        grown.uncertainty[0, 0] += len(noise)  # a median of 0 would be held there by its own prior
+        grown.posterior_covariance[0, 0] += len(noise)  # a median of 0 would be held there by its own prior
         return replace(grown, noise=noise)
 
     def gain(self, codes: np.ndarray) -> float:
@@ -119,7 +120,7 @@ def feature_costs(coding: Coding) -> np.ndarray:
 
 def cost(coding: Coding, represented: int = 0) -> float:
     """Minus the log evidence. If these samples were picked from `represented`, all of those pay for their codes."""
-    observed, gains, n_known = ~np.isnan(coding.z), coding.frame.gram.diagonal(), coding.model.known.sum()
+    observed, gains, n_known = ~np.isnan(coding.z), coding.whitened.gram.diagonal(), coding.model.known.sum()
     atoms, codes = (
         np.log1p(np.outer(observed.sum(axis=axis) / n_known, gains)).sum(axis=0) for axis in (0, 1)
     )
@@ -133,29 +134,29 @@ def cost(coding: Coding, represented: int = 0) -> float:
 def support(coding: Coding) -> np.ndarray:
     """For each direction of the frame, what it explains beyond its chief feature and its two chief samples,
     relative to what noise could."""
-    trust, weights = coding.trust.astype(np.float32), coding.weights
-    presence = trust @ weights / max(trust.sum(), 1e-30)
-    by_feature = coding.frame.basis.astype(np.float64) ** 2 * presence
-    by_sample = np.sort(coding.u**2 * trust[:, None], axis=0)[:-2].sum(axis=0)
-    chance = presence.sum() * np.sqrt(len(trust) / coding.model.known.sum())
+    row_weight, weights = coding.row_weight.astype(np.float32), coding.weights
+    mean_weight = row_weight @ weights / max(row_weight.sum(), 1e-30)
+    by_feature = coding.whitened.basis.astype(np.float64) ** 2 * mean_weight
+    by_sample = np.sort(coding.u**2 * row_weight[:, None], axis=0)[:-2].sum(axis=0)
+    chance = mean_weight.sum() * np.sqrt(len(row_weight) / coding.model.known.sum())
     return (by_feature.sum(axis=1) - by_feature.max(axis=1)) * by_sample / max(chance, 1e-30)
 
 
 def pruned(coding: Coding, least: float = 1) -> Model:
     """The model as its mean, and the directions of its frame that the samples support."""
-    lift = np.vstack([coding.frame.origin, coding.frame.lift[support(coding) > least]])
+    lift = np.vstack([coding.whitened.origin, coding.whitened.lift[support(coding) > least]])
     is_mean = np.arange(len(lift)) == 0
     return coding.model.combined(lift).with_codes(is_mean * 1.0, np.diag(~is_mean * 1.0))
 
 
-def reduced(model: Model, most: int) -> Model:
+def reduced(model: Model, max_rank: int) -> Model:
     """A `pruned` model with its mean folded into the other atoms: if it lies in their span, or if it must."""
     # With the mean last, a huge offset does not round the other atoms away.
     left, values, _ = np.linalg.svd(triangle((model.atoms / model.noise)[::-1].T)[:, ::-1].T)
     n_known, weakest = model.known.sum(), left[:, -1]
-    chance = np.sqrt(abs(weakest @ model.uncertainty @ weakest)) * (2 + 3 / np.sqrt(n_known))
+    chance = np.sqrt(abs(weakest @ model.posterior_covariance @ weakest)) * (2 + 3 / np.sqrt(n_known))
     is_needed = n_known >= model.rank and values[-1] > chance
-    rank = max(min(model.rank - (not is_needed), most), 1)
+    rank = max(min(model.rank - (not is_needed), max_rank), 1)
     if rank == model.rank:
         return model
     lift = left[:, :rank].T * np.where(left[0, :rank] < 0, -1, 1)[:, None]

@@ -48,8 +48,10 @@ def simplest(coding: Coding) -> Model | None:
         return None
     atoms, noise = np.zeros((len(found[0]), len(known))), model.noise.copy()
     atoms[:, known] = found[0] * model.noise[known]
-    atoms[0] += coding.frame.centre
+    atoms[0] += coding.whitened.centre
     noise[known] *= found[1]
     is_mean = np.arange(len(atoms)) == 0
-    simpler = Model.certain(model.method, atoms, np.maximum(noise, model.floor), model.floor, known)
-    return replace(simpler, rejected=model.rejected).with_codes(is_mean * 1.0, np.diag(~is_mean * 1.0))
+    simpler = Model.certain(atoms, np.maximum(noise, model.floor), model.floor, known)
+    return replace(simpler, rejected_share=model.rejected_share).with_codes(
+        is_mean * 1.0, np.diag(~is_mean * 1.0)
+    )

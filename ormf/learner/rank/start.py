@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from bisect import bisect
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from ormf.device import Device
-from ormf.learner import growth
-from ormf.learner.coding import HASTE, Coding, code
-from ormf.learner.constraints import Constraint, RankOne, tensor_start
+from ormf.learner.coder import UNCONVERGED_SHARE, code
+from ormf.learner.coding import Coding
+from ormf.learner.constraints import FREE, RankOne
 from ormf.learner.features import Features, fit_features, mended, suspects
+from ormf.learner.first_fit import FirstFit
 from ormf.learner.fitting import ROUGH, Fit, Samples, is_costly, refit
-from ormf.learner.model import Method, Model
-from ormf.learner.narrow import simplest
+from ormf.learner.method import Method
+from ormf.learner.model import Model
+from ormf.learner.rank import directions, tensor_start
+from ormf.learner.rank.narrow import simplest
 from ormf.learner.regimes import fit_regimes
-from ormf.learner.summaries import Summaries
 
 WHOLE = 2**19
 """So many entries are fitted whole. Of more, a part finds the codes."""
@@ -26,63 +27,59 @@ _BEYOND_DOUBT = 6  # the support that a direction of pure noise has before it is
 _PER_ATOM = 8  # samples and features that finding an atom takes
 
 
-@dataclass(frozen=True)
-class Start:
-    model: Model
-    summaries: Summaries
-    rows: np.ndarray
-    """The samples that are in the summaries."""
-    loss: float
-    evidence: np.ndarray
-    """The strength of each atom and of the next few directions, of which noise alone reaches 1."""
-
-
 def _grow(
-    method: Method, samples: Samples, most: int, tolerance: float, rng: np.random.Generator
+    samples: Samples, max_rank: int, tolerance: float, rng: np.random.Generator
 ) -> tuple[Coding, np.ndarray]:
-    """A coding under the mean and up to `most` other atoms, and the strengths of what it leaves.
+    """A coding under the mean and up to `max_rank` other atoms, and the strengths of what it leaves.
 
     Each round adds what recurs in the residual and refits, and is undone if the evidence loses by it.
     """
-    coding, best = code(samples.first_model(method), samples.values), np.inf
-    residual, strengths, is_wide = growth.Residual.of(coding), np.zeros(0), False
+    coding, best = code(samples.first_model(), samples.values), np.inf
+    residual, strengths, is_wide = directions.Residual.of(coding), np.zeros(0), False
     while True:
         rank, gain = coding.model.rank, 0.0
-        room = max(min(most + 1, int(samples.known.sum())) - rank, 0)
+        room = max(min(max_rank + 1, int(samples.known.sum())) - rank, 0)
         codes, found = residual.recurring(is_wide, min(max(32, 2 * rank), room + 4), rng)
         strengths = strengths if is_wide else found
-        count = min(int((found > (growth.CLEAR if is_wide else 1)).sum()), room)
+        count = min(int((found > (directions.CLEAR if is_wide else 1)).sum()), room)
         if count or best == np.inf:
-            trial = refit(residual.grown(codes[:, :count]), samples, tolerance).coding
+            trial = refit(residual.grown(codes[:, :count]), samples, tolerance, FREE).coding
             # Beside a clear direction a faint one cannot be judged, so it waits for the next round.
             if (
-                model := growth.pruned(trial, _BEYOND_DOUBT if found[0] > growth.CLEAR else 1)
+                model := directions.pruned(trial, _BEYOND_DOUBT if found[0] > directions.CLEAR else 1)
             ).rank < trial.model.rank:
-                trial = code(model, samples.values, HASTE)
-            price = growth.cost(trial) / (int(np.count_nonzero(trial.z == trial.z)) or 1)
+                trial = code(model, samples.values, UNCONVERGED_SHARE)
+            price = directions.cost(trial) / (int(np.count_nonzero(trial.z == trial.z)) or 1)
             if price < best + _SLACK:
                 gain = best + _SLACK - price if trial.model.rank > rank else 0
-                coding, best, residual = trial, price, growth.Residual.of(trial)
+                coding, best, residual = trial, price, directions.Residual.of(trial)
         is_worthwhile = gain > (ROUGH / 2 if tolerance >= ROUGH or is_costly(samples, coding.model) else 0)
         if is_wide and not is_worthwhile:
             return coding, strengths
         is_wide = not is_worthwhile
 
 
-def _finish(method: Method, model: Model, samples: Samples, most: int, tolerance: float) -> Fit:
+def _finish(method: Method, model: Model, samples: Samples, max_rank: int, tolerance: float) -> Fit:
     """Mend the features that need it, drop the atoms that do not, and take on the constraint."""
-    fit = refit(model, samples, tolerance)
+    fit = refit(model, samples, tolerance, FREE)
     if simpler := simplest(fit.coding):
-        fit = refit(simpler, samples, tolerance)
+        fit = refit(simpler, samples, tolerance, FREE)
     coding = fit.coding
     if (which := suspects(fit) | (samples.known & ~model.known)).any():
-        model = mended(coding, samples.values, Features(coding.model, fit.summaries), which).model
-        coding = refit(model, samples, ROUGH).coding if (model.noise != coding.model.noise).any() else coding
-    fit = refit(growth.reduced(growth.pruned(coding), most), samples, tolerance)
+        model = mended(coding, samples.values, Features(coding.model, fit.summaries), which, FREE).model
+        coding = (
+            refit(model, samples, ROUGH, FREE).coding if (model.noise != coding.model.noise).any() else coding
+        )
+    fit = refit(directions.reduced(directions.pruned(coding), max_rank), samples, tolerance, FREE)
     return (
         fit
-        if method == model.method
-        else refit(method.constraint.adopt(fit.coding, most), samples, tolerance)
+        if method.constraint == FREE
+        else refit(
+            method.applied_to(method.constraint.adopt(fit.coding, max_rank)),
+            samples,
+            tolerance,
+            method.constraint,
+        )
     )
 
 
@@ -120,9 +117,9 @@ def _start_tensor(
     shape: tuple[int, ...],
     values: np.ndarray,
     distinct: np.ndarray,
-    most: int,
+    max_rank: int,
     rng: np.random.Generator,
-) -> Start:
+) -> FirstFit:
     """Part of the indices along each dimension find the terms."""
     rows = _spread_over(distinct, int(np.clip(WHOLE // values.shape[1], 65, _LEAST_PART)))
     side = (
@@ -133,23 +130,22 @@ def _start_tensor(
         some_features(np.moveaxis(lively, mode, 0).reshape(size, -1).sum(axis=1), side, rng)
         for mode, size in enumerate(shape)
     ]
-    on_cpu = replace(method, device=Device())
-    model, summaries, loss, evidence = tensor_start.first_fit(on_cpu, values[rows], grid, most, rng)
-    return Start(replace(model, method=method), summaries, rows, loss, evidence)
+    model, summaries, loss, evidence = tensor_start.first_fit(method, values[rows], grid, max_rank, rng)
+    return FirstFit(model, summaries, rows, loss, evidence)
 
 
 def start(
     method: Method,
     values: np.ndarray,
     distinct: np.ndarray,
-    most: int,
+    max_rank: int,
     rng: np.random.Generator,
     is_all: bool = True,
-) -> Start:
-    """From the `distinct` rows of `values`, on the CPU. Unless the fit `is_all` that there is, it may be rough."""
+) -> FirstFit:
+    """From the `distinct` rows of `values`. Unless the fit `is_all` that there is, it may be rough."""
     if isinstance(method.constraint, RankOne):
-        return _start_tensor(method, method.constraint.shape, values, distinct, most, rng)
-    on_cpu, n_features = replace(method, device=Device()), values.shape[1]
+        return _start_tensor(method, method.constraint.shape, values, distinct, max_rank, rng)
+    n_features = values.shape[1]
     is_small = len(distinct) * n_features <= WHOLE and len(distinct) < 4096
     height, tolerance = (
         len(distinct) if is_small else _LEAST_PART,
@@ -168,11 +164,11 @@ def start(
             Samples.of(values[np.ix_(rows, columns)]),
             ((height, len(distinct)), (width, n_features)),
         )
-        limit = min([most, *(size // _PER_ATOM for size, full in sizes if size < full)])
-        coding, strengths = _grow(replace(on_cpu, constraint=Constraint()), samples, limit, tolerance, rng)
-        if (wanted := method.constraint.rank_limit(coding, strengths)) < min(coding.model.rank, most):
-            most = wanted
-        elif coding.model.rank <= limit or limit == most:
+        limit = min([max_rank, *(size // _PER_ATOM for size, full in sizes if size < full)])
+        coding, strengths = _grow(samples, limit, tolerance, rng)
+        if (wanted := method.constraint.rank_limit(coding, strengths)) < min(coding.model.rank, max_rank):
+            max_rank = wanted
+        elif coding.model.rank <= limit or limit == max_rank:
             break
         else:
             height, width = 4 * height, max(width, 4 * height)
@@ -181,14 +177,16 @@ def start(
     if height > 1.2 * len(rows):
         rows = _spread_over(distinct, height)
         samples = Samples.of(values[np.ix_(rows, columns)])
-    coding, summaries, _ = _finish(on_cpu, coding.model, samples, most, tolerance / 4)
+    coding, summaries, _ = _finish(method, coding.model, samples, max_rank, tolerance / 4)
     model, loss = coding.model, float(coding.loss.sum() / max(np.isfinite(samples.values).sum(), 1))
     found = np.linalg.svd(model.root @ (model.atoms / model.noise), compute_uv=False) * np.sqrt(
         summaries.count
     )
     evidence = np.r_[np.hypot(found / (np.sqrt(len(rows)) + np.sqrt(model.known.sum())), 1), strengths[:4]]
     if width < n_features:
-        model, summaries = fit_features(coding, values if len(rows) == len(values) else values[rows])
+        model, summaries = fit_features(
+            coding, values if len(rows) == len(values) else values[rows], method.constraint
+        )
     elif is_all:
         model = replace(model, regimes=fit_regimes(coding))
-    return Start(replace(model, method=method), summaries, rows, loss, evidence)
+    return FirstFit(model, summaries, rows, loss, evidence)

@@ -1,30 +1,15 @@
 """How `format-1.tar.xz` was made: run with release 0.1.0, in an empty /tmp/example. Today's code cannot make it."""
 
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
 import inputs
 
 from ormf.pipeline import (
-    events,
     factorize,
     loop,  # where that release has it
     separate,
 )
-
-
-class StopEarly(events.Listener):
-    def progress(self, progress):
-        if progress.phase == "learning":
-            events.stop_requested.set()
-
-
-def stop_early(job, *paths, **options):
-    with suppress(events.Stopped), events.listening(StopEarly()):
-        job(*paths, **options)
-    events.stop_requested.clear()
-
 
 Path("stores").mkdir()
 for name, options in inputs.MATRIX_OPTIONS.items():
@@ -38,9 +23,9 @@ for kind, learn in inputs.SAMPLED.items():
     learn(f"stores/{kind}.zarr")
 loop.COMMIT_SECONDS = 0
 factorize(inputs.matrix()[0][:120], "stores/stopped.zarr", half_life=256)
-stop_early(factorize, inputs.matrix()[0][:280], "stores/stopped.zarr", half_life=256)
+inputs.stop_early(factorize, inputs.matrix()[0][:280], "stores/stopped.zarr", half_life=256)
 for kind, learn in inputs.SAMPLED.items():
-    stop_early(learn, f"stores/stopped-{kind}.zarr")
+    inputs.stop_early(learn, f"stores/stopped-{kind}.zarr")
 for lock in Path("stores").glob(".*.lock"):
     lock.unlink()
 shutil.make_archive("format-1", "xztar", "stores")

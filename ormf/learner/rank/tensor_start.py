@@ -11,14 +11,15 @@ from operator import add
 
 import numpy as np
 
-from ormf.learner.coding import code
+from ormf.learner.coder import code
 from ormf.learner.constraints.nonneg import NonNegative
 from ormf.learner.constraints.outer import Factor, products
 from ormf.learner.constraints.rank_one import RankOne
-from ormf.learner.constraints.terms import Terms
 from ormf.learner.fitting import Samples
-from ormf.learner.growth import CLEAR, TRAIL
-from ormf.learner.model import Method, Model
+from ormf.learner.method import Method
+from ormf.learner.model import Model
+from ormf.learner.rank.directions import CLEAR, TRAIL
+from ormf.learner.rank.terms import Terms
 from ormf.learner.sizes import row_blocks
 from ormf.learner.summaries import Summaries, summarise
 from ormf.learner.update import update
@@ -41,9 +42,9 @@ def _clear_parts(terms: Terms) -> np.ndarray | None:
     return None
 
 
-def _grown(terms: Terms, most: int, finds_rank: bool, rng: np.random.Generator) -> Terms:
-    while terms.rank < most:
-        lines, energies = terms.recurring(min(1 + terms.rank // 4, most - terms.rank), rng)
+def _grown(terms: Terms, max_rank: int, finds_rank: bool, rng: np.random.Generator) -> Terms:
+    while terms.rank < max_rank:
+        lines, energies = terms.recurring(min(1 + terms.rank // 4, max_rank - terms.rank), rng)
         is_found = (energies > 1) | (terms.rank == 0)
         if not is_found.any():
             break
@@ -121,7 +122,9 @@ def _model(method: Method, terms: Terms, cube: np.ndarray, grid: list[np.ndarray
             for mode in modes
         ]
     )[0]
-    model = Model.certain(method, products(factors) * known, noise, whole.least_noise(noise), known)
+    model = method.applied_to(
+        Model.certain(products(factors) * known, noise, whole.least_noise(noise), known)
+    )
     apart = codes.mean - codes.mean.mean(axis=0)
     return model.with_codes(
         codes.mean.mean(axis=0), apart.T @ apart / len(apart) + codes.covariance.mean(axis=0)
@@ -129,7 +132,7 @@ def _model(method: Method, terms: Terms, cube: np.ndarray, grid: list[np.ndarray
 
 
 def first_fit(
-    method: Method, values: np.ndarray, grid: list[np.ndarray], most: int, rng: np.random.Generator
+    method: Method, values: np.ndarray, grid: list[np.ndarray], max_rank: int, rng: np.random.Generator
 ) -> tuple[Model, Summaries, float, np.ndarray]:
     """With the mean loss of an entry, and the strength of each atom and of the next few outer products."""
     constraint = method.constraint
@@ -137,14 +140,14 @@ def first_fit(
     cube = values.reshape(len(values), *constraint.shape)
     part, floor = _on_grid(cube, grid)
     terms = Terms.unfitted(part, floor, [Factor.certain(np.zeros((size, 0))) for size in part.shape], False)
-    terms = _upright(_pruned(_grown(terms, most, constraint.finds_rank, rng)))
+    terms = _upright(_pruned(_grown(terms, max_rank, constraint.finds_rank, rng)))
     if isinstance(constraint, NonNegative):
         factors = [each._replace(mean=np.abs(each.mean)) for each in terms.factors]
         terms = _pruned(Terms.unfitted(part, floor, factors, True))
     model = _model(method, terms, cube, grid)
     for _ in range(2):
-        codings = (code(model, values[rows]) for rows in row_blocks(values.shape, method.device))
+        codings = (code(model, values[rows]) for rows in row_blocks(values.shape))
         parts, losses = zip(*((summarise(each), each.loss.sum()) for each in codings), strict=True)
-        model, summaries = update(model, reduce(add, parts))
+        model, summaries = update(model, reduce(add, parts), constraint)
     evidence = np.sqrt(np.r_[np.sort(terms.support())[::-1], terms.recurring(3, rng)[1]])
     return model, summaries, float(sum(losses) / max(np.isfinite(values).sum(), 1)), evidence

@@ -1,0 +1,1 @@
+"""How many atoms there are: the first model, and its growth."""
