@@ -86,6 +86,10 @@ def open_result(path: str | os.PathLike[str]) -> Result:
     if listed.NAME in result:
         result["outliers"] = _outliers(commit)
     result["low_rank"] = _low_rank(result, commit)
+    if record.kind == "matrix" and "fills" not in result:  # no sample has had a gap
+        result["fills"] = result["fill_error"] = xr.full_like(result["low_rank"], np.nan).drop_attrs(
+            deep=False
+        )
     if not record.is_in_order:
         result = result.isel({result["codes"].dims[0]: stored_steps(record.order, np.arange(record.n_steps))})
     result.encoding["source"] = place.url

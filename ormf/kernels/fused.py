@@ -228,36 +228,47 @@ def solve(packed: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarr
 
 
 @leaf
-def _split_row(
-    z: np.ndarray, fit: np.ndarray, noise: np.ndarray, scale: np.ndarray, limit: np.float32, sums: np.ndarray
-) -> None:
-    count = outliers = squares = unexplained = variation = outlier_mass = extreme = _ZERO
+def _split_row(z: np.ndarray, fit: np.ndarray, terms: np.ndarray, sums: np.ndarray) -> None:
+    """`terms` are the limits, then the noise, the same over the largest, and the inverse spread."""
+    count = outliers = unexplained = variation = outlier_mass = extreme = _ZERO
+    largest = np.int32(0)
     for j in range(len(z)):
-        observed = z[j] == z[j]
+        observed, level = z[j] == z[j], fit[j]
         centred = z[j] if observed else _ZERO
-        residual = centred - fit[j] if observed else _ZERO
-        regular = residual if abs(residual) <= limit else _ZERO
-        is_outlier = _ONE if abs(residual) > limit else _ZERO
-        fit[j] = (residual - regular) * noise[j]
+        residual = centred - level if observed else _ZERO
+        scale = _ONE + _most(-terms[0, j] * level, terms[1, j] * level)
+        is_regular = (residual >= -scale * terms[2, j]) & (residual <= scale * terms[3, j])
+        regular, is_outlier = (residual if is_regular else _ZERO), (_ZERO if is_regular else _ONE)
+        fit[j] = (residual - regular) * terms[4, j]
         count += _ONE if observed else _ZERO
         outliers += is_outlier
-        squares += residual * residual
-        unexplained += (regular * scale[j]) ** 2
-        variation += (_ONE - is_outlier) * (centred * scale[j]) ** 2
-        outlier_mass += abs(residual - regular) * scale[j]
+        largest = np.int32(
+            max(largest, np.float32(abs(regular)).view(np.int32))
+        )  # these sort as their bits do
+        unexplained += (regular * terms[6, j]) ** 2
+        variation += ((centred if is_regular else _ZERO) * terms[6, j]) ** 2
+        outlier_mass += abs(residual - regular) * terms[5, j]
         extreme += _ONE if abs(centred) >= _LARGEST else _ZERO
-    sums[0], sums[1], sums[2], sums[3] = count, outliers, extreme, squares
+    sums[0], sums[1], sums[2], sums[3] = count, outliers, extreme, np.int32(largest).view(np.float32)
     sums[4], sums[5], sums[6] = unexplained, variation, outlier_mass
 
 
 @kernel
 def split(
-    batch: np.ndarray, z: np.ndarray, fit: np.ndarray, noise: np.ndarray, cutoff: float
+    batch: np.ndarray,
+    z: np.ndarray,
+    fit: np.ndarray,
+    noise: np.ndarray,
+    spread: np.ndarray,
+    limits: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    sums, per_unit = np.empty((len(z), 8)), 1 / noise.max()
-    levels, scale = noise.astype(np.float32), (noise * per_unit).astype(np.float32)
+    sums, per_unit, terms = np.empty((len(z), 8)), 1 / noise.max(), np.empty((7, len(noise)), np.float32)
+    for j in range(len(noise)):
+        for k in range(4):
+            terms[k, j] = limits[k, j]
+        terms[4, j], terms[5, j], terms[6, j] = noise[j], noise[j] * per_unit, 1 / spread[j]
     for i in range(len(z)):
-        _split_row(z[i], fit[i], levels, scale, np.float32(cutoff), sums[i])
+        _split_row(z[i], fit[i], terms, sums[i])
         for j in range(len(noise) if sums[i, 2] else 0):
             if abs(z[i, j]) >= _LARGEST:
                 fit[i, j] = batch[i, j]

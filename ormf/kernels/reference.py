@@ -130,31 +130,36 @@ def solve(packed: Array, vectors: Array) -> tuple[Array, Array]:
     return (inverse @ vectors[:, :, None])[:, :, 0], pack(inverse)
 
 
-def split(batch: Array, z: Array, fit: Array, noise: Array, cutoff: float) -> tuple[Array, Array]:
-    """The outliers (residuals past `cutoff` noise levels) in the input's units, and eight sums for each sample.
+def split(
+    batch: Array, z: Array, fit: Array, noise: Array, spread: Array, limits: Array
+) -> tuple[Array, Array]:
+    """The outliers in the input's units, and eight sums for each sample.
 
-    The sums are: observed entries; outliers; infinite entries; z²; over the entries that are not outliers, the
-    squared residual and the squared distance from the centre; and the absolute outliers and values. The last
-    four are in units of the largest noise level.
+    The rows of `limits` are the slopes of the noise for a fit below and above the centre, and the cutoffs for a
+    residual below and above the fit. `spread` is each feature's standard deviation in noise levels.
+
+    The sums are: observed entries; outliers; infinite entries; the largest residual that is no outlier; over such
+    entries, the squared residual and the squared distance from the centre, in spreads; and the absolute outliers and
+    values, in units of the largest noise level.
     """
     xp = array_namespace(z)
-    observed, scale = ~xp.isnan(z), xp.astype(noise / xp.max(noise), xp.float32)
-    values = xp.astype(batch, xp.float64)
+    observed, values = ~xp.isnan(z), xp.astype(batch, noise.dtype)
     residual = xp.where(observed, z - fit, 0.0)
-    is_outlier = xp.abs(residual) > cutoff
+    scale = 1 + xp.where(fit < 0, -limits[0, :], limits[1, :]) * fit
+    is_outlier = xp.abs(residual) > scale * xp.where(residual < 0, limits[2, :], limits[3, :])
     regular = observed & ~is_outlier
     # An entry that `standardise` cut short is all outlier.
-    whole = xp.where(xp.abs(z) >= LARGEST, values, xp.astype(residual, xp.float64) * noise)
+    whole = xp.where(xp.abs(z) >= LARGEST, values, xp.astype(residual, noise.dtype) * noise)
     outliers = xp.where(is_outlier, whole, 0.0)
     terms = [
         observed,
         is_outlier,
         xp.isinf(values),
-        residual**2,
-        xp.where(regular, residual * scale, 0.0) ** 2,
-        xp.where(regular, z * scale, 0.0) ** 2,
+        xp.where(regular, residual / spread, 0.0) ** 2,
+        xp.where(regular, z / spread, 0.0) ** 2,
         xp.abs(outliers) / xp.max(noise),
         xp.where(xp.isfinite(values), xp.abs(values), 0.0) / xp.max(noise),
     ]
-    sums = xp.stack([xp.sum(xp.astype(term, xp.float64), axis=1) for term in terms], axis=1)
-    return xp.astype(outliers, xp.float32), sums
+    sums = [xp.sum(xp.astype(term, noise.dtype), axis=1) for term in terms]
+    sums.insert(3, xp.astype(xp.max(xp.where(regular, xp.abs(residual), 0.0), axis=1), noise.dtype))
+    return xp.astype(outliers, xp.float32), xp.stack(sums, axis=1)

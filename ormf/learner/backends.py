@@ -28,6 +28,8 @@ class Split(NamedTuple):
     """The three of `scoring`, as (samples, 3)."""
     sums: np.ndarray
     """Those of `reference.split`, as (samples, 8)."""
+    variance: np.ndarray | None
+    """The variance of the fit at each entry, in noise levels. None if there is no gap."""
 
 
 class Backend(Protocol):
@@ -65,9 +67,10 @@ class Cpu:
             coding, values = self._coding(batch, evidence, rows), np.ascontiguousarray(batch[rows])
             fit = coding.fit(outliers[rows])
             found = energies(coding, fit, scales, evidence and evidence[rows])
-            return coding.codes, found, fused.split(values, coding.z, fit, model.noise, model.loss.cutoff)[1]
+            sums = fused.split(values, coding.z, fit, model.noise, model.whitened.spread, scales.limits)[1]
+            return coding.codes, found, sums, np.broadcast_to(coding.variance, fit.shape)
 
-        codes, found, sums = map(
-            np.concatenate, zip(*map_pieces(encode, row_blocks(batch.shape)), strict=True)
-        )
-        return Split(codes, outliers, found, sums)
+        *parts, variances = zip(*map_pieces(encode, row_blocks(batch.shape)), strict=True)
+        codes, found, sums = map(np.concatenate, parts)
+        has_gaps = sums[:, 0].sum() < len(batch) * model.known.sum()
+        return Split(codes, outliers, found, sums, np.concatenate(variances) if has_gaps else None)

@@ -13,6 +13,8 @@ import numpy as np
 from ormf.batches import stacked
 from ormf.errors import OrmfError
 from ormf.kernels.reference import Array
+from ormf.learner.domain import Domain
+from ormf.learner.fills import Fills, in_gaps
 from ormf.learner.losses import CUTOFF
 from ormf.learner.per_feature import without_cache
 from ormf.learner.scoring import ScoreCalibration
@@ -28,13 +30,23 @@ class Encoding:
     score: np.ndarray
     """How improbable each sample is: about 1 for an ordinary one."""
     totals: Totals
+    largest: np.ndarray
+    """Each sample's largest residual that is no outlier, in noise levels. It is 0 for counts."""
+    variance: np.ndarray | None = None
+    """The variance of the fit at each entry, in noise levels, where a dense batch has gaps."""
 
     @classmethod
     def stacked(cls, parts: Sequence[Encoding]) -> Encoding:
         codes, outliers, score = map(
             stacked, zip(*((e.codes, e.outliers, e.score) for e in parts), strict=True)
         )
-        return cls(codes, outliers, score, sum((each.totals for each in parts), Totals()))
+        return cls(
+            codes,
+            outliers,
+            score,
+            sum((each.totals for each in parts), Totals()),
+            np.concatenate([each.largest for each in parts]),
+        )
 
 
 @dataclass(frozen=True)
@@ -44,6 +56,7 @@ class Encoder(ABC):
     model: Any
     rank: int
     calibration: ScoreCalibration = field(default_factory=ScoreCalibration)
+    domain: Domain = field(default_factory=Domain)
 
     __getstate__ = without_cache
 
@@ -86,6 +99,25 @@ class Encoder(ABC):
         """Make scores about 1 for such `rows`. They stand for this `share` of all that was learned."""
         return self
 
+    @property
+    def bounds(self) -> np.ndarray:
+        """Each feature's least and greatest possible value, and 1 if it is an angle, as (3, features)."""
+        return np.tile([[0], [np.inf], [0]], len(self.model.known))
+
+    def fills(self, batch: np.ndarray, encoding: Encoding, error_factor: float = 1.0) -> Fills | None:
+        """Estimate the gaps of a dense batch from each sample's other entries, if it has any."""
+        if (
+            encoding.totals.observed >= len(batch) * self.model.known.sum()
+            or not (is_gap := ~np.isfinite(batch) & self.model.known).any()
+        ):
+            return None
+        fit = encoding.codes @ self.dictionary
+        return in_gaps(is_gap, fit, self._errors(fit, encoding) * error_factor, self.bounds)
+
+    def _errors(self, fit: np.ndarray, encoding: Encoding) -> np.ndarray:
+        """Return the standard errors of values whose mean is `fit`."""
+        return np.asarray(np.sqrt(np.maximum(fit, 0) * self.model.dispersion))
+
     @cached_property
     def dictionary(self) -> np.ndarray:
         atoms = np.zeros((self.rank, len(self.model.known)), self.dtype)
@@ -98,9 +130,11 @@ class Encoder(ABC):
         is_alike = (self.rank, old.atoms.shape) == (later.rank, new.atoms.shape) and (
             old.known == new.known
         ).all()
-        return bool(is_alike and self._is_close_to(later))
+        return bool(
+            is_alike and len(self.domain.coded) == len(later.domain.coded) and self._is_close_to(later)
+        )
 
-    def _stored(self, codes: np.ndarray) -> np.ndarray:
+    def stored(self, codes: np.ndarray) -> np.ndarray:
         codes = np.pad(codes * self.lengths, ((0, 0), (0, self.rank - self.model.rank)))
         if not (np.abs(codes) <= np.finfo(self.dtype).max).all():
             raise too_large()

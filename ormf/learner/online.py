@@ -15,6 +15,7 @@ from scipy.optimize import linear_sum_assignment
 
 from ormf.batches import stacked
 from ormf.kernels.reference import Array
+from ormf.learner.domain import Domain
 from ormf.learner.encoding import Encoder
 from ormf.learner.likelihoods.base import Digest, Likelihood
 from ormf.learner.misfits import Misfits
@@ -52,12 +53,16 @@ class Learner:
     """Both are as in `FirstFit`."""
     curves: np.ndarray = field(default_factory=lambda: np.zeros(3))
     """The last step's mean loss of an entry, share of entries with no weight, and relative change of the atoms."""
+    domain: Domain = field(default_factory=Domain)
 
     __getstate__ = without_cache
 
     def digest(self, batch: Array, *evidence: Any) -> Digest[Any]:
         """Code and summarise some samples: steps 1 and 2. A shard also gives all shards' `Evidence`."""
-        return self._digester(self.likelihood.prepared(batch), *evidence)
+        return self._digester(self._readings(batch), *evidence)
+
+    def _readings(self, batch: Array) -> Array:
+        return self.domain.readings(self.likelihood.prepared(batch))
 
     def advance(self, digest: Digest[Any]) -> Self:
         """Update the model: step 3."""
@@ -79,6 +84,9 @@ class Learner:
         learner, surprise = self.advance(digest), self.surprise(misfits)
         threshold = max(0.9 * self.threshold, LEAST_SURPRISE)
         if surprise.max() > self.threshold:
+            if not self.likelihood.keeps_sparse:  # a new code for "no reading" must not become an atom
+                learner = replace(learner, domain=self.domain.with_codes_in(misfits.rows))
+                misfits = replace(misfits, rows=learner.domain.readings(misfits.rows))
             grown = self.likelihood.review(
                 self.model, self.summaries, misfits, surprise, self.max_rank, self.rng()
             )
@@ -109,11 +117,16 @@ class Learner:
 
     @cached_property
     def encoder(self) -> Encoder:
-        return self.likelihood.encoder(self.model, max(self.model.rank, self.min_rank))
+        encoder = self.likelihood.encoder(self.model, max(self.model.rank, self.min_rank))
+        return replace(encoder, domain=self.domain)
 
     @property
     def n_features(self) -> int:
         return len(self.model.known)
+
+    @property
+    def has_gaps(self) -> bool:
+        return bool((self.summaries.observed[self.model.known] < 0.9999 * self.summaries.count).any())
 
     @property
     def counts_pilot(self) -> bool:
@@ -138,14 +151,23 @@ class Learner:
 
     @classmethod
     def started(
-        cls, settings: LearnerSettings, likelihood: Likelihood[Any, Any], pilot: Array, max_rank: int
+        cls,
+        settings: LearnerSettings,
+        likelihood: Likelihood[Any, Any],
+        pilot: Array,
+        max_rank: int,
+        domain: Domain | None = None,
     ) -> Self:
         pilot, (count, n_features) = likelihood.prepared(pilot), pilot.shape
+        domain = domain or Domain()
+        domain = domain if likelihood.keeps_sparse else domain.extended(pilot)
+        pilot = domain.readings(pilot)
         first = likelihood.start(pilot, settings.rank, max_rank, np.random.default_rng(settings.seed))
         misfits = Misfits.none(n_features)
         learner = cls(
             settings, likelihood, first.model, first.summaries, misfits, max_rank, settings.rank or 0
         )
+        learner = replace(learner, domain=domain)
         if len(first.rows) > 64:
             learner = learner.step(pilot[np.setdiff1d(np.arange(count), first.rows)])
         if count < held_like(pilot) and learner.counts_pilot:
@@ -164,7 +186,8 @@ class Learner:
         """Start again from the held samples and these. Each atom takes the place and sign of the likest old one."""
         samples = stacked([self.misfits.rows, self.likelihood.prepared(pilot)])
         fresh = replace(
-            self.started(self.settings, self.likelihood, samples, self.max_rank), min_rank=self.min_rank
+            self.started(self.settings, self.likelihood, samples, self.max_rank, self.domain),
+            min_rank=self.min_rank,
         )
         if (
             fresh.encoder.dtype != np.float32
@@ -180,7 +203,7 @@ class Learner:
 
     def tested(self, batch: Array) -> Self:
         """Measure `held_out` on samples that it has not learned yet, if there are enough."""
-        errors = self.likelihood.held_out(self.model, self.likelihood.prepared(batch), self.rng())
+        errors = self.likelihood.held_out(self.model, self._readings(batch), self.rng())
         return self if errors is None else replace(self, held_out=errors)
 
     def with_features(self, count: int) -> Self:

@@ -18,6 +18,7 @@ from ormf.learner.coder import Coder
 from ormf.learner.coding import Coding
 from ormf.learner.evidence import Evidence
 from ormf.learner.model import Model
+from ormf.learner.noise_profile import NoiseProfile
 from ormf.learner.per_feature import each_feature_array, joined
 from ormf.learner.sizes import row_blocks
 
@@ -35,6 +36,8 @@ class Scales(NamedTuple):
     features: np.ndarray
     typical: np.ndarray
     """As positions: see `energy.reference_positions`."""
+    limits: np.ndarray
+    """See `reference.split`."""
 
 
 @dataclass(frozen=True)
@@ -56,25 +59,26 @@ class ScoreCalibration:
     """Of the three energies."""
     limit: float = 3.0
     """A score above this is past Tukey's far fence, or among the highest thousandth."""
+    profile: NoiseProfile = field(default_factory=NoiseProfile)
 
     def select(self, features: slice) -> ScoreCalibration:
-        return each_feature_array(self, lambda _, values: values[..., features])
+        profile = each_feature_array(self.profile, lambda _, values: values[..., features])
+        return replace(each_feature_array(self, lambda _, values: values[..., features]), profile=profile)
 
     @classmethod
     def side_by_side(cls, parts: Sequence[ScoreCalibration]) -> ScoreCalibration:
         """Join those of several shards. Each has its own clusters, so only the medians are left as typical."""
-        return (
-            parts[0]
-            if len(parts) == 1
-            else joined([replace(each, typical=each.typical[:0]) for each in parts])
-        )
+        whole = joined([replace(each, typical=each.typical[:0]) for each in parts]) if parts[1:] else parts[0]
+        return replace(whole, profile=joined([each.profile for each in parts]))
 
     def scales(self, model: Model) -> Scales:
         whole = self.widened(model)
         centre = (whole.centre - model.whitened.centre) / model.noise
         features = np.vstack([centre, model.noise / whole.spread, 1 / whole.tails], dtype=np.float32)
         z = (centre + whole.typical / model.noise).astype(np.float32)
-        return Scales(features, energy.fused_positions(z, z, features) if len(z) else z)
+        return Scales(
+            features, energy.fused_positions(z, z, features) if len(z) else z, self.profile.limits(model)
+        )
 
     def widened(self, model: Model) -> ScoreCalibration:
         """With the model's word for the features that have not been measured."""
@@ -189,7 +193,13 @@ def measure(
         each * known
         for each in (calibration.tails, calibration.centre, calibration.spread, calibration.typical)
     )
-    return ScoreCalibration(*measured, weights=own[:3], limit=float(own[3]))  # type: ignore[misc]
+    profile = NoiseProfile.of(model, rows, z, fit) if model.has_normal_codes else earlier.profile
+    profile = (
+        profile.after(earlier.profile.widened(model), share)
+        if is_minor and model.has_normal_codes
+        else profile
+    )
+    return ScoreCalibration(*measured, weights=own[:3], limit=float(own[3]), profile=profile)  # type: ignore[misc]
 
 
 def _typical(model: Model, z: np.ndarray, fit: np.ndarray, scales: Scales, count: int) -> np.ndarray:

@@ -36,7 +36,12 @@ class ExactLearner(Learner):
 
     @classmethod
     def started(
-        cls, settings: LearnerSettings, likelihood: Likelihood[Any, Any], pilot: np.ndarray, max_rank: int
+        cls,
+        settings: LearnerSettings,
+        likelihood: Likelihood[Any, Any],
+        pilot: np.ndarray,
+        max_rank: int,
+        *_: Any,
     ) -> Self:
         rng, n_features, pilot = (
             np.random.default_rng(settings.seed),
@@ -78,7 +83,12 @@ class SparseLearner(ExactLearner):
 
     @classmethod
     def started(
-        cls, settings: LearnerSettings, likelihood: Likelihood[Any, Any], pilot: np.ndarray, max_rank: int
+        cls,
+        settings: LearnerSettings,
+        likelihood: Likelihood[Any, Any],
+        pilot: np.ndarray,
+        max_rank: int,
+        *_: Any,
     ) -> Self:
         learner, pilot = super().started(settings, likelihood, pilot, max_rank), likelihood.prepared(pilot)
         samples, prior = Samples.of(pilot), learner.model.prior

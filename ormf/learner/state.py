@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass, replace
-from typing import Any
+from typing import Any, TypeVar, get_args, get_type_hints
 
 import numpy as np
 from scipy.sparse import csr_array, issparse
@@ -12,6 +12,7 @@ from scipy.sparse import csr_array, issparse
 from ormf.errors import OrmfError
 from ormf.learner.backends import Backend
 from ormf.learner.choosing import learner_type, likelihood_for
+from ormf.learner.domain import Domain
 from ormf.learner.likelihoods.gaussian import Gaussian
 from ormf.learner.likelihoods.poisson import Poisson
 from ormf.learner.misfits import Misfits
@@ -21,6 +22,7 @@ from ormf.learner.summaries import Summaries
 from ormf.settings import LearnerSettings
 
 Arrays = dict[str, np.ndarray]
+T = TypeVar("T")
 
 _FROM_SETTINGS = ("settings", "likelihood", "prior", "loss", "constraint", "backend")
 _SPARSE_PARTS = ("data", "indices", "indptr", "shape")
@@ -49,6 +51,8 @@ def to_arrays(part: Any, prefix: str = "") -> Arrays:
         value = getattr(part, name)
         if issparse(value):
             arrays |= {f"{prefix}{name}.{each}": np.asarray(getattr(value, each)) for each in _SPARSE_PARTS}
+        elif value is None:
+            continue
         elif is_dataclass(value):
             arrays |= to_arrays(value, f"{prefix}{name}.")
         else:
@@ -60,6 +64,16 @@ def values_under(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, Any
     """Return the fields that `to_arrays` put directly under `prefix`."""
     found = {name.removeprefix(prefix): each for name, each in arrays.items() if name.startswith(prefix)}
     return {name: each if each.ndim else each.item() for name, each in found.items() if "." not in name}
+
+
+def restored(kind: type[T], prefix: str, arrays: Mapping[str, np.ndarray]) -> T:
+    """Undo `to_arrays` for a dataclass of arrays, numbers and such dataclasses. A missing field takes its default."""
+    values = values_under(prefix, arrays)
+    for name, hint in get_type_hints(kind).items():
+        part = next((each for each in (hint, *get_args(hint)) if is_dataclass(each)), None)
+        if isinstance(part, type) and any(key.startswith(f"{prefix}{name}.") for key in arrays):
+            values[name] = restored(part, f"{prefix}{name}.", arrays)
+    return kind(**values)
 
 
 def upgraded(arrays: Arrays, is_poisson: bool) -> Arrays:
@@ -96,6 +110,7 @@ def from_arrays(settings: LearnerSettings, backend: type[Backend], arrays: Array
         likelihood.restored(**values_under("model.", arrays)),
         likelihood.summaries_type(**values_under("summaries.", arrays)),
         Misfits(**misfits),
+        domain=restored(Domain, "domain.", arrays),
         **values_under("", arrays),
     )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
@@ -13,7 +13,7 @@ import numpy as np
 
 from ormf.errors import OrmfError
 from ormf.pipeline.budget import Cost
-from ormf.pipeline.engine.executor import Executor, Work
+from ormf.pipeline.engine.executor import Executor, SavedState, Work
 from ormf.pipeline.options import StoreOptions
 from ormf.pipeline.sources import Source
 from ormf.pipeline.sources.ranges import Range
@@ -58,13 +58,33 @@ class Destination:
 
     wide_slots: dict[str, Slot]
     """Of the variables that have many values in each sample, at sample 0."""
+    unused: frozenset[str]
+    """The variables that are stored on demand, and are not yet."""
     limit: int
     """The end of the run's samples."""
-    saved_state: Callable[[], StateFolder]
-    """Saves the job's state if need be, for workers to load."""
 
     def slot(self, name: str, start: int) -> Slot:
         return replace(self.wide_slots[name], index=start // self.wide_slots[name].line)
+
+    def write(self, encoded: Encoded, features: slice | None = None) -> Encoded:
+        """Write the wide variables, and return the others. One that is not given is NaN."""
+        if self.unused & encoded.values.keys():
+            raise Demand
+        shape = next(
+            (np.shape(encoded.values[name]) for name in self.wide_slots if name in encoded.values), ()
+        )
+        for name in self.wide_slots:
+            values = (
+                encoded.values.pop(name)
+                if name in encoded.values
+                else np.broadcast_to(np.float32(np.nan), shape)
+            )
+            self.slot(name, encoded.start).write(values, features)
+        return encoded
+
+
+class Demand(Exception):
+    """Some samples have the first values of a variable that is stored on demand."""
 
 
 class Job(ABC, Generic[OptionsT]):
@@ -87,7 +107,7 @@ class Job(ABC, Generic[OptionsT]):
     scores_along_time = False
     """Whether each score that `encode` gives is to take in those before it."""
     is_watching = False
-    """Whether `alerts` has changed what `save` writes."""
+    """Whether `alerts`, which ends a run, has changed what `save` writes."""
     executor = Executor()
     budget = 0
     """The memory that each process has for it. Set before `cost` is asked."""
@@ -179,17 +199,25 @@ class Job(ABC, Generic[OptionsT]):
     def load(self, folder: StateFolder) -> None:
         self.state = folder.read("state")
 
-    def encode_ranges(self, ranges: Iterable[Range], destination: Destination) -> Iterator[Encoded]:
+    def load_model(self, folder: StateFolder) -> None:
+        """Take the dictionary of another store, for `apply`."""
+        self.load(folder)
+
+    def encode_ranges(
+        self, ranges: Iterable[Range], destination: Destination, saved_state: SavedState
+    ) -> Iterator[Encoded]:
         """Encode in order. Wide variables are written by whoever computed them, and left out of `values`."""
-        slots, limit, ranges = destination.wide_slots, destination.limit, iter(ranges)
+        limit, ranges = destination.limit, iter(ranges)
         work = Work(
-            partial(_read_to_encode, limit), partial(_encode_and_write, slots), partial(_look_ahead, limit)
+            partial(_read_to_encode, limit),
+            partial(_encode_and_write, destination),
+            partial(_look_ahead, limit),
         )
         count = (
             max(_ROUND_ENTRIES // (self.plan.batch * self.source.layout.n_features), 8) * self.executor.width
         )
         while some := list(islice(ranges, count)):
-            yield from self.executor.total(self, work, some, destination.saved_state)
+            yield from self.executor.total(self, work, some, saved_state)
 
     def close(self) -> None:
         """Release what the job holds outside this process."""
@@ -204,10 +232,6 @@ def _look_ahead(limit: int, job: Job[Any], stop: int) -> None:
 
 
 def _encode_and_write(
-    slots: dict[str, Slot], job: Job[Any], start: int, stop: int, batch: Any
+    destination: Destination, job: Job[Any], start: int, stop: int, batch: Any
 ) -> list[Encoded]:
-    """Writes the wide variables, and returns the few values a sample that the others have."""
-    encoded = job.encode(start, stop, batch)
-    for name, slot in slots.items():
-        replace(slot, index=start // slot.line).write(encoded.values.pop(name))
-    return [encoded]
+    return [destination.write(job.encode(start, stop, batch))]

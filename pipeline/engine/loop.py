@@ -13,7 +13,7 @@ import numpy as np
 from ormf.pipeline import events
 from ormf.pipeline.changes.arranged import Arranged
 from ormf.pipeline.engine import figures, scores
-from ormf.pipeline.engine.job import Destination, Job, Learned
+from ormf.pipeline.engine.job import Demand, Destination, Job, Learned
 from ormf.pipeline.sources.ranges import Range, Ranges, batches
 from ormf.pipeline.store import checksums
 from ormf.pipeline.store.ledger import Ledger
@@ -73,12 +73,17 @@ class Loop:
         position = self.position
         self._deadline = time.monotonic() + max(COMMIT_SECONDS, COMMIT_SECONDS and 25 * self._commit_seconds)
         while not self.is_done:
-            if position.encoded < position.frozen:
-                self._encode(position.encoded, position.frozen)
-            elif position.frozen < position.target:
-                self._learn()
-            else:
-                self._encode_again()
+            try:
+                if position.encoded < position.frozen:
+                    self._encode(position.encoded, position.frozen)
+                elif position.frozen < position.target:
+                    self._learn()
+                else:
+                    self._encode_again()
+            except Demand:
+                self.writer.demand()
+                if position.reencoded:  # the rows that were encoded again lack the new variables
+                    position.reencoded, self.record.run_under_way.reencoded_totals = 0, None
             if self._is_time_to_commit():
                 break
         began = time.monotonic()
@@ -89,7 +94,7 @@ class Loop:
         return time.monotonic() >= self._deadline or events.stop_requested.is_set()
 
     def _adopt_model(self, model: Model) -> Generator[Learned]:
-        self.job.load(model.state)
+        self.job.load_model(model.state)
         is_new = self.record.details.model_version != model.version
         yield Learned(self.position.target, True, new_version=is_new)
 
@@ -138,7 +143,8 @@ class Loop:
     def _freeze(self) -> None:
         position, job, writer = self.position, self.job, self.writer
         is_missing_a_variable = any(
-            each and name not in self.record.arrays for name, each in job.variables().items()
+            each and not each.on_demand and name not in self.record.arrays
+            for name, each in job.variables().items()
         )
         if position.has_changed or not position.versions or is_missing_a_variable:
             writer.declare(job.variables(), job.rank)
@@ -163,9 +169,8 @@ class Loop:
                     return
 
         slots = {name: writer.slot(name, 0) for name in writer.along("sample") if writer.schema.is_wide(name)}
-        for encoded in self.job.encode_ranges(
-            ranges(), Destination(slots, position.target, self.saved_state)
-        ):
+        destination = Destination(slots, frozenset(writer.schema.unused), position.target)
+        for encoded in self.job.encode_ranges(ranges(), destination, self.saved_state):
             version = np.full(encoded.stop - encoded.start, position.versions - 1, np.int32)
             sums = encoded.values.pop("checksum", self._checksums.take(encoded.start, encoded.stop))
             if self.job.scores_along_time:

@@ -5,30 +5,37 @@ from __future__ import annotations
 import math
 import pkgutil
 from bisect import bisect
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict, replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from itertools import chain, islice
+from typing import Any, cast
 
 import numpy as np
 
+from ormf.batches import Range
 from ormf.errors import OrmfError
 from ormf.learner import state, stream
 from ormf.learner.choosing import find_backend, likelihood_for, with_noise_for
-from ormf.learner.encoding import Encoder
+from ormf.learner.encoding import Encoder, Encoding
+from ormf.learner.fills import Fills
+from ormf.learner.gaussian_encoder import GaussianEncoder
 from ormf.learner.likelihoods.poisson import Poisson
 from ormf.learner.memory import model_bytes, sparse_bytes, start_bytes, step_bytes
 from ormf.learner.online import Learner
 from ormf.learner.sizes import glance_size, held_size, minibatch_size, pilot_size
+from ormf.learner.time.timeline import Timeline, without_time
 from ormf.pipeline.budget import Cost
-from ormf.pipeline.engine.job import Encoded, Job, Learned
+from ormf.pipeline.engine.executor import SavedState
+from ormf.pipeline.engine.job import Destination, Encoded, Job, Learned
 from ormf.pipeline.engine.scores import runs_along_time
-from ormf.pipeline.jobs import matrix_states, tensor, watching
+from ormf.pipeline.jobs import tensor, watching
 from ormf.pipeline.jobs.reading import JobExecutor, JobReader, ReadAhead
 from ormf.pipeline.jobs.rehearsal import rehearse
 from ormf.pipeline.options import FactorizeOptions
+from ormf.pipeline.results import matrix_states
 from ormf.pipeline.sources import Source
 from ormf.pipeline.store import checksums, listed
 from ormf.pipeline.store.arrays import Slot
@@ -40,7 +47,18 @@ from ormf.pipeline.store.states import StateFolder
 from ormf.settings import LearnerSettings
 
 _CHUNK_ENTRIES, _SPARSE_CHUNK_FEATURES = 2**21, 2**16
+_BOUNDS = "the least and the greatest value that each feature can have, and 1 if it is an angle in degrees"
+_FILLS = "the estimate of each gap; NaN where a value was observed"
 _PLANNED_RANK = 32  # a higher one takes the memory that the plan leaves
+
+
+def stored_values(encoding: Encoding, fills: Fills | None) -> dict[str, Any]:
+    values = {"codes": encoding.codes, "outliers": encoding.outliers, "outlier_score": encoding.score}
+    return (
+        values
+        | {"largest_residual": encoding.largest}
+        | ({"fills": fills.values, "fill_error": fills.errors} if fills else {})
+    )
 
 
 class MatrixJob(Job[FactorizeOptions]):
@@ -61,6 +79,7 @@ class MatrixJob(Job[FactorizeOptions]):
         self.chosen.check_size(source.layout.n_samples, source.layout.n_features)
         self.backend, self.scores_along_time = find_backend(options.device), runs_along_time(source)
         self.progress = stream.Progress()
+        self.timeline = Timeline()
         self.watched: state.Arrays = {}
         """The watch's state."""
 
@@ -190,6 +209,22 @@ class MatrixJob(Job[FactorizeOptions]):
         found: dict[str, Variable | None] = {
             "noise_history": Variable("version", (FEATURES,), "float32", description, in_units=True)
         }
+        found |= {
+            "largest_residual": Variable(
+                "sample", (), "float32", "the largest residual that is no outlier, in noise levels"
+            ),
+            "bounds_history": Variable(
+                "version", (("bound", 3), FEATURES), "float32", _BOUNDS, earlier=np.nan
+            ),
+        }
+        dtype = np.dtype(self.encoder.dtype if self.progress.encoder else np.float32).name
+        for name, description, kind in (
+            ("fills", _FILLS, dtype),
+            ("fill_error", "the standard error of each fill", "float32"),
+        ):
+            found[name] = Variable(
+                "sample", (FEATURES,), kind, description, True, earlier=np.nan, on_demand=True
+            )
         if self.plan.nonzeros:
             description = "each sample's outliers, as feature:residual with spaces between"
             found |= {"outliers": None, listed.NAME: Variable("sample", (), "string", description, True)}
@@ -202,7 +237,8 @@ class MatrixJob(Job[FactorizeOptions]):
         return found
 
     def describe(self, details: Details) -> None:
-        held_out, n_features = self.learner.held_out, self.source.layout.n_features
+        held_out, n_features = self.timeline.timing.held_out, self.source.layout.n_features
+        held_out = self.learner.held_out if np.isnan(held_out).any() else held_out
         details.rank_evidence = [float(f"{strength:.4g}") for strength in self.learner.evidence]
         details.noise = self.learner.settings.noise
         details.outlier_cutoff = self.encoder.cutoff
@@ -222,18 +258,46 @@ class MatrixJob(Job[FactorizeOptions]):
     def learn(self, start: int, stop: int) -> Generator[Learned]:
         with ExitStack() as stack:
             steps, stored = self._steps(stack, stop), self.progress.encoder
+            first = start if self.progress.segment_start is None else self.progress.segment_start
             for end, progress in stream.learn(steps, self.progress, start, stop):
                 self.progress = progress
+                if end == stop:
+                    self._study_gaps(first, stop)
                 loss, rejected, change = self.learner.curves.tolist()
                 yield Learned(end, end == stop, loss, rejected, change, self.progress.encoder is not stored)
 
+    @property
+    def _in_time(self) -> GaussianEncoder | None:
+        """The encoder, if the samples run along time and the model of time can serve it."""
+        encoder = self.encoder
+        is_served = isinstance(encoder, GaussianEncoder) and encoder.model.has_normal_codes
+        return cast(GaussianEncoder, encoder) if self.scores_along_time and is_served else None
+
+    def _study_gaps(self, start: int, stop: int) -> None:
+        learner, seed = self.learner, self.options.seed
+        if encoder := self._in_time:
+            share = learner.share_of(stop - start)
+            self.timeline = JobExecutor(self).run(
+                partial(self.timeline.studied, encoder, (start, stop), share, seed)
+            )
+        elif (
+            isinstance(self.encoder, GaussianEncoder)
+            and learner.has_gaps
+            and learner.share_of(stop - start) > 0.1
+        ):
+            rows = self.course.drawn(start, stop, self.encoder.calibration_size)
+            self.timeline = JobExecutor(self).run(partial(without_time, self.encoder, rows, seed))
+
     def alerts(self, place: Place, record: Record) -> list[str] | None:
+        if self._in_time:
+            advance = partial(self.timeline.advanced, record.position.encoded, self.source.layout.n_features)
+            self.timeline, self.is_watching = JobExecutor(self).run(advance), True
         if self.chosen.tensor:  # the watch refits single features
             return None
         found, watched, learner = watching.alerts(
             self, record, self.learner, self.encoder, self.watched, self.backend
         )
-        self.is_watching, self.watched = watched is not self.watched, watched
+        self.is_watching, self.watched = self.is_watching or watched is not self.watched, watched
         self.progress = replace(self.progress, learner=learner)
         return found
 
@@ -244,18 +308,44 @@ class MatrixJob(Job[FactorizeOptions]):
             )
         slots["dictionary_history"].write(self.encoder.dictionary[None])
         slots["noise_history"].write(self.encoder.noise[None])
+        slots["bounds_history"].write(self.encoder.bounds[None])
         if self.chosen.tensor:
             tensor.write_factors(slots, self.source.layout, self.encoder.dictionary)
 
     def read(self, start: int, stop: int, limit: int) -> Any:
+        if encoder := self._in_time:
+            return self.timeline.with_margins(encoder, (start, stop), limit, JobReader(self))
         return JobReader(self).read(start, stop)
 
     def encode(self, start: int, stop: int, batch: Any) -> Encoded:
-        encoding = self.encoder(batch)
-        values = {"codes": encoding.codes, "outlier_score": encoding.score, "outliers": encoding.outliers}
+        if encoder := self._in_time:
+            (encoding, fills), batch = self.timeline.encode(encoder, *batch), batch[0].values[batch[1]]
+        else:
+            encoding = self.encoder(batch)
+            fills = (
+                None
+                if self.plan.nonzeros
+                else self.encoder.fills(batch, encoding, self.timeline.timing.error_factor)
+            )
+        values = stored_values(encoding, fills) | {"checksum": checksums.of_rows(batch)}
         if self.plan.nonzeros:
             values[listed.NAME] = listed.as_lists(values.pop("outliers"))
-        return Encoded(start, stop, values | {"checksum": checksums.of_rows(batch)}, encoding.totals)
+        return Encoded(start, stop, values, encoding.totals)
+
+    def encode_ranges(
+        self, ranges: Iterable[Range], destination: Destination, saved_state: SavedState
+    ) -> Iterator[Encoded]:
+        """The last run's last gaps are filled again first, since a write ends the chunk that it is in."""
+        first, *_ = head = list(islice(ranges := iter(ranges), 1))
+        if (
+            (encoder := self._in_time)
+            and first[0] == self.timeline.stop
+            and "fills" in destination.wide_slots
+        ):
+            fills = JobExecutor(self).run(partial(self.timeline.revised, encoder, destination.limit))
+            for name, values in zip(("fills", "fill_error"), fills or (), strict=False):
+                destination.slot(name, first[0] - len(values)).write(values)
+        yield from super().encode_ranges(chain(head, ranges), destination, saved_state)
 
     def add_features(self, count: int) -> None:
         self.progress = replace(self.progress, learner=self.learner.with_features(count), encoder=None)
@@ -263,6 +353,7 @@ class MatrixJob(Job[FactorizeOptions]):
     def save(self, folder: StateFolder) -> None:
         folder.write("state", state.to_arrays(self.learner))
         matrix_states.save_segment(folder, self.progress)
+        matrix_states.save_timeline(folder, self.timeline)
         if self.watched:
             folder.write("watch", self.watched)
 
@@ -274,7 +365,12 @@ class MatrixJob(Job[FactorizeOptions]):
         if calibration := matrix_states.shards_calibration(folder, everything):
             encoder = progress.encoder and replace(progress.encoder, calibration=calibration)
             progress = replace(progress, encoder=encoder, calibration=calibration)
-        self.progress = progress
+        self.progress, self.timeline = progress, matrix_states.load_timeline(folder)
         # `apply` loads its own state and then the model's, whose watch serves only until it has one of its own.
         if not self.watched and "watch" in folder.names():
             self.watched = folder.read("watch")
+
+    def load_model(self, folder: StateFolder) -> None:
+        own = self.timeline
+        self.load(folder)
+        self.timeline = replace(own, timing=replace(self.timeline.timing, n_pending=1))

@@ -16,15 +16,15 @@ from typing import Any
 import numpy as np
 
 from ormf.batches import Range
-from ormf.learner.encoding import Encoding
 from ormf.learner.evidence import Evidence
 from ormf.learner.shards import Shard, ShardSteps
 from ormf.learner.stream import Progress
 from ormf.pipeline.engine import workers
 from ormf.pipeline.engine.cluster import Cluster
+from ormf.pipeline.engine.executor import SavedState
 from ormf.pipeline.engine.job import Destination, Encoded
-from ormf.pipeline.jobs import matrix_states
-from ormf.pipeline.jobs.matrix import MatrixJob
+from ormf.pipeline.jobs.matrix import MatrixJob, stored_values
+from ormf.pipeline.results import matrix_states
 from ormf.pipeline.sources.base import runs
 from ormf.pipeline.store.arrays import Slot
 from ormf.pipeline.store.fields import Plan
@@ -87,16 +87,25 @@ def _write_version(slots: dict[str, Slot], lengths: np.ndarray, features: slice,
     atoms = np.pad(encoder.model.atoms / lengths[:, None], ((0, encoder.rank - len(lengths)), (0, 0)))
     slots["dictionary_history"].write(atoms[None], features)
     slots["noise_history"].write(encoder.noise[None], features)
+    slots["bounds_history"].write(encoder.bounds[None], features)
 
 
 def _encode(
-    slot: Slot, lengths: np.ndarray, features: slice, shard: Shard, batch: np.ndarray, evidence: Evidence
-) -> Encoding:
-    """Write the shard's outliers. Its score is returned as its part of the whole sample's squared score."""
-    encoding, seen = shard.encoder(batch, evidence), np.isfinite(batch).sum(axis=1)
-    slot.write(encoding.outliers, features)
-    encoding.codes[:, : len(lengths)] *= lengths / shard.encoder.lengths
-    return replace(encoding, outliers=None, score=encoding.score**2 * seen / np.maximum(evidence.observed, 1))
+    destination: Destination,
+    rows: Range,
+    lengths: np.ndarray,
+    features: slice,
+    shard: Shard,
+    batch: np.ndarray,
+    evidence: Evidence,
+) -> Encoded:
+    """Write the shard's wide variables. Its score is returned as its part of the whole sample's squared score."""
+    encoder, seen = shard.encoder, np.isfinite(batch).sum(axis=1)
+    encoding = encoder(batch, evidence)
+    values = stored_values(encoding, encoder.fills(batch, encoding))
+    values["codes"][:, : len(lengths)] *= lengths / encoder.lengths
+    values["outlier_score"] = encoding.score**2 * seen / np.maximum(evidence.observed, 1)
+    return destination.write(Encoded(*rows, values, encoding.totals), features)
 
 
 class ShardedJob(MatrixJob):
@@ -147,13 +156,26 @@ class ShardedJob(MatrixJob):
     def write_version(self, slots: dict[str, Slot]) -> None:
         self._on_shards(partial(_write_version, slots, self._lengths()))
 
-    def encode_ranges(self, ranges: Iterable[Range], destination: Destination) -> Iterator[Encoded]:
+    def _study_gaps(self, start: int, stop: int) -> None:
+        """No one process has a whole sample, so each is filled by itself."""
+
+    def encode_ranges(
+        self, ranges: Iterable[Range], destination: Destination, saved_state: SavedState
+    ) -> Iterator[Encoded]:
         lengths = self._lengths()
-        for start, stop in ranges:
-            batch, slot = self._workers.read(np.arange(start, stop)), destination.slot("outliers", start)
-            parts = self._on_shards(partial(_encode, slot, lengths), batch, self._sharded.agreed(batch))
-            values = {"codes": parts[0].codes, "outlier_score": np.sqrt(sum(each.score for each in parts))}
-            yield Encoded(start, stop, values, sum((each.totals for each in parts), Totals()))
+        for rows in ranges:
+            batch = self._workers.read(np.arange(*rows))
+            parts = self._on_shards(
+                partial(_encode, destination, rows, lengths), batch, self._sharded.agreed(batch)
+            )
+            scores, largest = (
+                [each.values[name] for each in parts] for name in ("outlier_score", "largest_residual")
+            )
+            values = parts[0].values | {
+                "outlier_score": np.sqrt(sum(scores)),
+                "largest_residual": np.max(largest, axis=0),
+            }
+            yield Encoded(*rows, values, sum((each.totals for each in parts), Totals()))
 
     def alerts(self, place: Place, record: Record) -> None:
         """No one process has a whole sample to watch."""

@@ -20,6 +20,7 @@ from ormf.pipeline import events
 from ormf.pipeline.engine.deliveries import note_pauses
 from ormf.pipeline.engine.figures import sample_label, score_alerts
 from ormf.pipeline.engine.job import Job
+from ormf.pipeline.jobs.reading import JobReader
 from ormf.pipeline.results.stored import as_labels
 from ormf.pipeline.sources import Source
 from ormf.pipeline.sources.base import Layout
@@ -75,7 +76,7 @@ def alerts(
 
 
 def _largest_outliers(encoder: Encoder, sample: int, job: Job[Any]) -> list[Finding]:
-    outliers = dense(encoder(job.read(sample, sample + 1, sample + 1)).outliers)[0]
+    outliers = dense(encoder(JobReader(job).read(sample, sample + 1)).outliers)[0]
     levels = np.nan_to_num(np.abs(outliers) / encoder.noise)
     worst = np.argsort(-levels, kind="stable")[: min(_NAMED, np.count_nonzero(levels))].tolist()
     return [Finding(each, RESIDUAL, outliers[each], levels[each]) for each in worst]

@@ -55,6 +55,12 @@ class Result(xr.Dataset):  # type: ignore[no-untyped-call, unused-ignore]
 
         return modes(self._stored(), self, weights, standardize)
 
+    def forecast(self, steps: int) -> xr.Dataset:
+        """The `expected` values at the next `steps` times, and their standard `error`."""
+        from ormf.pipeline.results.forecasts import forecast
+
+        return forecast(self._stored(), steps)
+
     def to_netcdf(self, *arguments: Any, **options: Any) -> Any:  # type: ignore[override, unused-ignore]
         """As xarray's, with nested attributes written as JSON text."""
         from ormf.pipeline.exports.netcdf import portable

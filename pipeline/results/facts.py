@@ -57,6 +57,10 @@ def describe_store(record: Record) -> dict[str, str]:
         facts["Set aside"] = (
             f"the error on hidden entries is {error:.3g}, against {of_mean:.3g} for each feature's mean"
         )
+        if (
+            not error < 1.5 * ratio * of_mean + 1e-300
+        ):  # one feature with large numbers has all the say in those
+            facts["Set aside"] = f"the error on hidden entries is {ratio:.1%} of that of each feature's mean"
         if ratio > _NO_BETTER:
             facts["Warning"] = "the model predicts no better than each feature's mean"
     facts["Outliers"] = f"{totals.outlier_share:.2%} of entries"

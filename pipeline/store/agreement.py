@@ -31,5 +31,8 @@ def agrees(commit: Commit, steps: slice, values: np.ndarray) -> np.ndarray:
         return ~(observed & (outliers != 0) & (error > rounding)) & is_kept[:, None]
     versions, used = np.unique(commit["dictionary_version"][steps], return_inverse=True)
     noise = commit["noise_history"].oindex[versions].reshape(len(versions), -1)[used.ravel()]
-    allowed = np.where(outliers == 0, 1.01 * (details.outlier_cutoff or 0) * noise.astype(np.float64), 0)
+    largest = commit["largest_residual"][steps].reshape(-1, 1) if "largest_residual" in commit else 0
+    allowed = np.where(
+        outliers == 0, 1.01 * np.maximum(details.outlier_cutoff or 0, largest) * noise.astype(float), 0
+    )
     return ~(error > allowed + rounding)

@@ -44,6 +44,8 @@ class Variable:
     """What the rows that were stored before it, or before one of its own dimensions grew, have in it."""
     latest: str | None = None
     """For a variable along `version`, a name under which its last version is stored too."""
+    on_demand: bool = False
+    """Whether it is stored only once some sample has a value in it. Until then, and where none has, it is NaN."""
 
 
 USUAL_VARIABLES = {
@@ -63,6 +65,7 @@ USUAL_VARIABLES = {
     "dictionary_change": Variable("minibatch", (), "float32", "how far the atoms moved"),
 }
 _RESERVED = {*USUAL_VARIABLES, "atom", "version", "minibatch", "dictionary", "low_rank", "state", "zarr.json"}
+_RESERVED |= {"fills", "fill_error"}
 
 
 class Schema:
@@ -72,7 +75,11 @@ class Schema:
 
     def choose(self, extra: Mapping[str, Variable | None]) -> None:
         """The job's variables: more of them, others in place of the usual ones, or None to leave one out."""
-        self.variables = {name: each for name, each in {**USUAL_VARIABLES, **extra}.items() if each}
+        named = {name: each for name, each in {**USUAL_VARIABLES, **extra}.items() if each}
+        self.unused = {
+            name: each for name, each in named.items() if each.on_demand and name not in self.record.arrays
+        }
+        self.variables = {name: each for name, each in named.items() if name not in self.unused}
 
     def stored_name(self, given: str) -> str:
         """The name of an input's dimension or coordinate, unless it is taken or cannot name a folder.

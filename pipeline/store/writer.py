@@ -49,6 +49,13 @@ class Writer:
             elif name not in arrays or arrays[name]["shape"][1:] != wanted["shape"][1:]:
                 self._enlarge(name, variable, wanted)
 
+    def demand(self) -> None:
+        """Store from now on the variables that wait for their first value."""
+        for name, variable in self.schema.unused.items():
+            self.schema.variables[name] = variable
+            self._enlarge(name, variable, self.schema.metadata(name, self.record.rank))
+        self.schema.unused = {}
+
     def _enlarge(self, name: str, variable: Variable, wanted: dict[str, Any]) -> None:
         self.flush()
         length, array = self._lengths()[variable.along], StoredArray(self.place, name, wanted)

@@ -42,7 +42,7 @@ def assert_keeps(store, old):
 @pytest.mark.parametrize("name", [*inputs.MATRIX_OPTIONS, *inputs.SAMPLED, "days", "stopped", "video"])
 def test_it_opens_whole_and_unchanged(released, name):
     before, result = snapshot(released(name)), open_result(released(name)).load()
-    assert result.drop_vars("low_rank").equals(load(released(name)))
+    assert result.drop_vars(["low_rank", "fills", "fill_error"], errors="ignore").equals(load(released(name)))
     assert np.isfinite(result.low_rank).all()
     if name != "days":  # its input is elsewhere
         verify(released(name))

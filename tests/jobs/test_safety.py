@@ -58,7 +58,7 @@ def test_an_overwrite_that_dies_at_any_write_leaves_one_result_or_the_other(outp
     for number in count(20):  # the writes before go to the draft, as the next few do
         with suppress(OSError), dying_at_write(number, disk_full()):
             factorize(table, output, rank=1, overwrite=True)
-        found = open_result(output).drop_vars("low_rank").load()
+        found = open_result(output).drop_vars(["low_rank", "fills", "fill_error"]).load()
         assert all(each.equals(old) or each.equals(new) for each in (found, load(output)))
         seen.add(found.equals(new))
         if found.equals(new):

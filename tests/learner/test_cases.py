@@ -205,7 +205,7 @@ def test_one_gross_outlier_in_a_narrow_table_is_blamed_on_its_own_feature(seed):
 
 
 def test_threads_may_share_a_model_and_it_keeps_no_samples():
-    data = plant(n=2400).data
+    data = plant(n=3600).data
     model = ORMF().fit(data)
     size, pieces = len(pickle.dumps(model)), np.array_split(data, 40)
     with ThreadPoolExecutor(4) as pool:

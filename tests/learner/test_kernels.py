@@ -64,8 +64,9 @@ def test_standardising_and_splitting_match_the_reference(shape, dtype):
         batch = np.nan_to_num(batch).clip(0, 255)
     else:
         batch[0, 0], batch[-1, -1] = np.inf, 1e30
+    limits = np.random.default_rng(0).random((4, len(noise))) * [[0.1], [0.1], [9], [9]]
     z = assert_same("standardise", batch.astype(dtype), centre, noise)
-    assert_same("split", batch.astype(dtype), z, fit, noise, 4.0)
+    assert_same("split", batch.astype(dtype), z, fit, noise, 30 * noise, limits.astype(np.float32))
 
 
 @seeded

@@ -85,7 +85,11 @@ class CountEncoder(Encoder):
             mass=np.abs(given[is_seen]).sum(),
         )
         return Encoding(
-            self._stored(codes), outliers, np.sqrt(coder.losses(coding)).astype(np.float32), totals
+            self.stored(codes),
+            outliers,
+            np.sqrt(coder.losses(coding)).astype(np.float32),
+            totals,
+            np.zeros(len(codes), np.float32),
         )
 
     @cached_property

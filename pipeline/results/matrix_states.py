@@ -7,11 +7,15 @@ from dataclasses import replace
 import numpy as np
 
 from ormf.learner import state
+from ormf.learner.encoding import Encoder
 from ormf.learner.online import Learner
 from ormf.learner.scoring import ScoreCalibration
 from ormf.learner.shards import Shard, rejoined
 from ormf.learner.stream import Course, Progress
+from ormf.learner.time.timeline import Timeline
+from ormf.pipeline.store.commit import Commit
 from ormf.pipeline.store.states import StateFolder
+from ormf.settings import LearnerSettings
 
 
 def save_segment(folder: StateFolder, progress: Progress) -> None:
@@ -38,7 +42,7 @@ def load_progress(folder: StateFolder, learner: Learner) -> Progress:
         return Progress(learner, learner.encoder)
     segment, likelihood = _read_segment(folder, learner), learner.likelihood
     calibration, older = (
-        ScoreCalibration(**state.values_under("calibration.", segment)),
+        state.restored(ScoreCalibration, "calibration.", segment),
         state.values_under("model.", segment),
     )
     encoder = likelihood.encoder(
@@ -46,7 +50,7 @@ def load_progress(folder: StateFolder, learner: Learner) -> Progress:
     )
     return Progress(
         learner,
-        replace(encoder, calibration=calibration) if encoder.rank else None,
+        replace(encoder, calibration=calibration, domain=learner.domain) if encoder.rank else None,
         calibration,
         int(segment["first"]) if segment["is_learning"] else None,
         segment["pilot"],
@@ -90,7 +94,7 @@ def shards_calibration(folder: StateFolder, features: slice) -> ScoreCalibration
         (name, own) for name, own in _pieces(folder, features) if f"calibration-{name}" in folder.names()
     ]
     parts = [
-        ScoreCalibration(**state.values_under("", folder.read(f"calibration-{name}"))).select(own)
+        state.restored(ScoreCalibration, "", folder.read(f"calibration-{name}")).select(own)
         for name, own in pieces
     ]
     return ScoreCalibration.side_by_side(parts) if parts else None
@@ -113,3 +117,26 @@ def load_shard(folder: StateFolder, course: Course, features: slice) -> Shard:
         summaries = summaries.moved(model.atoms - learner.model.atoms, summaries.mean_weight)
         learner = replace(learner, model=model, summaries=summaries)
     return Shard(learner, progress.calibration.select(features))
+
+
+def save_timeline(folder: StateFolder, timeline: Timeline) -> None:
+    folder.write("timeline", state.to_arrays(timeline))
+
+
+def load_timeline(folder: StateFolder) -> Timeline:
+    return (
+        state.restored(Timeline, "", folder.read("timeline")) if "timeline" in folder.names() else Timeline()
+    )
+
+
+def stored_timeline(commit: Commit) -> tuple[Encoder | None, Timeline]:
+    """Return the latest version's encoder, and the timeline that goes with it."""
+    record, given = commit.record, commit.record.settings
+    settings = LearnerSettings(
+        **{name: given.get(name) for name in ("rank", "nonneg", "sparsity", "half_life")},  # type: ignore[arg-type]
+        exact=given.get("exact") and tuple(map(float, given["exact"])),
+        tensor=tuple(size for _, size in record.input.features) if given.get("tensor") else None,
+    )
+    folder, course = StateFolder(commit.place, str(record.position.frozen_state)), Course(settings, 0, 0)
+    learner = load_learner(folder, course, slice(0, record.n_features))
+    return load_progress(folder, learner).encoder, load_timeline(folder)

@@ -1,0 +1,157 @@
+"""Each feature's own law: how its noise grows with its level, how far its tails reach, and its bounds.
+
+The learner's noise level describes only the middle of a feature's residuals. An outlier is what this law does not
+explain. A tail is the feature's own for as long as it thins out from one octave of size to the next. Faults are a
+population apart, which shows as a gap or a rise.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import ClassVar
+
+import numpy as np
+
+from ormf.kernels import order
+from ormf.kernels.residuals import OCTAVES, octave_counts, sums_by_level
+from ormf.learner.model import Model
+from ormf.learner.per_feature import each_feature_array
+
+_RARE = 3e-4  # the share of a feature's own tail that may pass for outliers
+_POOLED = 100  # entries that the residuals of all features count for in each one's
+_THINNING = 0.8  # the most that an octave of a tail has of the one before, and its inverse for the first
+_LEAST_SCALE = 0.25
+_PILED_UP = 0.02  # the share of a feature's values that lie exactly on a bound
+
+
+@dataclass(frozen=True)
+class NoiseProfile:
+    """The first axis of a pair is for what lies below, and above. It has no features until it has been measured."""
+
+    PER_FEATURE: ClassVar[tuple[str, ...]] = ("levels", "slopes", "counts", "ties", "bounds")
+
+    levels: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    """The noise levels that the residuals were counted in."""
+    slopes: np.ndarray = field(default_factory=lambda: np.zeros((2, 0)))
+    """The noise is 1 + slope × |fit − mean| / spread noise levels, so its variance is quadratic in the fit."""
+    counts: np.ndarray = field(default_factory=lambda: np.zeros((2, OCTAVES, 0), np.float32))
+    """Of the residuals over that noise, by octave. The entries in `ties` are left out."""
+    ties: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    """The entries at a value that most of a feature's have, such as the zero of rainfall."""
+    bounds: np.ndarray = field(default_factory=lambda: np.zeros((2, 0)))
+    """Zero for a feature that is never negative, or a value on which its readings pile up. Else infinite."""
+
+    @classmethod
+    def of(cls, model: Model, values: np.ndarray, z: np.ndarray, fit: np.ndarray) -> NoiseProfile:
+        """Measure it on some samples, given with `Coding.z` and `Coding.fit()`."""
+        slopes, is_seen = _slopes(sums_by_level(z, fit, model.whitened.spread)), z == z
+        is_tied = z == order.medians(order.sorted_columns(z)).astype(np.float32)
+        seen, ties = is_seen.sum(axis=0), is_tied.sum(axis=0)
+        ties *= 2 * ties > np.maximum(seen, 8)
+        residuals = (z - fit) / np.maximum(_scales(slopes / model.whitened.spread, fit), 1)
+        counts = octave_counts(residuals, is_seen & ~(is_tied & (ties > 0)))
+        # A fault does not move a bound.
+        regular = np.where(is_seen & (np.abs(residuals) < 16), values, np.float32(np.nan))
+        ends = np.stack([np.fmin.reduce(regular), np.fmax.reduce(regular)], dtype=float)
+        piled = np.stack([np.count_nonzero(regular == each, axis=0) for each in ends])
+        is_bound = (
+            (piled > np.maximum(_PILED_UP * seen, 4))
+            & (ends % 1 == 0)
+            & (ends[1] - ends[0] > 16 * model.floor)
+        )
+        bounds = np.where(is_bound & (ends % 100 == 0), ends, [[-np.inf], [np.inf]])
+        bounds[0] = np.where(ends[0] < 0, bounds[0], np.maximum(bounds[0], 0))
+        return cls(model.noise, slopes, counts, ties * 1.0, bounds)
+
+    def widened(self, model: Model) -> NoiseProfile:
+        """Give the features that have not been measured plain Gaussian noise."""
+        count = len(model.noise) - len(self.levels)
+        blank = NoiseProfile(
+            model.noise[len(self.levels) :],
+            np.zeros((2, count)),
+            np.zeros((2, OCTAVES, count), np.float32),
+            np.zeros(count),
+            np.tile([[-np.inf], [np.inf]], count),
+        )
+        return (
+            each_feature_array(self, lambda name, old: np.concatenate([old, getattr(blank, name)], axis=-1))
+            if count
+            else self
+        )
+
+    def after(self, earlier: NoiseProfile, share: float) -> NoiseProfile:
+        """Add to an earlier one. These samples stand for this `share` of all that was learned."""
+        old, new = (each.counts.sum(axis=(0, 1)) + each.ties for each in (earlier, self))
+        is_alike = np.abs(np.log2(self.levels / earlier.levels)) < 1
+        kept = is_alike * np.minimum(new * (1 - share) / share / np.maximum(old, 1), 1)
+        bounds = np.stack(
+            [np.fmin(earlier.bounds[0], self.bounds[0]), np.fmax(earlier.bounds[1], self.bounds[1])]
+        )
+        return NoiseProfile(
+            self.levels,
+            earlier.slopes + share * (self.slopes - earlier.slopes),
+            (self.counts + kept * earlier.counts).astype(np.float32),
+            self.ties + kept * earlier.ties,
+            np.where(old > 0, bounds, self.bounds),
+        )
+
+    @cached_property
+    def cutoffs(self) -> np.ndarray:
+        """The sizes from which residuals are outliers, in units of the noise at their level."""
+        counts, total = self.counts.astype(float), self.counts.sum(axis=(0, 1))
+        if not total.any():
+            return np.zeros((2, len(total)))
+        # Most values of a tied feature say nothing of its noise, so its others begin at their own usual size.
+        sizes = counts.cumsum(axis=1)
+        lowest, middle = (np.argmax(sizes >= share * sizes[:, -1:], axis=1) for share in (0.1, 0.5))
+        is_tied, far = self.ties > total, 1 - sizes[:, 2].sum(axis=0) / np.maximum(total, 1)
+        faults = np.median(far[~is_tied & (total > 0)]) if (~is_tied & (total > 0)).any() else 1
+        # They are faults if they lie apart from the tie, and the other features have as many.
+        is_own = (lowest < np.maximum(middle - 1, 2)) | (far * total > 2 * faults * (total + self.ties) + 2)
+        core = np.where(is_tied & is_own & (sizes[:, -1] > 2), middle + 1, 0)
+        pooled = counts[..., ~is_tied].sum(axis=2) / max(total[~is_tied].sum(), 1)
+        counts += _POOLED * pooled[..., None] * ~is_tied
+        octaves = (
+            np.arange(OCTAVES)[:, None] - core[:, None] - 2
+        )  # from the first that is past the usual cutoff
+        thins = (counts < _THINNING ** np.where(octaves > 0, 1, -1) * np.roll(counts, 1, axis=1)) & (
+            counts > 0.5
+        )
+        tail = counts * (np.logical_and.accumulate(thins | (octaves < 0), axis=1) & (octaves >= 0))
+        # The tail goes on as a power law, whose index is Hill's.
+        count = np.maximum(tail.sum(axis=1), 1e-9)
+        mean_octave = (tail * (octaves + 0.4)).sum(axis=1) / count
+        rarity = np.maximum(count / (_RARE * (total + _POOLED * ~is_tied + 1e-9)), 1)
+        reach = 2.0 ** (np.count_nonzero(tail, axis=1) + 2)  # two octaves past the last that was seen
+        return np.asarray(4 * 2.0**core * np.minimum(rarity ** (np.log(2) * mean_octave), reach))
+
+    def limits(self, model: Model) -> np.ndarray:
+        """Return the slopes for a fit in noise levels and then the cutoffs, as (4, features), for `reference.split`."""
+        whole = self.widened(model)
+        cutoffs = np.maximum(whole.cutoffs, model.loss.cutoff)
+        return np.vstack([np.maximum(whole.slopes, 0) / model.whitened.spread, cutoffs], dtype=np.float32)
+
+    def scales(self, model: Model, fit: np.ndarray) -> np.ndarray:
+        """Return the noise in noise levels, at a fit of shape (samples, features) in the units of `Coding.z`."""
+        return _scales(self.widened(model).slopes / model.whitened.spread, fit)
+
+
+def _scales(slopes: np.ndarray, fit: np.ndarray) -> np.ndarray:
+    below, above = slopes.astype(np.float32)
+    return np.maximum(1 + np.where(fit < 0, -below, above) * fit, _LEAST_SCALE)
+
+
+def _slopes(sums: np.ndarray) -> np.ndarray:
+    """From `sums_by_level`. Each feature's log ratio is drawn towards all features' by empirical Bayes."""
+    counts, (logs, levels) = sums[0], sums[1:] / np.maximum(sums[0], 1)
+    precisions = 1 / (
+        1 / (counts[::2] + 1e-9) + 1 / (counts[1] + 1e-9)
+    )  # a log absolute residual has variance 1
+    ratios, total = logs[::2] - logs[1], precisions.sum(axis=1, keepdims=True)
+    usual = np.vecdot(precisions, ratios)[:, None] / (total + 100)
+    scatter = np.maximum(
+        np.sum(precisions * (ratios - usual) ** 2 - (precisions > 1), axis=1, keepdims=True), 0
+    ) / (total + 1)
+    ratios = usual + (ratios - usual) * precisions * scatter / (precisions * scatter + 1)
+    return np.asarray(np.expm1(ratios) / np.maximum(np.abs(levels[::2] - levels[1]), 0.5))

@@ -1,0 +1,111 @@
+"""A stream's course in time from one run to the next: what is known of it, and its last rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+import numpy as np
+
+from ormf.batches import Range, dense
+from ormf.learner.encoding import Encoding
+from ormf.learner.fills import Fills, within
+from ormf.learner.gaussian_encoder import GaussianEncoder
+from ormf.learner.stream import Reader
+from ormf.learner.time import filling, study
+from ormf.learner.time.filling import Timing
+from ormf.learner.time.series import Series
+
+
+class SeriesReader(Protocol):
+    def read(self, start: int, stop: int) -> np.ndarray: ...
+
+    def series(self, start: int, stop: int, values: np.ndarray) -> Series:
+        """Give these rows their times."""
+
+
+@dataclass(frozen=True)
+class Timeline:
+    timing: Timing = field(default_factory=Timing)
+    recent: Series = field(default_factory=Series.empty)
+    """The rows before `stop`, as they were read. The input may no longer have them."""
+    stop: int = 0
+
+    def _before(self, start: int) -> Series:
+        return self.recent if start == self.stop else Series.empty()
+
+    def studied(
+        self, encoder: GaussianEncoder, segment: Range, share: float, seed: int, reader: SeriesReader
+    ) -> Timeline:
+        """Learn from a segment that has ended, which stands for this `share` of all that was learned."""
+        (start, stop), timing = segment, self.timing
+        if not study.is_due(timing, encoder, stop - start):
+            return replace(self, timing=replace(timing, n_pending=timing.n_pending + stop - start))
+        new = [_read(reader, *each) for each in study.windows(start, stop, len(encoder.model.noise))]
+        recent = self._before(start) if len(new[0]) == stop - start else Series.empty()
+        share = min(share * (1 + timing.n_pending / (stop - start)), 1)
+        return replace(
+            self,
+            timing=study.measured(encoder, timing, recent, new, share, np.random.default_rng([seed, stop])),
+        )
+
+    def with_margins(
+        self, encoder: GaussianEncoder, rows: Range, limit: int, reader: SeriesReader
+    ) -> tuple[Series, slice]:
+        """Read some rows, and their neighbours up to `limit` if they have gaps. Return all, and where these lie."""
+        (start, stop), values = rows, reader.read(*rows)
+        if not (self.timing.uses_time and encoder.lacks_readings(values)):
+            return Series.counted(values), slice(0, len(values))
+        reach = filling.margin(values.shape[1])
+        before = self._before(start).tail(reach) or _read(reader, max(start - reach, 0), start)
+        series = before + reader.series(start, stop, values) + _read(reader, stop, min(stop + reach, limit))
+        return series, slice(len(before), len(before) + len(values))
+
+    def encode(self, encoder: GaussianEncoder, series: Series, own: slice) -> tuple[Encoding, Fills | None]:
+        return filling.encode(encoder, self.timing, series, own)
+
+    def revised(self, encoder: GaussianEncoder, limit: int, reader: SeriesReader) -> Fills | None:
+        """Fill the gaps of the last rows again, now that the rows up to `limit` have followed them.
+
+        If the dynamics have just been measured, all the recent rows gain by it."""
+        reach, width = filling.margin(len(encoder.model.noise)), self.recent.values.shape[1]
+        count = min(reach, len(self.recent)) if self.timing.n_pending else len(self.recent)
+        if not (self.timing.uses_time and count) or np.isfinite(self.recent.tail(count).values).all():
+            return None
+        before = self.recent.tail(count + reach)
+        series = before + _read(reader, self.stop, min(self.stop + reach, limit))
+        fills = self.encode(encoder, series, slice(len(before) - count, len(before)))[1]
+        for each in fills or ():
+            each[:, width:] = np.nan  # those features did not exist yet
+        return fills
+
+    def advanced(self, stop: int, n_features: int, reader: SeriesReader) -> Timeline:
+        """Hold the last rows before `stop`."""
+        size = study.recent_size(n_features)
+        start = max(self.stop, stop - size) if self.stop <= stop else max(stop - size, 0)
+        return replace(self, recent=(self._before(start) + _read(reader, start, stop)).tail(size), stop=stop)
+
+    def forecast(self, encoder: GaussianEncoder, times: np.ndarray, clock: np.ndarray) -> Fills:
+        """Return the expected values at these later times, and their standard errors."""
+        dynamics, known = self.timing.dynamics, encoder.model.known
+        assert dynamics is not None
+        past = self.recent[np.argsort(self.recent.times, kind="stable")].tail(4 * filling.margin(len(known)))
+        past = filling.without_spikes(encoder, self.timing.memory, past, encoder.codes(past.values))
+        series = past + Series(np.full((len(times), len(known)), np.nan, np.float32), times, clock)
+        means, errors = filling.smoothed(encoder, dynamics, series, np.arange(len(past), len(series)))
+        return Fills(
+            *(
+                np.where(known, each, np.nan)
+                for each in (within(means, encoder.bounds), errors * self.timing.error_factor)
+            )
+        )
+
+
+def without_time(encoder: GaussianEncoder, rows: np.ndarray, seed: int, reader: Reader) -> Timeline:
+    """Calibrate the errors of the fills on these rows of samples that have no order."""
+    series = Series.counted(dense(reader.read_rows(rows)))
+    return Timeline(study.tried(encoder, Timing(), series, np.random.default_rng(seed)))
+
+
+def _read(reader: SeriesReader, start: int, stop: int) -> Series:
+    return reader.series(start, stop, reader.read(start, stop)) if start < stop else Series.empty()

@@ -1,0 +1,147 @@
+"""Fills, their errors and forecasts, on series whose truth is known."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from planted import plant
+from scipy.signal import lfilter
+from stores import KillAfter, Killed, assert_same_arrays, load
+
+from ormf import OrmfError
+from ormf.pipeline import apply, events, factorize, open_result, verify
+
+
+def wander(rng, shape, memory):
+    return lfilter([np.sqrt(1 - memory**2)], [1, -memory], rng.normal(size=shape), axis=0)
+
+
+def stations(days=40, seed=0):
+    """Hourly: two slow causes, a daily rhythm that is weaker at weekends, and each station's own course."""
+    rng, times = (
+        np.random.default_rng(seed),
+        pd.date_range("2025-01-06", periods=24 * days, freq="h", name="time"),
+    )
+    rhythm = np.maximum(np.sin((times.hour.values - 6) * np.pi / 12), 0) * np.where(times.dayofweek < 5, 3, 1)
+    values = 50 + np.c_[wander(rng, (len(times), 2), 0.97), rhythm] @ rng.uniform(1, 3, (3, 16))
+    values += wander(rng, values.shape, 0.9) / 2 + rng.normal(0, 0.05, values.shape)
+    return pd.DataFrame(values, times).add_prefix("s")
+
+
+def with_gaps(truth, seed=1):
+    rng = np.random.default_rng(seed)
+    hidden = (rng.random(truth.shape) < 0.1) | np.repeat(rng.random(len(truth) // 4) < 0.05, 4)[:, None]
+    return truth.mask(hidden)
+
+
+def error(fills, truth):
+    return float(np.sqrt(np.nanmean((np.asarray(fills) - truth.values) ** 2)))
+
+
+TRUTH = stations()
+DATA = with_gaps(TRUTH)
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    return factorize(DATA, tmp_path_factory.mktemp("time") / "out.zarr").output
+
+
+def test_fills_beat_both_interpolation_and_each_row_by_itself(store, tmp_path):
+    result, plain = open_result(store), open_result(factorize(DATA.values, tmp_path / "plain.zarr").output)
+    linear = DATA.interpolate(limit_direction="both").where(DATA.isna())
+    assert (result.fills.notnull() == DATA.isna().values).all()
+    assert error(result.fills, TRUTH) < 0.7 * min(error(linear, TRUTH), error(plain.fills, TRUTH))
+    assert error(result.low_rank.where(result.fills.notnull()), TRUTH) < 0.6 * error(plain.fills, TRUTH)
+    np.testing.assert_allclose(result.low_rank, result.codes.values @ result.dictionary.values, rtol=1e-5)
+    for each in result, plain:
+        inside = (abs(each.fills - TRUTH.values) < 1.645 * each.fill_error).values[DATA.isna()]
+        assert 0.84 < inside.mean() < 0.96
+    is_empty = DATA.isna().all(axis=1).values
+    assert result.fill_error[is_empty].mean() > 2 * result.fill_error[~is_empty].mean()
+    assert result.attrs["details"]["held_out"][0] == pytest.approx(error(result.fills, TRUTH), rel=0.4)
+    verify(store, DATA)
+
+
+def test_shuffled_rows_are_filled_as_without_times(tmp_path):
+    values = plant(n=800, d=20, outliers=0.01, gaps=0.1).data
+    timed = pd.DataFrame(values, pd.date_range("2025", periods=800, freq="h", name="time"))
+    results = [
+        open_result(factorize(each, tmp_path / f"{k}.zarr").output) for k, each in enumerate((timed, values))
+    ]
+    np.testing.assert_array_equal(*(each.fills for each in results))
+
+
+def test_a_peak_stays_and_a_spike_goes(tmp_path):
+    data = TRUTH.copy()
+    data.iloc[500:507, 3] += [1, 3, 5, 6, 5, 3, 1]
+    data.iloc[700, 3] += 6
+    outliers = open_result(factorize(data, tmp_path / "out.zarr").output).outliers.values
+    assert not outliers[500:507, 3].any() and outliers[700, 3] > 4
+    verify(tmp_path / "out.zarr", data)
+
+
+def test_a_gap_at_the_end_of_a_run_is_filled_again_though_its_rows_are_gone(store, tmp_path):
+    data, folder, output = DATA.copy(), tmp_path / "in", tmp_path / "out.zarr"
+    data.iloc[714:720] = np.nan
+    folder.mkdir()
+    data[:720].to_parquet(folder / "1.parquet")
+    first = open_result(factorize(folder, output).output).fill_error[714:720].load()
+    data[720:].to_parquet(folder / "2.parquet")
+    (folder / "1.parquet").unlink()
+    assert open_result(factorize(folder, output).output).fill_error[719].mean() < 0.7 * first[-1].mean()
+
+
+def test_many_small_runs_end_as_good_as_one(store, tmp_path):
+    for stop in range(48, len(DATA) + 1, 48):
+        factorize(DATA[:stop], tmp_path / "out.zarr")
+    assert error(open_result(tmp_path / "out.zarr").fills, TRUTH) < 1.1 * error(
+        open_result(store).fills, TRUTH
+    )
+
+
+def test_a_kill_changes_no_fill(tmp_path, commit_often, monkeypatch):
+    monkeypatch.setattr("ormf.learner.sizes._MINIBATCH_ENTRIES", 2**12)
+    for data in DATA[:500].fillna(TRUTH[:400]), DATA.fillna(TRUTH[:400]):
+        factorize(data, tmp_path / "whole.zarr")
+        for _ in range(2):
+            with pytest.raises(Killed), events.listening(KillAfter(1)):
+                factorize(data, tmp_path / "killed.zarr")
+        factorize(data, tmp_path / "killed.zarr")
+    assert_same_arrays(tmp_path / "killed.zarr", tmp_path / "whole.zarr")
+
+
+def test_fills_are_stored_once_there_is_a_gap_and_a_frozen_model_makes_them_too(tmp_path):
+    model = factorize(TRUTH[:720], tmp_path / "model.zarr").output
+    assert "fills" not in load(model) and open_result(model).fills.isnull().all()
+    apply(model, TRUTH[720:800], tmp_path / "out.zarr")
+    result = open_result(apply(model, DATA[720:].fillna(TRUTH[:800]), tmp_path / "out.zarr").output)
+    assert result.fills[:80].isnull().all() and error(result.fills, TRUTH[720:]) < 0.8
+    assert result.forecast(1).time[0] == TRUTH.index[-1] + pd.Timedelta(hours=1)
+
+
+def test_a_forecast_follows_the_rhythm_and_grows_less_sure(store):
+    found, future = open_result(store).forecast(30), stations(42)[960:990]
+    assert list(found.time.values) == list(future.index) and list(found.feature.values) == list(TRUTH)
+    assert found.error[0].mean() < 0.5 * found.error[-1].mean()
+    rise = (found.expected[12] - found.expected[3]).mean()  # from the night to the noon of a Saturday
+    assert 0.5 < rise < 4
+
+
+def test_a_forecast_passes_over_the_nights_and_takes_months(tmp_path):
+    open_hours = TRUTH.between_time("06:00", "20:00")
+    times = open_result(factorize(open_hours, tmp_path / "days.zarr").output).forecast(16).time
+    assert list(times.dt.hour.values) == [*range(6, 21), 6]
+    months = TRUTH[:60].set_axis(pd.date_range("2020-01-31", periods=60, freq="ME", name="time"))
+    times = open_result(factorize(months, tmp_path / "months.zarr").output).forecast(2).time
+    assert list(times.dt.strftime("%F").values) == ["2025-01-31", "2025-02-28"]
+
+
+def test_a_forecast_needs_time(tmp_path):
+    with pytest.raises(OrmfError, match="no model of time"):
+        open_result(factorize(TRUTH.values[:100], tmp_path / "out.zarr").output).forecast(2)
+
+
+def test_nothing_negative_fills_a_feature_that_never_is(tmp_path):
+    truth = np.exp(2 * (TRUTH - TRUTH.mean()) / TRUTH.std())
+    for name, data in ("timed", with_gaps(truth)), ("plain", with_gaps(truth).values):
+        assert open_result(factorize(data, tmp_path / name).output).fills.min() >= 0
