@@ -106,6 +106,13 @@ def heavy_tailed_cost(z: Array, u: Array, basis: Array) -> Array:
     return xp.sum(entries, axis=1) + (2 + u.shape[1] / 2) * xp.log1p(xp.vecdot(u, u) / 4)
 
 
+def code_gradient(
+    u: Array, influence: Array, mean_weight: Array, basis: Array, atom_covariance: Array, bias: Array
+) -> Array:
+    """The gradient of each sample's log posterior in u. Uncertain atoms shrink the codes."""
+    return influence @ basis.T - u - mean_weight * (u @ atom_covariance + bias)
+
+
 def narrow(
     clip: Array, sums: Array, energy: Array, is_small: Array, limits: tuple[float, float, float, float]
 ) -> tuple[Array, Array]:

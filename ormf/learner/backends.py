@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import reduce
 from operator import add
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
@@ -35,6 +35,9 @@ class Split(NamedTuple):
 class Backend(Protocol):
     """It is bound to one model, and any thread may call it. `evidence` is as for `Coder`."""
 
+    batch_factor: ClassVar[int]
+    """How many times larger than usual it wants the minibatches of a large input."""
+
     def __init__(self, model: Model, unconverged_share: float = 0.0) -> None: ...
 
     def digest(self, batch: np.ndarray, evidence: Evidence | None = None) -> tuple[Summaries, np.ndarray]:
@@ -45,6 +48,8 @@ class Backend(Protocol):
 
 class Cpu:
     """The compiled kernels, on blocks of samples that stay in the cache."""
+
+    batch_factor: ClassVar[int] = 1
 
     def __init__(self, model: Model, unconverged_share: float = 0.0) -> None:
         self.model, self.coder = model, Coder(model, unconverged_share)
@@ -70,7 +75,12 @@ class Cpu:
             sums = fused.split(values, coding.z, fit, model.noise, model.whitened.spread, scales.limits)[1]
             return coding.codes, found, sums, np.broadcast_to(coding.variance, fit.shape)
 
-        *parts, variances = zip(*map_pieces(encode, row_blocks(batch.shape)), strict=True)
+        return self._joined(outliers, map_pieces(encode, row_blocks(batch.shape)))
+
+    def _joined(self, outliers: np.ndarray, pieces: list[tuple[np.ndarray, ...]]) -> Split:
+        *parts, variances = zip(*pieces, strict=True)
         codes, found, sums = map(np.concatenate, parts)
-        has_gaps = sums[:, 0].sum() < len(batch) * model.known.sum()
-        return Split(codes, outliers, found, sums, np.concatenate(variances) if has_gaps else None)
+        has_gaps = sums[:, 0].sum() < len(codes) * self.model.known.sum()
+        return Split(
+            codes, outliers, found, sums, np.concatenate(variances, dtype=np.float32) if has_gaps else None
+        )

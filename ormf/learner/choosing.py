@@ -27,7 +27,14 @@ def find_backend(device: str) -> type[Backend]:
         return Cpu
     if device != "cuda":
         raise OrmfError(f"There is no device {device!r}; choose cpu or cuda.")
-    raise OrmfError("No CUDA GPU was found; check the NVIDIA driver, or use device cpu.")
+    try:
+        from ormf.learner import gpu
+    except ImportError:
+        raise OrmfError(
+            "Device cuda needs JAX: install ormf's cuda12 or cuda13 extra, or use device cpu."
+        ) from None
+    gpu.device()
+    return gpu.Gpu
 
 
 def likelihood_for(

@@ -75,19 +75,25 @@ class Coding:
         return replace(weighed, model=model, whitened=whitened, loss=sums[:, 2] * clip.astype(float) ** 2)
 
     def truncated(self) -> Coding:
-        """Move each sample's codes to the nearest non-negative ones, in the metric of their posterior."""
-        whitened, rank, codes = self.whitened, self.model.rank, self.codes.copy()
-        # A code that does not vary has no direction in the basis, and is held where it is.
-        inverse = np.linalg.pinv(whitened.lift, rcond=1e-9)
-        groups = np.where(self.own, 1 + (np.cumsum(self.own) - 1) // max(PAIR_ENTRIES // rank**2, 1), 0)
-        for group in np.unique(groups[(codes < 0).any(axis=1)]):
-            rows = groups == group
-            if group:
-                precision = np.linalg.inv(unpack(self.covariances[rows[self.own]]).astype(np.float64))
-            else:
-                precision = whitened.gram + np.eye(rank)
-            codes[rows] = nearest_nonneg(inverse @ precision @ inverse.T, codes[rows])
-        return self.with_codes((codes - whitened.origin) @ inverse, codes)
+        return self.with_codes(*nonneg_codes(self.whitened, self.codes, self.own, self.covariances))
+
+
+def nonneg_codes(
+    whitened: WhitenedBasis, codes: np.ndarray, own: np.ndarray, covariances: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return u and the codes, moved to the nearest non-negative ones in the metric of their posterior."""
+    rank, codes = codes.shape[1], codes.copy()
+    # A code that does not vary has no direction in the basis, and is held where it is.
+    inverse = np.linalg.pinv(whitened.lift, rcond=1e-9)
+    groups = np.where(own, 1 + (np.cumsum(own) - 1) // max(PAIR_ENTRIES // rank**2, 1), 0)
+    for group in np.unique(groups[(codes < 0).any(axis=1)]):
+        rows = groups == group
+        if group:
+            precision = np.linalg.inv(unpack(covariances[rows[own]]).astype(np.float64))
+        else:
+            precision = whitened.gram + np.eye(rank)
+        codes[rows] = nearest_nonneg(inverse @ precision @ inverse.T, codes[rows])
+    return (codes - whitened.origin) @ inverse, codes
 
 
 def standardise(model: Model, whitened: WhitenedBasis, batch: np.ndarray) -> np.ndarray:

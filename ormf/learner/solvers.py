@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ormf.kernels import fused
-from ormf.kernels.reference import pack, pair_products, unpack
+from ormf.kernels.reference import code_gradient, pack, pair_products, unpack
 from ormf.kernels.small import damped, solve_codes
 from ormf.kernels.sweeps import Terms, padded
 from ormf.learner.model import Model
@@ -89,7 +89,7 @@ class OwnGram(SharedGram):
         self, u: np.ndarray, influence: np.ndarray, weights: np.ndarray, mean_weight: np.ndarray
     ) -> Move:
         prior, twice = self.constants
-        gradient = influence @ self.basis.T - u - mean_weight * (u @ self.atom_covariance + self.bias)
+        gradient = code_gradient(u, influence, mean_weight, self.basis, self.atom_covariance, self.bias)
         grams = prior @ np.hstack([np.ones_like(mean_weight), mean_weight]).T
         for block, pairs in self._pairs():  # with a sample in each column, as the kernel takes them
             grams += pairs @ weights[:, block].T

@@ -1,0 +1,157 @@
+"""The back end for a GPU. Each thread uploads a tile of samples while the device computes on the others."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, cached_property, reduce
+from operator import add
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from platformdirs import user_cache_dir
+
+from ormf.batches import batches
+from ormf.errors import OrmfError
+from ormf.kernels import traced
+from ormf.kernels.reference import unpack
+from ormf.kernels.threads import map_pieces
+from ormf.learner.backends import Cpu, Split
+from ormf.learner.coding import nonneg_codes
+from ormf.learner.evidence import Evidence
+from ormf.learner.scoring import Scales
+from ormf.learner.solvers import MOSTLY, OwnGram, floats
+from ormf.learner.summaries import Summaries, from_sums
+
+PLATFORM = "cuda"
+LEAST_ENTRIES = 2**22
+"""A smaller batch is done sooner on the CPU than it could be sent and fetched."""
+TILE_ENTRIES = 2**24
+_LISTED_SHARE = 16  # one entry in so many may be an outlier before the whole tile is fetched
+
+
+@cache
+def device() -> Any:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of the GPU's memory
+    try:
+        found = jax.devices(PLATFORM)[0]
+    except RuntimeError:
+        raise OrmfError(
+            "JAX finds no CUDA GPU; check the NVIDIA driver and ormf's cuda12 or cuda13 extra, or use device cpu."
+        ) from None
+    if PLATFORM == "cuda" and not jax.config.values["jax_compilation_cache_dir"]:
+        jax.config.update("jax_compilation_cache_dir", user_cache_dir("ormf"))
+    return found
+
+
+@contextmanager
+def _on_device() -> Iterator[None]:
+    """These settings hold for the calling thread alone. Samples are centred in float64."""
+    with jax.default_device(device()), jax.enable_x64(True), jax.default_matmul_precision("highest"):
+        yield
+
+
+class _Coded(NamedTuple):
+    values: Any
+    rows: traced.Rows
+    """These two stay on the device."""
+    u: np.ndarray
+    codes: np.ndarray
+
+
+class Gpu(Cpu):
+    """Work that is too small for the device, or that needs the host's solvers in every sweep, stays on the CPU."""
+
+    batch_factor = 16
+
+    def _takes(self, batch: np.ndarray, evidence: Evidence | None) -> bool:
+        return batch.size >= LEAST_ENTRIES and self.model.has_normal_codes and evidence is None
+
+    @cached_property
+    def _terms(self) -> traced.Terms:
+        model, coder, solver = self.model, self.coder, self.coder.solver
+        assert isinstance(solver, OwnGram)
+        arrays = (
+            model.whitened.centre,
+            model.noise,
+            model.known,
+            solver.basis,
+            solver.gains,
+            solver.atom_covariance,
+        )
+        variances = solver.variance, solver.variance * np.float32(solver.terms.has_leverage)
+        given = jax.device_put((*arrays, solver.bias, *variances, *solver.constants), device())
+        given += coder.first, coder.limits, model.loss.tail, solver.tolerance, solver.sweeps, MOSTLY
+        return traced.Terms._make((*given, model.rejected_share))
+
+    def _tiles(self, batch: np.ndarray) -> list[slice]:
+        return [slice(*each) for each in batches(0, len(batch), _tile_rows(batch.shape[1]))]
+
+    def _code(self, tile: np.ndarray) -> _Coded:
+        """A short tile is padded to one of two sizes, since each size compiles for seconds."""
+        full, whitened = _tile_rows(tile.shape[1]), self.model.whitened
+        size = full if 4 * len(tile) > full else full // 4
+        padded = tile if len(tile) == size else np.pad(tile, ((0, size - len(tile)), (0, 0)))
+        values = jax.device_put(padded, device())
+        rows = traced.code(self._terms, values, len(tile), self.coder.unconverged_share * len(tile))
+        u = np.asarray(rows.u, np.float64)
+        codes = whitened.origin + u @ whitened.lift
+        if self.model.prior.nonneg:
+            own = np.asarray(rows.own)
+            u, codes = nonneg_codes(
+                whitened, codes, own, np.asarray(rows.covariances)[own] if own.any() else u[:0]
+            )
+        return _Coded(values, rows, u, codes)
+
+    def digest(self, batch: np.ndarray, evidence: Evidence | None = None) -> tuple[Summaries, np.ndarray]:
+        if not self._takes(batch, evidence):
+            return super().digest(batch, evidence)
+        model, sizes = self.model, np.linalg.norm(self.model.root, axis=0)
+
+        @_on_device()
+        def digest(tile: slice) -> tuple[Summaries, np.ndarray]:
+            _, rows, u, codes = self._code(batch[tile])
+            clip, sums = np.asarray(rows.clip, np.float64), np.asarray(rows.sums)
+            weight = (sums[:, 0] > 0) * (np.float32(model.loss.core) / clip) ** 2
+            given = map(floats, (u, weight, codes * weight[:, None] / sizes))
+            shared, own, products, by_feature = jax.device_get(
+                traced.summarise(rows, self._terms.basis, *given)
+            )
+            covariance = np.diag(shared) + unpack(own[None])[0]
+            summaries = from_sums(model, model.whitened, u, weight, covariance, products, by_feature)
+            return summaries, (sums[:, 2] * clip**2)[: tile.stop - tile.start]
+
+        summaries, losses = zip(*map_pieces(digest, self._tiles(batch)), strict=True)
+        return reduce(add, summaries), np.concatenate(losses)
+
+    def encode(self, batch: np.ndarray, scales: Scales, evidence: Evidence | None = None) -> Split:
+        if not self._takes(batch, evidence) or len(self.model.regimes):
+            return super().encode(batch, scales, evidence)
+        model, outliers = self.model, np.zeros(batch.shape, np.float32)
+
+        @_on_device()
+        def encode(tile: slice) -> tuple[np.ndarray, ...]:
+            (values, rows, u, codes), count = self._code(batch[tile]), tile.stop - tile.start
+            given = floats(u), floats(model.whitened.spread), (scales.features, scales.typical, scales.limits)
+            found, sums, energies, variance = traced.split(rows, self._terms, values, *given)
+            sums, room = np.asarray(sums)[:count], found.size // _LISTED_SHARE
+            if (n_outliers := int(sums[:, 1].sum())) <= room:
+                places, sizes = jax.device_get(traced.listed(found, room))
+                outliers[tile].reshape(-1)[places[:n_outliers]] = sizes[:n_outliers]
+            else:
+                outliers[tile] = np.asarray(found)[:count]
+            has_gaps = sums[:, 0].sum() < count * model.known.sum()
+            variance = (
+                np.asarray(variance)[:count]
+                if has_gaps
+                else np.broadcast_to(np.float16(0), outliers[tile].shape)
+            )
+            return codes[:count], np.asarray(energies)[:count], sums, variance
+
+        return self._joined(outliers, map_pieces(encode, self._tiles(batch)))
+
+
+def _tile_rows(n_features: int) -> int:
+    return 1 << max((TILE_ENTRIES // n_features).bit_length() - 1, 4)
