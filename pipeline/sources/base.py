@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -28,6 +28,7 @@ _DENSE_VALUES = 2**21
 QUIET_SECONDS = 600.0
 
 Indices = Sequence[int] | np.ndarray
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,61 @@ class Request:
     """Where an adapter may keep a costly index of a file, for when the input opens that file again."""
 
 
+@dataclass
+class Chunking:
+    """How the values are stored, which decides what is cheap to read."""
+
+    samples: int = 1
+    """How many samples are stored together, so that reading one of them decodes them all."""
+    features: int | None = None
+    """How many neighbouring features are stored together, where a range of them can be read alone."""
+    nonzeros: int = 0
+    """Where `read_sparse` takes no longer than its values do: those in a sample, on average, and at least 1."""
+    needs_restaging: bool = False
+    """Whether the samples of one chunk are too many to keep, so that each small read decodes them."""
+
+
+@dataclass
+class Status:
+    """What opening the input found out about its files."""
+
+    parts: tuple[Part, ...] = ()
+    """The files of a folder or glob, in the order in which they are joined. A lone video or text table lists itself."""
+    notes: tuple[str, ...] = ()
+    """What the user should be told, one line each: a damaged file, or rows that are not written yet."""
+    alerts: tuple[str, ...] = ()
+    """What is wrong in the input and was set aside, one line each: a file, or cells that are no numbers."""
+    memo: Any = None
+    """What to keep as the `memo` of a single file's `Part`."""
+    unsettled: int = 0
+    """How many of the last samples are either real or not written yet, with no way to tell."""
+    modified: float | None = None
+    """When a text table whose last line is unsettled was written, as a Unix time."""
+    stamp: int | None = None
+    """A digest of a lone file's size, time and ETag."""
+    names: int | None = None
+    """A digest of the names of the input's own features, where the layout has others."""
+    absent: tuple[str, ...] = ()
+    """The features of the layout that the input, or its last file, lacks."""
+    seconds: float | None = None
+    """How long a single video lasts."""
+    is_damaged: bool = False
+    """Whether a single file ends early or has parts that cannot be decoded."""
+
+
+class _Shorthand(Generic[T]):
+    """An attribute of a source that stands for a field of its `chunking` or its `status`."""
+
+    def __init__(self, group: str, name: str) -> None:
+        self._group, self._name = group, name
+
+    def __get__(self, source: Source, owner: type | None = None) -> T:
+        return self if source is None else getattr(getattr(source, self._group), self._name)
+
+    def __set__(self, source: Source, value: T) -> None:
+        setattr(getattr(source, self._group), self._name, value)
+
+
 class Source(ABC):
     """An input, read lazily as a matrix with one sample in each row.
 
@@ -115,42 +171,35 @@ class Source(ABC):
     layout: Layout
     identity: str
     """The absolute path or URL, without credentials, and the variable. Empty for an object in memory."""
-    parts: tuple[Part, ...] = ()
-    """The files of a folder or glob, in the order in which they are joined. A lone video or text table lists itself."""
-    chunk_samples: int = 1
-    """How many samples are stored together, so that reading one of them decodes them all."""
-    chunk_features: int | None = None
-    """How many neighbouring features are stored together, where a range of them can be read alone."""
-    nonzeros: int = 0
-    """Where `read_sparse` takes no longer than its values do: those in a sample, on average, and at least 1."""
-    overhead_bytes: int = 0
-    """The most memory that `read` holds besides its result: decoders, caches and chunks in flight."""
-    notes: tuple[str, ...] = ()
-    """What the user should be told, one line each: a damaged file, or rows that are not written yet."""
-    alerts: tuple[str, ...] = ()
-    """What is wrong in the input and was set aside, one line each: a file, or cells that are no numbers."""
-    memo: Any = None
-    """What to keep as the `memo` of a single file's `Part`."""
-    needs_restaging: bool = False
-    """Whether `chunk_samples` whole samples are too many to keep, so that each small read decodes them."""
-    unsettled: int = 0
-    """How many of the last samples in `layout` are either real or not written yet, with no way to tell."""
-    modified: float | None = None
-    """When a text table whose last line is unsettled was written, as a Unix time."""
-    stamp: int | None = None
-    """A digest of a lone file's size, time and ETag."""
-    names: int | None = None
-    """A digest of the names of the input's own features, where `layout` has others."""
-    absent: tuple[str, ...] = ()
-    """The features of `layout` that the input, or its last file, lacks."""
     variable: str | None = None
     """The variables that are read, with commas between them, where the format names its variables."""
-    seconds: float | None = None
-    """How long a single video lasts."""
-    is_damaged: bool = False
-    """Whether a single file ends early or has parts that cannot be decoded."""
+    overhead_bytes: int = 0
+    """The most memory that `read` holds besides its result: decoders, caches and chunks in flight."""
     resources: ExitStack | None = None
     """The open files that `close` closes."""
+
+    chunk_samples = _Shorthand[int]("chunking", "samples")
+    chunk_features = _Shorthand[int | None]("chunking", "features")
+    nonzeros = _Shorthand[int]("chunking", "nonzeros")
+    needs_restaging = _Shorthand[bool]("chunking", "needs_restaging")
+    parts = _Shorthand[tuple[Part, ...]]("status", "parts")
+    notes = _Shorthand[tuple[str, ...]]("status", "notes")
+    alerts = _Shorthand[tuple[str, ...]]("status", "alerts")
+    unsettled = _Shorthand[int]("status", "unsettled")
+    memo = _Shorthand[Any]("status", "memo")
+    seconds = _Shorthand[float | None]("status", "seconds")
+    is_damaged = _Shorthand[bool]("status", "is_damaged")
+    modified = _Shorthand[float | None]("status", "modified")
+    names = _Shorthand[int | None]("status", "names")
+    absent = _Shorthand[tuple[str, ...]]("status", "absent")
+
+    @cached_property
+    def chunking(self) -> Chunking:
+        return Chunking()
+
+    @cached_property
+    def status(self) -> Status:
+        return Status()
 
     @abstractmethod
     def read(self, start: int, stop: int, features: slice = ALL_FEATURES) -> np.ndarray:
@@ -176,7 +225,7 @@ class Source(ABC):
 
     def stamps(self) -> np.ndarray | None:
         """Rows of a first step, an end, and a number that changes when those steps are written. None if unknown."""
-        return None if self.stamp is None else np.array([[0, ALL_STEPS, self.stamp]])
+        return None if self.status.stamp is None else np.array([[0, ALL_STEPS, self.status.stamp]])
 
     def shrink(self) -> None:  # noqa: B027 - most sources have nothing to give up
         """Trade speed for memory. This may lower `overhead_bytes` and set `needs_restaging`."""
@@ -212,19 +261,16 @@ class Source(ABC):
 
 
 class Wrapper(Source):
-    """A source that rearranges another, and has that one's traits."""
+    """A source that rearranges another, and shares that one's chunking and status."""
 
     def __init__(self, source: Source) -> None:
-        self.source = source
-        self._copy_traits([*Source.__annotations__.keys() - {"resources"}])
-
-    def _copy_traits(self, names: Sequence[str]) -> None:
-        for name in names:
-            setattr(self, name, getattr(self.source, name))
+        self.source, self.chunking, self.status = source, source.chunking, source.status
+        self.layout, self.identity, self.variable = source.layout, source.identity, source.variable
+        self.overhead_bytes = source.overhead_bytes
 
     def shrink(self) -> None:
         self.source.shrink()
-        self._copy_traits(["overhead_bytes", "needs_restaging"])
+        self.overhead_bytes, self.needs_restaging = self.source.overhead_bytes, self.source.needs_restaging
 
 
 def runs(labels: np.ndarray) -> list[slice]:

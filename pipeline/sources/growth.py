@@ -184,7 +184,7 @@ def unwritten(source: Source, fresh: Ranges, suspects: Ranges) -> Ranges:
             tail = find_tail(source, last)
             found = Ranges([(tail.valued or tail.complete, steps)])
     stamps = source.stamps()
-    if stamps is not None and source.stamp is None:
+    if stamps is not None and source.status.stamp is None:
         bands = [(start, stop) for start, stop, _ in stamps.tolist() if stop != ALL_STEPS]
         holes, length = fresh - Ranges(bands), source.chunk_samples // line
         found |= holes

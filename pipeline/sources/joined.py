@@ -77,7 +77,8 @@ class JoinedSource(Source):
         )
         if not are_clips:  # the last table or array may end in rows that are unsettled
             last = self._source(self.parts[-1].name)
-            self.unsettled, self.modified, self.absent = last.unsettled, last.modified, last.absent
+            self.unsettled, self.status.modified = last.unsettled, last.status.modified
+            self.status.absent = last.status.absent
             self.notes += last.notes
         self.notes = tuple(dict.fromkeys(self.notes))
         self.overhead_bytes += len(files) * _PART_BYTES

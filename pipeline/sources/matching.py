@@ -116,9 +116,10 @@ class Matched(Wrapper):
         self._taken = np.array([own.get(name, -1) for name in feature_names(layout) or ()])
         has_gaps = layout.dtype.kind != "f" and (self._taken < 0).any()
         self.layout = replace(layout, dtype=np.dtype(np.float32)) if has_gaps else layout
-        self.chunk_features, self.names = None, digest_of_names(source.layout)
-        self.absent = tuple(name for name in feature_names(layout) or () if name not in own)
-        self.nonzeros = source.nonzeros and source.nonzeros + len(self.absent)
+        absent = tuple(name for name in feature_names(layout) or () if name not in own)
+        self.status = replace(source.status, names=digest_of_names(source.layout), absent=absent)
+        nonzeros = source.nonzeros and source.nonzeros + len(absent)
+        self.chunking = replace(source.chunking, features=None, nonzeros=nonzeros)
 
     def _arranged(self, rows: np.ndarray, features: slice) -> np.ndarray:
         taken = self._taken[features]
@@ -135,7 +136,7 @@ class Matched(Wrapper):
 
     def read_sparse(self, start: int, stop: int) -> csr_array:
         rows = self.source.read_sparse(start, stop).astype(self.layout.dtype)
-        if self.absent:  # they all take this last column
+        if self.status.absent:  # they all take this last column
             rows = hstack([rows, csr_array(np.full((stop - start, 1), np.nan, rows.dtype))], format="csr")
         return canonical(rows[:, self._taken])
 

@@ -11,6 +11,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from ormf.errors import OrmfError
 from ormf.pipeline.sources.base import Part, Request, Source
 from ormf.pipeline.sources.companions import join_companions
@@ -61,6 +63,16 @@ def open_source(
     return source
 
 
+def read_image(location: str | os.PathLike[str], *, alpha: bool = False) -> np.ndarray:
+    """One image as (y, x) or (y, x, 3), in uint8, uint16 or float32.
+
+    With `alpha`, an image that has transparency keeps it as one more channel.
+    """
+    with opening(redact(os.fspath(location))):
+        file, _ = locate(location)
+        return _adapter("tiff" if adapter_for(file) == "tiff" else "images").read_page(file, alpha)
+
+
 def _adapter(name: str) -> Any:
     return importlib.import_module(f"ormf.pipeline.sources.formats.{name}")
 
@@ -84,7 +96,7 @@ def _open_alone(file: File, request: Request, known: Known) -> Source:
         return JoinedSource({file.name: file}, partial(_open_file, kind, request), known, kind == "video")
     source = _open_file(kind, request, file, None)
     if not file.is_folder and (file.modified_ns or file.tag):
-        source.stamp = zlib.crc32(f"{file.n_bytes} {file.modified_ns} {file.tag}".encode())
+        source.status.stamp = zlib.crc32(f"{file.n_bytes} {file.modified_ns} {file.tag}".encode())
     return _matched(source, known.features)
 
 

@@ -51,7 +51,7 @@ class SideBySide(Source):
         dtype = np.result_type(*(layout.dtype for layout in layouts))
         members = dict(zip(sources, layouts, strict=True))
         self.layout = Layout(shortest.layout.samples, features, dtype, coords, shared, members)
-        self.notes, self.modified = shortest.notes, shortest.modified
+        self.notes = shortest.notes
         settled = min(source.layout.n_samples - source.unsettled for source in self._sources)
         self.unsettled = self.layout.n_samples - settled
         self.chunk_samples = max(source.chunk_samples for source in self._sources)

@@ -48,6 +48,6 @@ def open_file(
     elif names is not None and all(kind(name) == "number" for name in names):
         source.notes += ("The numbers in the first row are taken as the names of the columns",)
     if index.last_line_is_open and source.order[0] == 0:
-        source.unsettled, source.modified = 1, file.modified_ns / 1e9
+        source.unsettled, source.status.modified = 1, file.modified_ns / 1e9
     source.memo = vars(index) if len(index.blocks) > 2 else None  # a smaller file is as quickly read again
     return source

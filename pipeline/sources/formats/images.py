@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import threading
 from contextlib import ExitStack
 from typing import IO, TYPE_CHECKING, Any
@@ -14,7 +13,7 @@ from ormf.errors import OrmfError
 from ormf.pipeline.sources.base import ALL_FEATURES, Layout, Request, Source
 from ormf.pipeline.sources.extras import require
 from ormf.pipeline.sources.fields import require_first_axis
-from ormf.pipeline.sources.files import File, locate, opening, reading, redact
+from ormf.pipeline.sources.files import File, reading
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -23,22 +22,12 @@ ORIENTATION_TAG = 274
 _PNG_DEPTH_AT = 24  # the byte of the header that gives the bits per sample; the colour type follows
 
 
-def read_image(location: str | os.PathLike[str], *, alpha: bool = False) -> np.ndarray:
-    """One image as (y, x) or (y, x, 3), in uint8, uint16 or float32.
-
-    With `alpha`, an image that has transparency keeps it as one more channel.
-    """
-    with opening(redact(os.fspath(location))):
-        file, _ = locate(location)
-        if file.suffix in (".tif", ".tiff"):
-            from ormf.pipeline.sources.formats.tiff import read_page
-
-            return read_page(file, alpha)
-        with file.open() as handle:
-            header = _header(handle)
-            if len(_frames(header[0])) > 1:
-                raise OrmfError(f"{file.label} is an animation; give a single image")
-            return _pixels(handle, *header, 0, alpha)
+def read_page(file: File, alpha: bool) -> np.ndarray:
+    with file.open() as handle:
+        header = _header(handle)
+        if len(_frames(header[0])) > 1:
+            raise OrmfError(f"{file.label} is an animation; give a single image")
+        return _pixels(handle, *header, 0, alpha)
 
 
 def frame_layout(count: int, shape: tuple[int, ...], dtype: np.dtype[Any], attrs: dict[str, Any]) -> Layout:
