@@ -7,7 +7,6 @@ import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -27,8 +26,9 @@ from ormf.pipeline.sources.boxes import (
     tiles,
     within,
 )
-from ormf.pipeline.sources.fields import Field, coordinate, decoded, default_dims, described, sample_axes
+from ormf.pipeline.sources.fields import Field, coordinate, default_dims, described, encoding_of, sample_axes
 from ormf.pipeline.sources.files import reading
+from ormf.pipeline.sources.packing import Packing
 from ormf.pipeline.sources.threads import IN_FLIGHT_BYTES, THREADS, in_threads
 from ormf.pipeline.sources.views import SparseView
 
@@ -51,11 +51,10 @@ class ArraySource(Source):
             raise OrmfError(
                 f"{label} holds {kinds.get(stored.dtype.kind, 'text or records')}; ormf needs real numbers"
             )
-        self._values = decoded(stored)
+        self.packing = packing = Packing.of(stored.dtype, stored.attrs)
         is_masked = np.ma.isMaskedArray(getattr(stored.array, "_meta", stored.array))
-        dtype = np.dtype(self._values.dtype)
-        if dtype.kind == "u" and dtype.itemsize <= 2 and not is_masked:
-            given = dtype.newbyteorder("=")
+        if packing.dtype.kind == "u" and packing.dtype.itemsize <= 2 and packing.is_plain and not is_masked:
+            given = packing.dtype
         else:  # as exact as what is stored
             given = np.dtype(np.float32 if np.can_cast(stored.dtype, np.float32) else np.float64)
         shape = stored.shape
@@ -76,12 +75,16 @@ class ArraySource(Source):
             dtype=given,
             coords={name: coordinate(c, {}) for name, c in coords.items() if name not in self.growing},
             attrs=described(stored.attrs),
+            packings={"": packing},
+            encodings={
+                name: found for name, each in {**coords, "": stored}.items() if (found := encoding_of(each))
+            },
         )
         if not self.layout.n_features or not self.layout.line:
             raise OrmfError(f"{label} is empty: its shape is {shape}; give an input that holds values")
 
-        if isinstance(self._values, SparseView) and len(axes) == 1:
-            self.nonzeros = self._values.n_values // max(self.layout.n_samples, 1) + 1
+        if isinstance(stored.array, SparseView) and len(axes) == 1:
+            self.nonzeros = stored.array.n_values // max(self.layout.n_samples, 1) + 1
         self.chunks = tuple(max(chunk, 1) for chunk in stored.chunks or _pages(stored, axes[0]))
         if any(min(self.chunks[axis], shape[axis]) > 1 for axis in axes):
             self.chunk_samples = max(1, min(self.chunks[axes[0]], shape[axes[0]])) * self.layout.line
@@ -93,7 +96,7 @@ class ArraySource(Source):
         if stored.chunks:
             self.tile_values = min(self.tile_values, _TILE_CHUNKS * math.prod(self.chunks))
         # A tile is held as stored bytes, decompressed, and as selected; then comes decoding.
-        decoding = 0 if self._values is stored.array else 3 * dtype.itemsize
+        decoding = 0 if packing.is_plain else 2 + 16 * packing.is_scaled
         self._tile_bytes = max(self.tile_values, math.prod(self.chunks)) * (3 * itemsize + decoding)
         self._band_lock = threading.Lock()
         self.threads = min(threads, max(2, IN_FLIGHT_BYTES // self._tile_bytes))
@@ -133,7 +136,7 @@ class ArraySource(Source):
         if not self.nonzeros:
             return super().read_sparse(start, stop)
         with self.turns, reading(self.label):
-            return canonical(csr_array(self._values.samples(start, stop), dtype=self.layout.dtype))
+            return canonical(csr_array(self.stored.array.samples(start, stop), dtype=self.layout.dtype))
 
     def read_into(self, out: np.ndarray, start: int, features: slice) -> None:
         """Fill `out`, whose rows may lie apart, with the samples from `start`."""
@@ -221,23 +224,10 @@ class ArraySource(Source):
 
     def _fill_tile(self, tile: Box, target: np.ndarray) -> None:
         with self.turns, reading(self.label):
-            if (
-                self.stored.read_into
-                and self._values is self.stored.array
-                and self.stored.dtype == target.dtype
-            ):
+            if self.stored.read_into and self.packing.is_plain and self.stored.dtype == target.dtype:
                 self.stored.read_into(tile, target)
             else:
-                copy_values(self._values[tile], target)
-
-
-def copy_values(values: Any, target: np.ndarray) -> None:
-    """Masked values become gaps, and ones too large for the target infinite."""
-    values = np.asanyarray(values)
-    with np.errstate(over="ignore"):
-        target[...] = np.ma.getdata(values)
-    if np.ma.is_masked(values):
-        target[np.ma.getmaskarray(values)] = np.nan
+                self.packing.unpack(self.stored.array[tile], target)
 
 
 def _pages(stored: Field, sample_axis: int) -> list[int]:

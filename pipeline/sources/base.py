@@ -15,6 +15,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from ormf.batches import stacked
+from ormf.pipeline.sources.packing import Packing
 from ormf.recycling import Recycler
 
 if TYPE_CHECKING:
@@ -51,6 +52,10 @@ class Layout:
     """Where several variables lie side by side, the layout that each has alone."""
     file_attrs: dict[str, Any] = field(default_factory=dict, compare=False)
     """Those of the file that holds the variables, or of the first such file."""
+    packings: dict[str, Packing] = field(default_factory=dict, compare=False)
+    """How the values are stored: those of each variable or column by its name, or else all under ""."""
+    encodings: dict[str, dict[str, Any]] = field(default_factory=dict, compare=False)
+    """What decoding took from each coordinate, and under "" from the variable: time units, bounds and the like."""
 
     @property
     def n_samples(self) -> int:
@@ -101,6 +106,8 @@ class Request:
     sample_dims: tuple[str, ...] = ()
     is_part: bool = False
     """Whether the file is joined to others."""
+    is_verbatim: bool = False
+    """For a copy of the input: no value is rounded, and bounds and grid mappings are among the coordinates."""
     known: Part | None = None
     """What counting this very file gave before."""
     indexes: dict[Any, Any] = field(default_factory=dict)

@@ -54,6 +54,10 @@ def overlaps(starts: Sequence[int], rows: slice) -> Iterator[tuple[int, slice]]:
             yield block, slice(first - starts[block], end - starts[block])
 
 
+def overlap(one: Box, other: Box) -> Box:
+    return tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(one, other, strict=True))
+
+
 def within(inner: Box, outer: Box) -> Box:
     """Where `inner` lies in an array that holds `outer`."""
     return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(inner, outer, strict=True))

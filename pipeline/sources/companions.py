@@ -16,6 +16,7 @@ from ormf.errors import OrmfError
 from ormf.pipeline.sources.base import Layout, Part, Request, Source
 from ormf.pipeline.sources.files import File, UnreadableError
 from ormf.pipeline.sources.joined import JoinedSource, Known, UnlikeError, set_aside
+from ormf.pipeline.sources.matching import are_same_labels
 from ormf.pipeline.sources.parts import time_span
 from ormf.pipeline.sources.side_by_side import SideBySide
 from ormf.pipeline.sources.times import in_seconds
@@ -135,5 +136,5 @@ def _side_by_side(sources: list[Any], label: str) -> Source:
 def _differs(dim: str, this: Layout, other: Layout) -> bool:
     labels = [each.coords[dim].values for each in (this, other) if dim in each.coords]
     return this.features[dim] != other.features[dim] or not all(
-        np.array_equal(each, labels[0]) for each in labels
+        are_same_labels(each, labels[0]) for each in labels
     )

@@ -15,8 +15,8 @@ import numpy as np
 from dask.optimization import cull
 
 from ormf.errors import OrmfError
-from ormf.pipeline.sources.arrays import ArraySource, copy_values
-from ormf.pipeline.sources.boxes import Box, within
+from ormf.pipeline.sources.arrays import ArraySource
+from ormf.pipeline.sources.boxes import Box, overlap, within
 from ormf.pipeline.sources.fields import Field
 from ormf.pipeline.sources.threads import compute
 
@@ -47,7 +47,7 @@ class DaskSource(ArraySource):
         return edges[band] * line, edges[band + 1] * line
 
     def _fill(self, box: Box, target: np.ndarray) -> None:
-        axis, name = self.order[0], self._values.name
+        axis, name = self.order[0], self.stored.array.name
         spans = [
             range(bisect.bisect_right(edges, side.start) - 1, bisect.bisect_left(edges, side.stop))
             for edges, side in zip(self._edges, box, strict=True)
@@ -64,7 +64,7 @@ class DaskSource(ArraySource):
 
     def _optimised(self, window: int) -> dict[Any, Any]:
         if self._window[0] != window:
-            array, axis = self._values, self.order[0]
+            array, axis = self.stored.array, self.order[0]
             spans = [range(count) for count in self._numblocks]
             spans[axis] = spans[axis][window * self._window_bands : (window + 1) * self._window_bands]
             keys = [(array.name, *block) for block in itertools.product(*spans)]
@@ -74,8 +74,6 @@ class DaskSource(ArraySource):
 
     def _place(self, block: tuple[int, ...], box: Box, target: np.ndarray, values: Any) -> None:
         whole = tuple(slice(edges[i], edges[i + 1]) for edges, i in zip(self._edges, block, strict=True))
-        shared = tuple(
-            slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(whole, box, strict=True)
-        )
+        shared = overlap(whole, box)
         values = values.toarray() if hasattr(values, "toarray") else np.asanyarray(values)
-        copy_values(values[within(shared, whole)], target[within(shared, box)])
+        self.packing.unpack(values[within(shared, whole)], target[within(shared, box)])

@@ -1,4 +1,4 @@
-"""Stored arrays with their names and attributes. xarray applies the CF conventions to them."""
+"""Stored arrays with their names and attributes, and their coordinates as xarray's variables."""
 
 from __future__ import annotations
 
@@ -6,22 +6,21 @@ import json
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import dask
 import numpy as np
 import xarray as xr
-from xarray.core import indexing
 
 from ormf.errors import OrmfError
 from ormf.pipeline.sources.boxes import Box
-from ormf.pipeline.sources.views import View
+from ormf.pipeline.sources.packing import PACKING_ATTRS, Packing
 
-_GAP_ATTRS = ("_FillValue", "missing_value")
-_PACKING_ATTRS = {"scale_factor": 1, "add_offset": 0}
-_STORAGE_ATTRS = {*_GAP_ATTRS, *_PACKING_ATTRS, "coordinates", "bounds", "grid_mapping"}
+LINKS = ("bounds", "climatology", "grid_mapping")
+"""The attributes that name the variables which say where and when the values are."""
+_STORAGE_ATTRS = {*PACKING_ATTRS, "coordinates", "bounds", "grid_mapping"}
 _LONGEST_ATTR = 2000  # characters; some instruments keep whole documents in attributes
+_PROJECTION_ATTRS = ("crs_wkt", "spatial_ref")  # which are kept at any length
 _LONGEST_COORDINATE = 1 << 28
 
 
@@ -54,58 +53,6 @@ class Field:
         return np.dtype(self.array.dtype)
 
 
-class _Lazy(xr.backends.BackendArray):
-    def __init__(self, array: Any) -> None:
-        self.array, self.shape, self.dtype = array, tuple(array.shape), np.dtype(array.dtype)
-
-    def __getitem__(self, key: Any) -> Any:
-        support = indexing.IndexingSupport.BASIC
-        return indexing.explicit_indexing_adapter(key, self.shape, support, self.array.__getitem__)
-
-
-def decoded(stored: Field) -> Any:
-    """The array unpacked and with NaN for its gaps, lazily. It is `stored.array` itself if nothing applies."""
-    attrs: dict[str, Any] = {
-        name: np.float64(np.ravel(stored.attrs.get(name, neutral))[0])
-        for name, neutral in _PACKING_ATTRS.items()
-    }
-    attrs = {} if attrs == _PACKING_ATTRS else attrs
-    gaps = np.array(gap_values(stored.attrs, stored.dtype), stored.dtype.newbyteorder("="))
-    if (
-        stored.dtype.kind == "i"
-        and str(described({"is": stored.attrs.get("_Unsigned")})["is"]).lower() == "true"
-    ):
-        attrs["_Unsigned"], gaps = "true", gaps.view(f"u{gaps.itemsize}")
-    if len(gaps):
-        attrs["missing_value"] = gaps
-    if not attrs:
-        return stored.array
-    is_dask = dask.is_dask_collection(stored.array)
-    data = stored.array if is_dask else indexing.LazilyIndexedArray(_Lazy(stored.array))
-    encoded = xr.Variable([f"axis {n}" for n in range(len(stored.shape))], data, attrs)
-    with warnings.catch_warnings(action="ignore"):  # that there are several marks of a gap
-        variable = xr.decode_cf(xr.Dataset({"values": encoded})).variables["values"]
-    return (
-        variable.data if is_dask else View(variable.shape, variable.dtype, lambda box: variable[box].values)
-    )
-
-
-def gap_values(attrs: Mapping[str, Any], dtype: np.dtype[Any]) -> list[Any]:
-    """The stored values that stand for a gap, apart from NaN. Files often declare them in another type."""
-    gaps = []
-    for declared in (value for name in _GAP_ATTRS for value in np.ravel(attrs.get(name, []))):
-        try:
-            number = declared if isinstance(declared, np.number) else np.float64(declared)
-        except (TypeError, ValueError):
-            continue
-        with np.errstate(over="ignore", invalid="ignore"):
-            cast = number.astype(dtype)
-        wrapped = "_Unsigned" in attrs and number.dtype.kind in "iu"
-        if not np.isnan(number) and (dtype.kind == "f" or cast == number or wrapped):
-            gaps.append(cast)
-    return gaps
-
-
 def described(attrs: Mapping[str, Any]) -> dict[str, Any]:
     """The attributes that still hold once values are decoded, as JSON values."""
     kept = {}
@@ -118,9 +65,20 @@ def described(attrs: Mapping[str, Any]) -> dict[str, Any]:
             text = json.dumps(plain, allow_nan=False)
         except (TypeError, ValueError):
             continue
-        if len(text) <= _LONGEST_ATTR:
+        if len(text) <= _LONGEST_ATTR or name in _PROJECTION_ATTRS:
             kept[str(name)] = json.loads(text)
     return kept
+
+
+def text_of(attrs: Mapping[str, Any], name: str) -> str:
+    return str(described({"text": attrs.get(name, "")}).get("text", ""))
+
+
+def encoding_of(stored: Field) -> dict[str, Any]:
+    """What `described` and `coordinate` leave out, and a copy of the file needs again."""
+    names = (*LINKS, *(("units", "calendar") if holds_dates(stored) else ()))
+    encoding: dict[str, Any] = {name: text for name in names if (text := text_of(stored.attrs, name))}
+    return encoding | ({"dtype": stored.dtype.newbyteorder("=")} if "units" in encoding else {})
 
 
 def holds_dates(stored: Field) -> bool:
@@ -134,20 +92,28 @@ def coordinate(stored: Field, steps: Mapping[str, slice]) -> xr.Variable:
         raise OrmfError(
             f"The input has {math.prod(stored.shape):,} labels along {dims[0]}; give a part of it"
         )
-    is_plain = stored.dtype.kind not in "fiu" or not (
-        stored.dtype.kind == "f" or "scale_factor" in stored.attrs
-    )
-    array = stored.array if is_plain else decoded(stored)
-    values = np.asarray(array[tuple(steps.get(dim, slice(None)) for dim in dims)])
+    values = _labels(stored, tuple(steps.get(dim, slice(None)) for dim in dims))
     if values.dtype.kind in "OST":
         return xr.Variable(dims, as_text(values), attrs)
     if values.dtype.kind in "fiu" and values.size and holds_dates(stored):
-        first = np.nan_to_num(np.asarray(array[tuple(slice(0, 1) for _ in dims)])).item()
+        first = np.nan_to_num(_labels(stored, tuple(slice(0, 1) for _ in dims))).item()
         if (dates := _dates(values, math.floor(first), attrs)) is not None:
             return xr.Variable(
                 dims, dates, {k: v for k, v in attrs.items() if k not in ("units", "calendar")}
             )
     return xr.Variable(dims, values, attrs)
+
+
+def _labels(stored: Field, box: Box) -> np.ndarray:
+    """Whole numbers stay whole unless they are scaled. Longitudes often break the range that they declare."""
+    numbers = np.asarray(stored.array[box])
+    if numbers.dtype.kind not in "fiu":
+        return numbers
+    packing = replace(Packing.of(stored.dtype, stored.attrs), low=-math.inf, high=math.inf)
+    if packing.is_plain or not (packing.is_scaled or numbers.dtype.kind == "f"):
+        return numbers
+    packing.unpack(numbers, values := np.empty(numbers.shape, "f8" if packing.is_scaled else packing.dtype))
+    return values
 
 
 def _dates(counts: np.ndarray, first: int, attrs: dict[str, Any]) -> np.ndarray | None:
@@ -166,8 +132,9 @@ def _dates(counts: np.ndarray, first: int, attrs: dict[str, Any]) -> np.ndarray 
 
 
 def as_text(values: np.ndarray) -> np.ndarray:
+    """As objects, since an array of strings is as wide in every cell as in its longest."""
     texts = [v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values.ravel().tolist()]
-    return np.array(texts, dtype=str).reshape(values.shape)
+    return np.array(texts, dtype=object).reshape(values.shape)
 
 
 def default_dims(ndim: int) -> tuple[str, ...]:

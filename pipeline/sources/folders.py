@@ -14,7 +14,7 @@ _SUFFIXES = {
     "zarr_stores": ".zarr .zip",
     "netcdf": ".nc .nc4 .nc3 .cdf .netcdf",
     "hdf5": ".h5 .hdf5 .hdf .he5 .nwb .nxs",
-    "h5ad": ".h5ad",
+    "anndata": ".h5ad",
     "hyperspy": ".hspy",
     "matlab": ".mat",
     "numpy_files": ".npy .npz",

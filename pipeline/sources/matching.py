@@ -25,6 +25,17 @@ def as_names(labels: np.ndarray) -> list[str] | None:
     return names if names and len(set(names)) == len(names) else None
 
 
+def are_same_labels(these: np.ndarray, those: np.ndarray) -> bool:
+    """Places may have been rounded: to float32, or by up to a hundredth of their usual step."""
+    if these.shape != those.shape or not {these.dtype.kind, those.dtype.kind} <= {*"iuf"}:
+        return bool(xr.Variable("label", these.ravel()).equals(xr.Variable("label", those.ravel())))
+    these, those = np.atleast_1d(these.astype("f8"), those.astype("f8"))
+    steps = [np.abs(np.diff(these, axis=axis)) for axis in range(these.ndim)]
+    usual = max((np.median(each[each > 0]) for each in steps if (each > 0).any()), default=0)
+    is_rounded = (these == those.astype("f4")) | (those == these.astype("f4"))
+    return bool((is_rounded | np.isclose(these, those, rtol=0, atol=usual / 100, equal_nan=True)).all())
+
+
 def look_alikes(names: Sequence[str], things: str) -> list[str]:
     """A note on two names that differ only in letter case or width. They stay apart, as many identifiers do."""
     seen: dict[str, str] = {}

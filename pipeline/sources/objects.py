@@ -12,6 +12,7 @@ import xarray as xr
 from ormf.errors import OrmfError
 from ormf.pipeline.sources.base import Request, Source
 from ormf.pipeline.sources.fields import Field, default_dims
+from ormf.pipeline.sources.packing import Packing
 from ormf.pipeline.sources.tables import label_values, open_frame
 from ormf.pipeline.sources.variables import open_array, open_variables
 from ormf.pipeline.sources.views import View, mapped
@@ -73,14 +74,27 @@ def _values(variable: xr.Variable) -> View:
 
 
 def _field(variable: xr.Variable) -> Field:
-    dims = tuple(map(str, variable.dims))
+    dims, attrs = tuple(map(str, variable.dims)), _attributes(variable)
     if variable.chunks is not None:
-        return Field(variable.data, dims, dict(variable.attrs))
-    preferred = variable.encoding.get("preferred_chunks", {})
-    chunks = None
-    if not variable._in_memory and all(isinstance(preferred.get(dim), int) for dim in dims):
+        return Field(variable.data, dims, attrs)
+    preferred, chunks = variable.encoding.get("preferred_chunks", {}), None
+    # Nothing public tells whether it is loaded. If this name goes, loaded arrays are read by their chunks too.
+    if not getattr(variable, "_in_memory", False) and all(
+        isinstance(preferred.get(dim), int) for dim in dims
+    ):
         chunks = tuple(preferred[dim] for dim in dims)
-    return Field(_values(variable), dims, dict(variable.attrs), chunks)
+    return Field(_values(variable), dims, attrs, chunks)
+
+
+def _attributes(variable: xr.Variable) -> dict[str, Any]:
+    """xarray unpacks the values, but leaves their valid range in the units of the stored numbers."""
+    attrs = dict(variable.attrs)
+    packing = Packing.of(np.dtype(variable.encoding.get("dtype", "f8")), attrs | variable.encoding)
+    if packing.is_unsigned or (packing.is_scaled and "scale_factor" not in attrs):
+        margin = 0.5 * (packing.dtype.kind != "f")
+        ends = np.array([packing.low - margin, packing.high + margin]) * packing.scale + packing.offset
+        attrs["valid_range"] = np.sort(ends)
+    return attrs
 
 
 def _coordinate(variable: xr.Variable) -> Field:

@@ -21,6 +21,7 @@ from ormf.pipeline.sources.folders import adapter_for, is_video, sort_out, with_
 from ormf.pipeline.sources.frame_folders import FrameFolder
 from ormf.pipeline.sources.joined import JoinedSource, Known
 from ormf.pipeline.sources.matching import Columns, feature_names
+from ormf.pipeline.sources.packing import exact_dtype
 from ormf.pipeline.sources.variables import NoSuchVariableError
 
 # These take a pass to count, so even a lone file is a `Part`, which spares later runs that pass.
@@ -35,18 +36,20 @@ def open_source(
     known_parts: Sequence[Part] = (),
     known_features: Sequence[str] = (),
     known_sizes: Sequence[tuple[str, int]] = (),
+    is_verbatim: bool = False,
 ) -> Source:
     """Open a path, a glob, a URL, or an array or a table in memory.
 
     `var` names one variable or several. `sample_dims` holds names or axis numbers. `known_parts` are the
     `parts` of an earlier run: a file that has not changed since is counted without being opened. Features
     with names are given in the order of `known_features`, and new ones after those.
-    Clips are scaled to `known_sizes`.
+    Clips are scaled to `known_sizes`. `is_verbatim` is for writing a copy of the input; see `Request`.
     """
     if isinstance(input, Source):
         return _matched(input, known_features)
     var = (var if var is None or isinstance(var, str) else ",".join(var)) or None
-    request = Request(var, (sample_dims,) if isinstance(sample_dims, str) else tuple(map(str, sample_dims)))
+    sample_dims = (sample_dims,) if isinstance(sample_dims, str) else tuple(map(str, sample_dims))
+    request = Request(var, sample_dims, is_verbatim=is_verbatim)
     if not isinstance(input, str | os.PathLike):
         from ormf.pipeline.sources.objects import open_object
 
@@ -82,6 +85,9 @@ def _open_file(kind: str, request: Request, file: File, known: Part | None) -> S
     with (reading if known else opening)(file.label), ExitStack() as resources:
         source = _adapter(kind).open_file(file, replace(request, known=known), resources)
         source.resources = resources.pop_all()
+    if request.is_verbatim and source.layout.packings:
+        exact = exact_dtype(each.dtype for each in source.layout.packings.values())
+        source.conform(replace(source.layout, dtype=exact))
     return source
 
 

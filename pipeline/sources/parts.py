@@ -7,7 +7,7 @@ from dataclasses import replace
 from urllib.parse import unquote
 
 from ormf.pipeline.sources.base import Layout, Source
-from ormf.pipeline.sources.matching import feature_names
+from ormf.pipeline.sources.matching import are_same_labels, feature_names
 from ormf.pipeline.sources.tables import is_time_name
 from ormf.pipeline.sources.times import calendar_of, in_seconds
 
@@ -28,7 +28,10 @@ def difference_from(this: Layout, first: Layout) -> str | None:
     if this.attrs.get("units") != first.attrs.get("units"):
         return f"its units are {this.attrs.get('units')}, not {first.attrs.get('units')}"
     for name, coord in first.coords.items():
-        if coord.ndim and (name not in this.coords or not coord.equals(this.coords[name])):
+        is_grid = coord.ndim and set(coord.dims) <= {*first.samples, *first.features}
+        if is_grid and (
+            name not in this.coords or not are_same_labels(coord.values, this.coords[name].values)
+        ):
             return f"its {name} labels differ, or come in another order"
     return None
 

@@ -50,7 +50,10 @@ class SideBySide(Source):
         shared = {k: v for k, v in first.layout.attrs.items() if all(e.attrs.get(k) == v for e in layouts)}
         dtype = np.result_type(*(layout.dtype for layout in layouts))
         members = dict(zip(sources, layouts, strict=True))
-        self.layout = Layout(shortest.layout.samples, features, dtype, coords, shared, members)
+        packings = {name: source.packing for name, source in sources.items()}
+        self.layout = Layout(
+            shortest.layout.samples, features, dtype, coords, shared, members, packings=packings
+        )
         self.notes = shortest.notes
         settled = min(source.layout.n_samples - source.unsettled for source in self._sources)
         self.unsettled = self.layout.n_samples - settled
@@ -85,6 +88,9 @@ class SideBySide(Source):
     def conform(self, layout: Layout) -> None:
         if layout.dtype.kind == self.layout.dtype.kind == "f":
             self.layout = replace(self.layout, dtype=layout.dtype)
+            for source in self._sources:
+                source.conform(layout)
+                source.turns = self._sources[0].turns
 
     def shrink(self) -> None:
         for source in self._sources:
@@ -93,8 +99,6 @@ class SideBySide(Source):
         self._add_up()
 
     def sample_coords(self, start: int, stop: int) -> dict[str, xr.Variable]:
-        coords, dims = (
-            self._sources[0].sample_coords(start, stop),
-            {*self.layout.samples, *self.layout.features},
-        )
-        return {name: coord for name, coord in coords.items() if set(coord.dims) <= dims}
+        coords, others = self._sources[0].sample_coords(start, stop), self._sources[0].layout.features.keys()
+        others -= self.layout.features.keys()
+        return {name: coord for name, coord in coords.items() if not others & set(coord.dims)}

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from ormf.pipeline.sources.extras import require
@@ -40,6 +41,15 @@ def time_in_name(path: str) -> float | None:
     found = _UNIX_TIME.search(path)
     seconds = int(found[1]) + int(found[2] or 0) / 1000 if found else None
     return seconds if seconds and seconds < 2**31 else None
+
+
+def seconds_in(unit: str) -> float | None:
+    """The length of a unit of time, such as ms or minute."""
+    unit = re.sub(r"^(µ|μ|\\u00b5)", "u", unit.strip().lower())
+    try:
+        return pd.Timedelta(1, {"msec": "ms", "usec": "us", "d": "D"}.get(unit, unit)) / pd.Timedelta(1, "s")
+    except ValueError:
+        return None
 
 
 def as_dates(seconds: Any) -> np.ndarray:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import posixpath
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,14 +16,14 @@ from ormf.errors import OrmfError
 from ormf.pipeline.sources.arrays import ArraySource
 from ormf.pipeline.sources.base import Request, Source
 from ormf.pipeline.sources.dask_arrays import DaskSource
-from ormf.pipeline.sources.fields import Field, described, holds_dates
+from ormf.pipeline.sources.fields import LINKS, Field, described, holds_dates, text_of
 from ormf.pipeline.sources.growth import follow_coordinates
 from ormf.pipeline.sources.side_by_side import SideBySide
 from ormf.pipeline.sources.views import with_axis
 
 _MOST_LISTED = 20
 _MAP_AXES = {"lat", "latitude", "lon", "longitude", "rlat", "rlon", "y", "x", "south_north", "nlat"}
-_NAMING_HELPERS = ("coordinates", "bounds", "climatology", "ancillary_variables")
+_NAMING_HELPERS = ("coordinates", "ancillary_variables", *LINKS)
 
 Settle = Callable[[ArraySource], None]
 """Works out how much of the array's end is written."""
@@ -96,6 +97,8 @@ def open_array(
             asked = (dated[0],)
         elif others is not None and (sample := _as_one_sample(stored, others, request)):
             stored, asked, settle = sample, ("0",), None
+    if request.is_verbatim and others:
+        stored = replace(stored, coords=stored.coords | dict(_linked(stored, others)))
     if dask.is_dask_collection(stored.array):
         return DaskSource(stored, label, asked)
     source = ArraySource(stored, label, asked, threads=threads)
@@ -103,6 +106,23 @@ def open_array(
     if settle:
         settle(source)
     return source
+
+
+def _linked(stored: Field, others: Mapping[str, Field]) -> Iterator[tuple[str, Field]]:
+    """Its grid mapping, and the bounds of its coordinates, which are in the units of those."""
+    beside = {posixpath.basename(name): each for name, each in others.items() if each.dims is not None}
+    for owner, link in itertools.product([stored, *stored.coords.values()], LINKS):
+        for name in beside.keys() & _named(owner, link) - stored.coords.keys():
+            found = beside[name]
+            if owner is not stored and owner.dims:
+                is_timed = holds_dates(owner)
+                units = {
+                    key: owner.attrs[key] for key in ("units", "calendar") if is_timed and key in owner.attrs
+                }
+                if len(found.shape) == len(owner.shape):  # of a single time, which has become a dimension
+                    found = _with_dim(found, 0, owner.dims[0])
+                found = replace(found, dims=(*owner.dims, (found.dims or ())[-1]), attrs=units | found.attrs)
+            yield name, found
 
 
 def _as_one_sample(stored: Field, others: Mapping[str, Field], request: Request) -> Field | None:
@@ -198,7 +218,7 @@ def _coordinates(name: str, fields: Mapping[str, Field]) -> dict[str, Field]:
 
 
 def _named(stored: Field, attr: str) -> list[str]:
-    return str(described({"names": stored.attrs.get(attr, "")}).get("names", "")).split()
+    return text_of(stored.attrs, attr).replace(":", " ").split()
 
 
 def _beside(name: str, other: str) -> str:

@@ -80,10 +80,14 @@ def deferred(shape: Sequence[int], dtype: Any, load: Callable[[], Any]) -> View:
 def mapped(array: Any) -> View:
     """Mapped pages count as resident memory, so they are given back to the file after each read."""
 
+    pages = array
+    while isinstance(pages, np.ndarray):
+        pages = pages.base
+
     def read(box: Box) -> np.ndarray:
         values = np.array(array[box])
-        if hasattr(mmap, "MADV_DONTNEED"):
-            array._mmap.madvise(mmap.MADV_DONTNEED)
+        if isinstance(pages, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+            pages.madvise(mmap.MADV_DONTNEED)
         return values
 
     return View(array.shape, array.dtype, read)

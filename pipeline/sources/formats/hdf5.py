@@ -15,7 +15,7 @@ from ormf.errors import OrmfError
 from ormf.pipeline.sources.arrays import ArraySource
 from ormf.pipeline.sources.base import Request, Source
 from ormf.pipeline.sources.extras import require
-from ormf.pipeline.sources.fields import Field, described
+from ormf.pipeline.sources.fields import Field, text_of
 from ormf.pipeline.sources.files import File
 from ormf.pipeline.sources.growth import settle_file
 from ormf.pipeline.sources.variables import open_variables
@@ -35,7 +35,7 @@ def open_file(file: File, request: Request, resources: ExitStack) -> Source:
     return open_datasets(datasets(open_root(file, resources), file, request.var), file, request)
 
 
-def open_datasets(found: dict[str, Any], file: File, request: Request) -> Source:
+def open_datasets(found: dict[str, Any], file: File, request: Request, is_netcdf: bool = False) -> Source:
     def settle(source: ArraySource) -> None:
         dataset, axis = source.stored.array, source.order[0]
         for path in {each.file_name for each in dataset.virtual_sources()} if dataset.is_virtual else ():
@@ -45,8 +45,8 @@ def open_datasets(found: dict[str, Any], file: File, request: Request) -> Source
         if dataset.maxshape[axis] != dataset.shape[axis]:
             settle_file(source)
 
-    fields = {name: as_field(node) for name, node in found.items()}
     root: Any = next((node.file.attrs for node in found.values()), {})
+    fields = {name: as_field(node, is_netcdf or "_NCProperties" in root) for name, node in found.items()}
     texts = {name: root[name] for name in root if root.get_id(name).dtype.kind in "SOfiu"}
     return open_variables(fields, request, file.label, settle=settle, attrs=texts)
 
@@ -105,11 +105,14 @@ def _missing(file: File, name: str, path: str) -> OrmfError:
     )
 
 
-def as_field(dataset: Any) -> Field:
+def as_field(dataset: Any, is_netcdf: bool = False) -> Field:
     attrs = {name: dataset.attrs[name] for name in dataset.attrs if name not in _BOOKKEEPING}
     fill = dataset.fillvalue if dataset.dtype.kind in "biuf" else None
-    if fill and abs(float(fill)) >= _LEAST_MARK and fill == unwritten_mark(dataset.dtype):
-        attrs.setdefault("_FillValue", fill)
+    # A variable that is not filled beforehand has no fill value in HDF5, but netCDF's writers still use their mark.
+    if is_netcdf or (fill and abs(float(fill)) >= _LEAST_MARK):
+        mark = unwritten_mark(dataset.dtype)
+        if mark is not None and (is_netcdf or fill == mark):
+            attrs.setdefault("_FillValue", mark)
     scales = [dim[0] if len(dim) else None for dim in dataset.dims]
     names = [
         dim.label or (posixpath.basename(scale.name) if scale else "")
@@ -136,9 +139,5 @@ def unwritten_mark(dtype: np.dtype[Any]) -> Any:
     return dtype.type(require("netCDF4", "hdf5").default_fillvals[dtype.str[1:]])
 
 
-def text_attr(node: Any, name: str) -> str:
-    return str(described({"text": node.attrs.get(name, "")}).get("text", ""))
-
-
 def _holds_values(dataset: Any) -> bool:
-    return not text_attr(dataset, "NAME").startswith(_NOT_A_COORDINATE)
+    return not text_of(dataset.attrs, "NAME").startswith(_NOT_A_COORDINATE)

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from ormf.pipeline.sources.base import Request, Source
-from ormf.pipeline.sources.fields import Field
+from ormf.pipeline.sources.fields import Field, text_of
 from ormf.pipeline.sources.files import File
 from ormf.pipeline.sources.formats import hdf5
 from ormf.pipeline.sources.variables import choose_one, open_array
@@ -26,7 +26,7 @@ def open_file(file: File, request: Request, resources: ExitStack) -> Source:
     scanned = [number for number, axis in enumerate(axes) if axis.attrs.get("navigate")]
     dims: list[str] = []
     for number, (axis, size) in enumerate(zip(axes, stored.shape, strict=True)):
-        name, units = hdf5.text_attr(axis, "name"), hdf5.text_attr(axis, "units")
+        name, units = text_of(axis.attrs, "name"), text_of(axis.attrs, "units")
         if name in _UNSET or name in dims:
             name = f"{'navigation' if number in scanned else 'signal'}_{number}"
         dims.append(name)

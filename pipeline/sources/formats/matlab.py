@@ -13,7 +13,7 @@ import scipy.sparse
 from ormf.errors import OrmfError
 from ormf.pipeline.sources import sparse
 from ormf.pipeline.sources.base import Request, Source
-from ormf.pipeline.sources.fields import Field, default_dims
+from ormf.pipeline.sources.fields import Field, default_dims, text_of
 from ormf.pipeline.sources.files import File
 from ormf.pipeline.sources.formats import hdf5
 from ormf.pipeline.sources.variables import open_variables
@@ -70,7 +70,7 @@ def _hdf5_variables(datasets: dict[str, Any], request: Request) -> dict[str, Fie
         elif not (
             name.startswith("#")
             or "MATLAB_sparse" in group.attrs
-            or hdf5.text_attr(node, "MATLAB_class") == "char"
+            or text_of(node.attrs, "MATLAB_class") == "char"
         ):
             chunks = node.chunks and node.chunks[::-1]
             found[name] = Field(transposed(node), chunks=chunks, order="F", held_bytes=hdf5.LIBRARY_BYTES)

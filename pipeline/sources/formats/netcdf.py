@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
-from xarray.backends.netCDF4_ import NETCDF4_PYTHON_LOCK
+import xarray as xr
 
 from ormf.pipeline.sources.arrays import ArraySource
 from ormf.pipeline.sources.base import Request, Source
@@ -25,32 +26,37 @@ from ormf.pipeline.sources.variables import open_variables
 from ormf.pipeline.sources.views import View, spelled
 
 _H5PY_FILTERS = {1, 2, 3, 4, 5, 6, 32000}  # HDF5's own, and LZF
+_CLASSIC_SIZES = dict(enumerate((1, 1, 2, 4, 4, 8, 1, 2, 4, 8, 8), 1))  # by the number of the type
 
 
 def open_file(file: File, request: Request, resources: ExitStack) -> Source:
     with file.open() as handle:
         is_classic = handle.read(3) == b"CDF"
+        if is_classic and file.n_bytes < _classic_size(
+            handle
+        ):  # the library would make up zeros for the rest
+            raise EOFError("it is shorter than its header says")
     if not is_classic:
         # Version 4 is HDF5. Unlike netCDF's library, h5py reads it remotely and without locking its writer out.
         with ExitStack() as attempt:
             found = hdf5.datasets(hdf5.open_root(file, attempt), file, request.var)
             if all(_filters(dataset) <= _H5PY_FILTERS for dataset in found.values()):
                 resources.enter_context(attempt.pop_all())
-                return hdf5.open_datasets(found, file, request)
+                return hdf5.open_datasets(found, file, request, is_netcdf=True)
     path = file.path
     if not file.is_local:
         path = f"{resources.enter_context(tempfile.TemporaryDirectory())}/copy.nc"
         with file.open() as remote, Path(path).open("wb") as copy:
             shutil.copyfileobj(remote, copy)
-    with NETCDF4_PYTHON_LOCK:  # the library is not thread-safe, and xarray may be using it too
-        root = require("netCDF4", "hdf5").Dataset(path)
-        resources.callback(_close, root)
-        fields = {name: _field(variable) for name, variable in _variables(root, "")}
+    require("netCDF4", "hdf5")
+    # The library is not thread-safe, and this store has the lock under which xarray itself uses it.
+    store = xr.backends.NetCDF4DataStore.open(path)
+    resources.callback(store.close)
+    root = store.ds
+    with store.lock:
+        fields = {name: _field(store, name, variable) for name, variable in _variables(root, "")}
         attrs = {name: root.getncattr(name) for name in root.ncattrs()}
         unlimited = {name for name, dim in root.dimensions.items() if dim.isunlimited()}
-    # The library makes up zeros for the missing end of a classic file.
-    if is_classic and file.n_bytes < sum(math.prod(f.shape) * f.dtype.itemsize for f in fields.values()):
-        raise EOFError("it is shorter than its header says")
 
     def settle(source: ArraySource) -> None:
         if source.layout.sample_dim in unlimited:
@@ -64,9 +70,42 @@ def _filters(dataset: Any) -> set[int]:
     return {properties.get_filter(number)[0] for number in range(properties.get_nfilters())}
 
 
-def _close(root: Any) -> None:
-    with NETCDF4_PYTHON_LOCK:
-        root.close()
+def _classic_size(handle: IO[bytes]) -> int:
+    """Where the last value ends, from a header that is read up to its version. No library tells the offsets."""
+
+    def number(size: int) -> int:
+        if len(data := handle.read(size)) < size:
+            raise EOFError("it ends in its header")
+        return int.from_bytes(data)
+
+    def entries() -> Iterator[None]:
+        """Each is a name, which is passed over, and then what the caller reads."""
+        for _ in range(number(4 + width) % 256**width):
+            handle.seek(_padded(number(width)), os.SEEK_CUR)
+            yield
+
+    def skip_attributes() -> None:
+        for _ in entries():
+            handle.seek(_padded(_CLASSIC_SIZES[number(4)] * number(width)), os.SEEK_CUR)
+
+    version = number(1)
+    width = 8 if version == 5 else 4
+    n_records, lengths = number(width), [number(width) for _ in entries()]
+    skip_attributes()
+    fixed, records = list[tuple[int, int]](), list[tuple[int, int]]()
+    for _ in entries():
+        shape = [lengths[number(width)] for _ in range(number(width))]
+        skip_attributes()
+        size, _, begin = _CLASSIC_SIZES[number(4)], number(width), number(4 if version == 1 else 8)
+        (records if 0 in shape else fixed).append((begin, size * math.prod(filter(None, shape))))
+    stride = sum(_padded(size) if len(records) > 1 else size for _, size in records)
+    is_counted = 0 < n_records < 256**width - 1  # a stream does not say how many records it has
+    last = [(begin + (n_records - 1) * stride, size) for begin, size in records if is_counted]
+    return max(map(sum, fixed + last), default=0)
+
+
+def _padded(size: int) -> int:
+    return size + -size % 4
 
 
 def _variables(group: Any, prefix: str) -> Iterator[tuple[str, Any]]:
@@ -76,9 +115,7 @@ def _variables(group: Any, prefix: str) -> Iterator[tuple[str, Any]]:
         yield from _variables(child, f"{prefix}{name}/")
 
 
-def _field(variable: Any) -> Field:
-    variable.set_auto_maskandscale(False)
-    variable.set_auto_chartostring(False)
+def _field(store: Any, path: str, variable: Any) -> Field:
     attrs = {name: variable.getncattr(name) for name in variable.ncattrs()}
     dtype = np.dtype(object if variable.dtype is str else variable.dtype)
     if (mark := hdf5.unwritten_mark(dtype)) is not None:
@@ -88,8 +125,11 @@ def _field(variable: Any) -> Field:
         variable.set_var_chunk_cache(size=hdf5.CHUNK_CACHE_BYTES)
 
     def read(box: Box) -> np.ndarray:
-        with NETCDF4_PYTHON_LOCK:
-            return np.asarray(variable[box or ...])
+        root = store.ds  # which is opened again if xarray has had too many files open
+        with store.lock:
+            root[path].set_auto_maskandscale(False)
+            root[path].set_auto_chartostring(False)
+            return np.asarray(root[path][box or ...])
 
     array, dims = View(variable.shape, dtype, read), variable.dimensions
     if dtype == "S1" and len(dims) > 1:

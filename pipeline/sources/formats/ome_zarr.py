@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from ormf.pipeline.sources.fields import Field
+from ormf.pipeline.sources.times import seconds_in
 from ormf.pipeline.sources.views import rearranged
 
 _DIMS = {"t": "frame", "c": "channel"}
-_IN_SECONDS = {"second": 1.0, "millisecond": 1e-3, "minute": 60.0, "hour": 3600.0}
 
 
 def images(groups: Mapping[str, Any], fields: Mapping[str, Field], var: str | None) -> dict[str, Field]:
@@ -26,14 +26,25 @@ def images(groups: Mapping[str, Any], fields: Mapping[str, Field], var: str | No
         for pyramid in ome.get("multiscales", [])[:1] if isinstance(ome.get("multiscales"), list) else []:
             for level in pyramid.get("datasets", [])[: None if var else 1]:
                 if (name := posixpath.join(path, level["path"])) in fields:
-                    found[name] = _image(fields[name], pyramid.get("axes", "tczyx"), level)
+                    found[name] = _image(fields[name], pyramid, level)
     return found
 
 
-def _image(stored: Field, axes: Any, level: Mapping[str, Any]) -> Field:
+def _placement(n_axes: int, *owners: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray] | None:
+    """The step and the origin along each axis, after the transformations of each owner in turn."""
+    steps, origins = np.ones(n_axes), np.zeros(n_axes)
+    transformations = [each for owner in owners for each in owner.get("coordinateTransformations", [])]
+    for each in transformations:
+        scale = np.asarray(each.get("scale", 1))
+        steps, origins = steps * scale, origins * scale + each.get("translation", 0)
+    return (steps, origins) if transformations else None
+
+
+def _image(stored: Field, pyramid: Mapping[str, Any], level: Mapping[str, Any]) -> Field:
+    axes = pyramid.get("axes", "tczyx")
     axes = [axis if isinstance(axis, Mapping) else {"name": axis} for axis in axes]  # as before version 0.4
     dims = [_DIMS.get(axis["name"].lower(), axis["name"]) for axis in axes]
-    steps = next((t["scale"] for t in level.get("coordinateTransformations", []) if "scale" in t), None)
+    placement = _placement(len(axes), level, pyramid)
     kept = [n for n, size in enumerate(stored.shape) if size > 1]
     if "frame" in dims and len(kept) < 3:  # a movie that has only begun
         kept = sorted({*kept, dims.index("frame")})
@@ -41,10 +52,13 @@ def _image(stored: Field, axes: Any, level: Mapping[str, Any]) -> Field:
         kept.sort(key=lambda n: dims[n] == "channel")
     attrs, coords = dict(stored.attrs), {}
     for n in kept:
-        if steps and (unit := axes[n].get("unit")):
-            name = "time" if dims[n] == "frame" else dims[n]
-            step, unit = (steps[n] * _IN_SECONDS[unit], "s") if unit in _IN_SECONDS else (steps[n], unit)
-            coords[name] = Field(np.arange(stored.shape[n]) * float(step), (dims[n],), {"units": unit})
+        if placement and (unit := axes[n].get("unit")):
+            factor, unit = (
+                (seconds, "s") if dims[n] == "frame" and (seconds := seconds_in(unit)) else (1, unit)
+            )
+            step, origin = (float(each[n]) * factor for each in placement)
+            places = origin + np.arange(stored.shape[n]) * step
+            coords["time" if dims[n] == "frame" else dims[n]] = Field(places, (dims[n],), {"units": unit})
             attrs |= {"frame_rate": 1 / step} if unit == "s" and step else {}
     named = replace(stored, dims=tuple(dims[n] for n in kept), attrs=attrs, coords=coords)
     if kept == list(range(len(dims))):

@@ -20,7 +20,9 @@ from ormf.pipeline.sources.boxes import Box, extent
 from ormf.pipeline.sources.extras import require
 from ormf.pipeline.sources.fields import Field
 from ormf.pipeline.sources.files import File, UnreadableError, opening
+from ormf.pipeline.sources.formats import geotiff
 from ormf.pipeline.sources.formats.images import ORIENTATION_TAG, upright
+from ormf.pipeline.sources.times import seconds_in
 from ormf.pipeline.sources.variables import choose_one
 from ormf.pipeline.sources.views import View
 
@@ -34,6 +36,10 @@ Axes = list[tuple[str, int]]
 def open_file(file: File, request: Request, resources: ExitStack) -> ArraySource:
     stack = _Stack(file, resources, request.var, alpha=False)
     stored = Field(View(stack.shape, stack.dtype, stack.read), stack.dims, stack.attrs, (1, *stack.shape[1:]))
+    # A lone picture of many bands is a stack of maps. Among other files, it is one sample with all of them.
+    if len(stack.pages) == 1 and not request.is_part and geotiff.has_bands(stack.key):
+        stored = geotiff.bands(stack.key)
+    stored = geotiff.described(stored, stack.key, stack.mask)
     stored.held_bytes = sum(64 if isinstance(page, int) else _PAGE_BYTES for page in stack.pages)
     source = ArraySource(stored, file.label, request.sample_dims, threads=1)
     source.notes = stack.notes
@@ -76,12 +82,20 @@ def first_of_each_set(files: list[File]) -> list[File]:
 
 
 def _open(file: File, resources: ExitStack) -> Any:
-    open_tiff = require("tifffile", "images").TiffFile
-    tiff = resources.enter_context(open_tiff(resources.enter_context(file.open()), _multifile=False))
+    open_tiff, handle = require("tifffile", "images").TiffFile, resources.enter_context(file.open())
+    tiff = resources.enter_context(open_tiff(handle))
     xml = tiff.ome_metadata or ""
-    companion = re.search(r'MetadataFile="([^"/]+\.ome)"', xml)
-    if not companion and len(set(re.findall(r'FileName="([^"]+)"', xml))) < 2:
-        return tiff
+    companion, names = (
+        re.search(r'MetadataFile="([^"/]+\.ome)"', xml),
+        set(re.findall(r'FileName="([^"]+)"', xml)),
+    )
+    if not companion and len(names) < 2:
+        if names <= {tiff.filename}:
+            return tiff
+        handle.seek(0)  # it was renamed, and is not to look for its pages under its old name
+        return resources.enter_context(
+            open_tiff(handle, omexml=re.sub(r"<(\w+:)?UUID\b.*?UUID>", "", xml, flags=re.DOTALL))
+        )
     if not file.is_local:
         raise OrmfError(f"{file.label} is one of a set of OME-TIFF files; copy the set to a local disk")
     if companion:
@@ -90,8 +104,8 @@ def _open(file: File, resources: ExitStack) -> Any:
 
 
 def _own_series(tiff: Any) -> list[Any]:
-    """The images that are not thumbnails, nor wholly in other files."""
-    every = [series for series in tiff.series if not series.keyframe.is_reduced] or tiff.series
+    """The images that are not thumbnails or masks, nor wholly in other files."""
+    every = [s for s in tiff.series if not s.keyframe.is_reduced and not s.keyframe.is_mask] or tiff.series
     return [s for s in every if not tiff.is_ome or any(page and page.parent is tiff for page in s)]
 
 
@@ -142,18 +156,16 @@ class _Stack:
         if var is not None or len(kinds) > 1 or tiff.is_ome:
             shapes = {str(number): series.shape for number, series in enumerate(every)}
             every = [every[int(choose_one(shapes, shapes, var, file.label))]]
-        self._key, self._alpha = every[0].keyframe, alpha
+        self.key, self._alpha = every[0].keyframe, alpha
         self.pages, outer = _pages(tiff, every)
-        self._colours = (
-            self._key.colormap if self._key.photometric == _PALETTE and not tiff.is_imagej else None
-        )
+        self._colours = self.key.colormap if self.key.photometric == _PALETTE and not tiff.is_imagej else None
 
         # The axes that run across pages, in the order frame, others, channel.
-        count, promised = math.prod(size for _, size in outer), sum(s.size for s in every) // self._key.size
+        count, promised = math.prod(size for _, size in outer), sum(s.size for s in every) // self.key.size
         self.notes = () if count == promised else (f"{file.label} claims {promised} pages; {count} are used",)
         axes = [axis for axis, _ in outer]
         numbers = np.arange(count).reshape([size for _, size in outer])
-        self._has_channels = "C" in axes and len(axes) > 1 and "S" not in self._key.axes
+        self._has_channels = "C" in axes and len(axes) > 1 and "S" not in self.key.axes
         if self._has_channels:
             numbers = np.moveaxis(numbers, axes.index("C"), -1)
             axes.remove("C")
@@ -165,17 +177,18 @@ class _Stack:
             raise EOFError("it ends before its last image does")
 
         # Arranging a page of no data gives the shape without decoding one.
-        page = self._arranged(np.broadcast_to(np.zeros((), self._key.dtype), self._key.shape))
+        page = self._arranged(np.broadcast_to(np.zeros((), self.key.dtype), self.key.shape))
         between = numbers.shape[1 : numbers.ndim - self._has_channels]
         self.shape = (len(self._numbers), *between, *page.shape, *numbers.shape[1 + len(between) :])
         self.dtype = page.dtype
         names = ["z" if axis == "Z" else f"dim_{number}" for number, axis in enumerate(axes[1:], 1)]
         self.dims = ("frame", *names, "y", "x", "channel")[: len(self.shape)]
         imagej = tiff.imagej_metadata or {}
-        rate = 1 / imagej["finterval"] if imagej.get("finterval") else imagej.get("fps")
+        interval = imagej.get("finterval", 0) * (seconds_in(str(imagej.get("tunit", "s"))) or 1)
+        rate = 1 / interval if interval else imagej.get("fps")
         self.attrs: dict[str, Any] = {"frame_rate": float(rate)} if rate else {}
-        if "GDAL_NODATA" in self._key.tags:
-            self.attrs["_FillValue"] = self._key.nodata
+        masks = (s.keyframe for s in tiff.series if s.keyframe.is_mask and not s.keyframe.is_reduced)
+        self.mask = next(masks, None) if count == 1 and not self.key.is_mask else None
 
     def _is_whole(self) -> bool:
         """tifffile only logs a broken chain of pages, and gives those before the break."""
@@ -184,9 +197,9 @@ class _Stack:
         if any(tiff.filehandle.read(tiff.tiff.offsetsize)):
             return False
         if len(self.pages) == 1 < (tiff.imagej_metadata or {}).get("images", 1):
-            return tiff.filehandle.size < self._key.dataoffsets[0] + 2 * self._key.nbytes
+            return tiff.filehandle.size < self.key.dataoffsets[0] + 2 * self.key.nbytes
         if isinstance(last, int):
-            return last + self._key.nbytes <= tiff.filehandle.size
+            return last + self.key.nbytes <= tiff.filehandle.size
         return last.dataoffsets[-1] + last.databytecounts[-1] <= last.parent.filehandle.size
 
     def read(self, box: Box) -> np.ndarray:
@@ -202,7 +215,7 @@ class _Stack:
         return np.moveaxis(pages, numbers.ndim - 1, -1) if self._has_channels else pages
 
     def _page(self, number: int) -> np.ndarray:
-        page, key, handle = self.pages[number], self._key, self._tiff.filehandle
+        page, key, handle = self.pages[number], self.key, self._tiff.filehandle
         if isinstance(page, int):
             handle.seek(page)
             return handle.read_array(self._tiff.byteorder + key.dtype.char, key.size).reshape(key.shape)
@@ -213,7 +226,7 @@ class _Stack:
             return page.asarray(maxworkers=1)
 
     def _arranged(self, page: np.ndarray) -> np.ndarray:
-        key = self._key
+        key = self.key
         if page.dtype == bool:
             page = page * np.uint8(255)
         if key.photometric == _WHITE_IS_ZERO and page.dtype.kind == "u":

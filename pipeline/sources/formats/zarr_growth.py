@@ -16,7 +16,6 @@ import numpy as np
 
 from ormf.pipeline.sources.arrays import ArraySource
 from ormf.pipeline.sources.base import ALL_STEPS
-from ormf.pipeline.sources.fields import gap_values
 from ormf.pipeline.sources.files import stamps_under
 from ormf.pipeline.sources.growth import find_tail, leave_out, n_steps
 
@@ -35,7 +34,7 @@ def settle(source: ArraySource, folder: Folder | None) -> None:
     """Only the array's content decides how much of it is offered, so that a copy reads the same."""
     array, axis, fill = source.stored.array, source.order[0], source.stored.fill
     steps, tail = n_steps(source), find_tail(source, fill, is_listed=True)
-    is_gap = fill != fill or fill in gap_values(source.stored.attrs, array.dtype)
+    is_gap = fill != fill or fill in source.packing.gaps
     is_finished = folder and _consolidated_shape(folder, array) == array.shape
     # Whole chunks of nothing but gaps have nothing to learn from, so waiting for them loses nothing.
     lacks_chunks = math.ceil(tail.valued / source.chunks[axis]) * source.chunks[axis] < steps
