@@ -95,6 +95,27 @@ class Part:
     """What else changes with its content: an ETag, or a digest of the listing of a zarr store."""
     names: int = field(default=0, compare=False)
     """A digest of the names of its own features."""
+    members: dict[str, Any] | None = field(default=None, compare=False)
+    """The files of a long table that are read as this one, each with its stamp and its first and last time."""
+
+
+@dataclass
+class Conventions:
+    """How a job's tables are read. Each is settled by the first files that show it, and stays with the job."""
+
+    date_order: str | None = None
+    """For dates that could be read in another: dmy, mdy or ymd."""
+    dim: str | None = None
+    """The name of the sample dimension."""
+    counters: list[str] = field(default_factory=list)
+    """The columns that only count the rows."""
+    keys: dict[str, str | None] = field(default_factory=dict)
+    """The columns that name a long table's sensors, each with any value that is usual and so goes unsaid."""
+    value: str | None = None
+    """The column of a long table whose features are named by their sensor alone."""
+    step: int = 0
+    shift: int = 0
+    """In microseconds: a reading's time plus `shift` is rounded down to a `step`, if there is one."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +129,11 @@ class Request:
     """Whether the file is joined to others."""
     is_verbatim: bool = False
     """For a copy of the input: no value is rounded, and bounds and grid mappings are among the coordinates."""
+    conventions: Conventions = field(default_factory=Conventions)
+    """Filled in as the input's tables are opened."""
+    known_features: frozenset[str] = frozenset()
+    seen_columns: dict[str, None] = field(default_factory=dict)
+    """Those of all tables so far, if `var` chooses among them."""
     known: Part | None = None
     """What counting this very file gave before."""
     indexes: dict[Any, Any] = field(default_factory=dict)
@@ -140,6 +166,11 @@ class Status:
     """What is wrong in the input and was set aside, one line each: a file, or cells that are no numbers."""
     memo: Any = None
     """What to keep as the `memo` of a single file's `Part`."""
+    members: dict[str, Any] | None = None
+    conventions: Conventions = field(default_factory=Conventions)
+    """As they stand after this input."""
+    roles: dict[str, str] = field(default_factory=dict)
+    """Of a table, in words: the columns that are its Time, its Labels and its Features, and any that are Left out."""
     unsettled: int = 0
     """How many of the last samples are either real or not written yet, with no way to tell."""
     modified: float | None = None

@@ -14,8 +14,8 @@ import numpy as np
 
 from ormf.errors import OrmfError
 from ormf.pipeline.sources.base import Layout, Part, Request, Source
-from ormf.pipeline.sources.files import File, UnreadableError
-from ormf.pipeline.sources.joined import JoinedSource, Known, UnlikeError, set_aside
+from ormf.pipeline.sources.files import File, UnlikeError, UnreadableError, as_one
+from ormf.pipeline.sources.joined import JoinedSource, Known, set_aside
 from ormf.pipeline.sources.matching import are_same_labels
 from ormf.pipeline.sources.parts import time_span
 from ormf.pipeline.sources.side_by_side import SideBySide
@@ -59,7 +59,7 @@ def join_companions(
         return source
 
     joined = JoinedSource(
-        {name: _as_one([files[each] for each in names]) for name, names in sets.items()},
+        {name: as_one([files[each] for each in names]) for name, names in sets.items()},
         open_set if width > 1 else partial(open_file, request),
         known,
         are_clips=False,
@@ -97,12 +97,6 @@ def _paired(
         else:
             notes.append(f"No file has {lacking[0]} for the times of {name}, which is left for a later run")
     return sets, notes, alerts
-
-
-def _as_one(files: list[File]) -> File:
-    """The first, with a stamp that changes with any of them."""
-    stamp = " ".join(f"{file.n_bytes} {file.modified_ns} {file.tag}" for file in files)
-    return replace(files[0], is_folder=False, etag=stamp) if len(files) > 1 else files[0]
 
 
 def _side_by_side(sources: list[Any], label: str) -> Source:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import posixpath
 import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +20,7 @@ from fsspec.implementations.local import LocalFileSystem
 from natsort import natsort_keygen, ns
 
 from ormf.errors import OrmfError
+from ormf.pipeline.sources.base import Part
 from ormf.pipeline.sources.extras import require
 
 ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
@@ -87,11 +89,27 @@ class File:
         """What else changes with its content. A folder's own size and time say nothing of the files in it."""
         return str(sum(stamps_under(self.fs, self.path).values())) if self.is_folder else self.etag
 
+    @property
+    def stamp(self) -> str:
+        return f"{self.n_bytes} {self.modified_ns} {self.tag}"
+
+    def is_as(self, part: Part) -> bool:
+        """Whether it surely has not changed since it was counted as `part`."""
+        is_same = (self.n_bytes, self.modified_ns, self.tag) == (part.n_bytes, part.modified_ns, part.tag)
+        return is_same and bool(self.modified_ns or self.tag)
+
     def has_changed(self) -> bool:
         """Whether the file was written to since it was listed."""
         self.fs.invalidate_cache(self.path)
         info = self.fs.info(self.path)
         return (info["size"] or 0, modified_ns(info)) != (self.n_bytes, self.modified_ns)
+
+
+def as_one(files: list[File]) -> File:
+    """The first, with a stamp that changes with any of them."""
+    stamp = " ".join(file.stamp for file in files)
+    stamp = stamp if len(files) < 8 else hashlib.sha256(stamp.encode()).hexdigest()
+    return replace(files[0], is_folder=False, etag=stamp) if len(files) > 1 else files[0]
 
 
 def modified_ns(info: dict[str, Any]) -> int:
@@ -185,6 +203,14 @@ def _described(fs: Any, path: str, label: str, info: dict[str, Any]) -> File:
 
 class UnreadableError(OrmfError):
     """A file that its library cannot make sense of: damaged, or not fully written."""
+
+
+class UnlikeError(OrmfError):
+    """A file that holds other data than the files beside it."""
+
+
+class AmbiguousDatesError(OrmfError):
+    """Another file of the folder may show their order."""
 
 
 @contextmanager

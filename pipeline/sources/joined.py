@@ -18,16 +18,12 @@ from ormf.batches import stacked
 from ormf.errors import OrmfError
 from ormf.pipeline.sources.base import ALL_FEATURES, QUIET_SECONDS, Indices, Layout, Part, Source, runs
 from ormf.pipeline.sources.boxes import overlaps
-from ormf.pipeline.sources.files import File, UnreadableError, natural_order
+from ormf.pipeline.sources.files import File, UnlikeError, UnreadableError, natural_order
 from ormf.pipeline.sources.matching import Columns, digest_of_names, feature_names, join_labels
 from ormf.pipeline.sources.parts import difference_from, partitions, time_span
 from ormf.pipeline.sources.times import as_dates, calendar_of, in_units_of, time_in_name
 
 _PART_BYTES = 1024  # a file's name, path and details, as Python objects
-
-
-class UnlikeError(OrmfError):
-    """A file that holds other data than the files beside it."""
 
 
 def set_aside(error: Exception) -> str:
@@ -78,7 +74,7 @@ class JoinedSource(Source):
         if not are_clips:  # the last table or array may end in rows that are unsettled
             last = self._source(self.parts[-1].name)
             self.unsettled, self.status.modified = last.unsettled, last.status.modified
-            self.status.absent = last.status.absent
+            self.status.absent, self.status.roles = last.status.absent, last.status.roles
             self.notes += last.notes
         self.notes = tuple(dict.fromkeys(self.notes))
         self.overhead_bytes += len(files) * _PART_BYTES
@@ -95,12 +91,7 @@ class JoinedSource(Source):
         """Find each file's `Part`. One that cannot be read is set aside, unless none can."""
         for part in known_parts:
             file = self._files.get(part.name)
-            stamp = part.n_bytes, part.modified_ns, part.tag
-            if (
-                file
-                and (file.modified_ns or file.tag)
-                and (file.n_bytes, file.modified_ns, file.tag) == stamp
-            ):
+            if file and file.is_as(part):
                 self._parts[part.name] = part
         if self._parts:
             self._source(next(iter(self._parts)))  # new files are compared with it
@@ -132,7 +123,14 @@ class JoinedSource(Source):
             self.notes, self.alerts = self.notes + source.notes, self.alerts + source.alerts
             sizes = source.layout.n_samples, file.n_bytes, file.modified_ns
             self._parts[name] = Part(
-                name, *sizes, source.seconds, *time_span(source), source.memo, file.tag, self._names
+                name,
+                *sizes,
+                source.seconds,
+                *time_span(source),
+                source.memo,
+                file.tag,
+                self._names,
+                source.status.members,
             )
         if not self._parts:
             raise errors[0]

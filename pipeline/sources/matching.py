@@ -45,6 +45,10 @@ def look_alikes(names: Sequence[str], things: str) -> list[str]:
     return []
 
 
+def listed(names: Sequence[str], most: int = 5) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
 def feature_names(layout: Layout) -> list[str] | None:
     dim, *others = layout.features or [""]
     return as_names(layout.coords[dim].values) if dim in layout.coords and not others else None

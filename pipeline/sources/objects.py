@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +14,8 @@ from ormf.errors import OrmfError
 from ormf.pipeline.sources.base import Request, Source
 from ormf.pipeline.sources.fields import Field, default_dims
 from ormf.pipeline.sources.packing import Packing
-from ormf.pipeline.sources.tables import label_values, open_frame
+from ormf.pipeline.sources.tables.opening import table_source
+from ormf.pipeline.sources.tables.table import FrameTable, label_values
 from ormf.pipeline.sources.variables import open_array, open_variables
 from ormf.pipeline.sources.views import View, mapped
 
@@ -27,7 +29,9 @@ def open_object(data: Any, request: Request) -> Source:
 
         return open_node(data, _LABEL, request)
     if isinstance(data, pd.DataFrame):
-        return open_frame(data, _LABEL, request)
+        source = table_source(FrameTable(data, _LABEL), request, resources := ExitStack())
+        source.resources, source.variable = resources, None
+        return source
     if isinstance(data, xr.Dataset):
         fields = {str(name): _labelled(array) for name, array in data.data_vars.items()}
         source = open_variables(fields, request, _LABEL)

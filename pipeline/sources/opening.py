@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 import os
 import zlib
@@ -14,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ormf.errors import OrmfError
-from ormf.pipeline.sources.base import Part, Request, Source
+from ormf.pipeline.sources.base import Conventions, Part, Request, Source
 from ormf.pipeline.sources.companions import join_companions
 from ormf.pipeline.sources.files import File, children, locate, opening, reading, redact, relative_name
 from ormf.pipeline.sources.folders import adapter_for, is_video, sort_out, with_subfolders
@@ -22,10 +23,13 @@ from ormf.pipeline.sources.frame_folders import FrameFolder
 from ormf.pipeline.sources.joined import JoinedSource, Known
 from ormf.pipeline.sources.matching import Columns, feature_names
 from ormf.pipeline.sources.packing import exact_dtype
+from ormf.pipeline.sources.tables.opening import TableFolder, table_source
+from ormf.pipeline.sources.tables.roles import check_chosen
 from ormf.pipeline.sources.variables import NoSuchVariableError
 
 # These take a pass to count, so even a lone file is a `Part`, which spares later runs that pass.
 _COUNTED = {"video", "csv_files"}
+_TABLES = {"csv_files", "parquet", "excel"}  # which have `open_table` in place of `open_file`
 
 
 def open_source(
@@ -36,6 +40,7 @@ def open_source(
     known_parts: Sequence[Part] = (),
     known_features: Sequence[str] = (),
     known_sizes: Sequence[tuple[str, int]] = (),
+    conventions: Conventions | None = None,
     is_verbatim: bool = False,
 ) -> Source:
     """Open a path, a glob, a URL, or an array or a table in memory.
@@ -43,19 +48,33 @@ def open_source(
     `var` names one variable or several. `sample_dims` holds names or axis numbers. `known_parts` are the
     `parts` of an earlier run: a file that has not changed since is counted without being opened. Features
     with names are given in the order of `known_features`, and new ones after those.
-    Clips are scaled to `known_sizes`. `is_verbatim` is for writing a copy of the input; see `Request`.
+    Clips are scaled to `known_sizes`. `conventions` are those of an earlier run's `status`.
+    `is_verbatim` is for writing a copy of the input; see `Request`.
     """
     if isinstance(input, Source):
         return _matched(input, known_features)
     var = (var if var is None or isinstance(var, str) else ",".join(var)) or None
     sample_dims = (sample_dims,) if isinstance(sample_dims, str) else tuple(map(str, sample_dims))
-    request = Request(var, sample_dims, is_verbatim=is_verbatim)
-    if not isinstance(input, str | os.PathLike):
+    conventions = copy.deepcopy(conventions or Conventions())
+    request = Request(var, sample_dims, False, is_verbatim, conventions, frozenset(known_features))
+    if isinstance(input, str | os.PathLike):
+        source = _open_path(input, request, Known(known_parts, known_features, known_sizes))
+    else:
         from ormf.pipeline.sources.objects import open_object
 
-        return _matched(open_object(input, request), known_features)
+        source = _matched(open_object(input, request), known_features)
+    source.status.conventions = conventions
+    try:
+        check_chosen(request, source.identity.removesuffix(f"#{source.variable}") or "The input")
+    except OrmfError:
+        source.close()
+        raise
+    return source
+
+
+def _open_path(input: str | os.PathLike[str], request: Request, known: Known) -> Source:
     with opening(redact(os.fspath(input))):
-        (place, matches), known = locate(input), Known(known_parts, known_features, known_sizes)
+        place, matches = locate(input)
         if matches is not None:
             source = _join(place, with_subfolders(matches, is_chosen=True), request, known)
         elif place.is_folder and not place.is_zarr:
@@ -83,9 +102,14 @@ def _adapter(name: str) -> Any:
 def _open_file(kind: str, request: Request, file: File, known: Part | None) -> Source:
     # A file that was opened before fails as a read does, so that it is tried again.
     with (reading if known else opening)(file.label), ExitStack() as resources:
-        source = _adapter(kind).open_file(file, replace(request, known=known), resources)
+        if kind in _TABLES:
+            source = table_source(
+                _adapter(kind).open_table(file, replace(request, known=known), resources), request, resources
+            )
+        else:
+            source = _adapter(kind).open_file(file, replace(request, known=known), resources)
         source.resources = resources.pop_all()
-    if request.is_verbatim and source.layout.packings:
+    if request.is_verbatim and source.layout.packings and kind not in _TABLES:
         exact = exact_dtype(each.dtype for each in source.layout.packings.values())
         source.conform(replace(source.layout, dtype=exact))
     return source
@@ -102,7 +126,7 @@ def _open_alone(file: File, request: Request, known: Known) -> Source:
         return JoinedSource({file.name: file}, partial(_open_file, kind, request), known, kind == "video")
     source = _open_file(kind, request, file, None)
     if not file.is_folder and (file.modified_ns or file.tag):
-        source.status.stamp = zlib.crc32(f"{file.n_bytes} {file.modified_ns} {file.tag}".encode())
+        source.status.stamp = zlib.crc32(file.stamp.encode())
     return _matched(source, known.features)
 
 
@@ -120,6 +144,10 @@ def _join(place: File, matches: list[File], request: Request, known: Known) -> S
         files = _adapter(kind).first_of_each_set(files)
     named = {relative_name(file, place): file for file in files}
     open_file = partial(_open_file, kind, request := replace(request, is_part=True))
+    if kind in _TABLES:
+        source = TableFolder(named, _adapter(kind).open_table, request, known).source()
+        source.notes += notes
+        return source
     try:
         source = (FrameFolder if kind == "images" else JoinedSource)(named, open_file, known, kind == "video")
     except NoSuchVariableError:

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from ormf.pipeline.sources.base import Layout, Source
 from ormf.pipeline.sources.matching import are_same_labels, feature_names
-from ormf.pipeline.sources.tables import is_time_name
+from ormf.pipeline.sources.tables.names import is_time_name
 from ormf.pipeline.sources.times import calendar_of, in_seconds
 
 _END_STEPS = 16  # looked at for a time at each end of a file, in case some have none

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import posixpath
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from ormf.pipeline.sources.growth import follow_coordinates
 from ormf.pipeline.sources.side_by_side import SideBySide
 from ormf.pipeline.sources.views import with_axis
 
-_MOST_LISTED = 20
+_MOST_LISTED, _MOST_COMMAS = 20, 8
 _MAP_AXES = {"lat", "latitude", "lon", "longitude", "rlat", "rlon", "y", "x", "south_north", "nlat"}
 _NAMING_HELPERS = ("coordinates", "ancillary_variables", *LINKS)
 
@@ -170,6 +170,19 @@ def _sensors(fields: Mapping[str, Field]) -> list[str]:
     return sorted(names) if len(names) > 1 else []
 
 
+def split_names(var: str, known: Container[str]) -> list[str]:
+    """The names in `var`, which has commas between them. A `known` name may have some of its own."""
+    words, names = var.split(","), []
+    words.reverse()
+    while words:
+        longer = (
+            ",".join(words[: -count - 1 : -1]) for count in range(min(len(words), _MOST_COMMAS + 1), 1, -1)
+        )
+        names.append(next((name for name in longer if name.strip("/ ") in known), words[-1]))
+        del words[-names[-1].count(",") - 1 :]
+    return names
+
+
 def choose(
     shapes: Mapping[str, Sequence[int]], likely: Iterable[str], var: str | None, label: str
 ) -> list[str]:
@@ -180,7 +193,7 @@ def choose(
     missing = None
     if var is not None:
         names = []
-        for asked in [var] if var.strip("/") in shapes else var.split(","):
+        for asked in split_names(var, shapes):
             name = asked.strip("/ ")
             alike = [name] if name in shapes else [other for other in shapes if other.lower() == name.lower()]
             names += alike[:1]

@@ -259,7 +259,7 @@ def test_compressed_tables_and_workbooks(tmp_path):
     ("key", "sensors"), [("tag", ["a", "b", "c"]), ("sensor", [2, 10, 11]), ("k", [1, 2, 3])]
 )
 def test_a_long_table_equals_the_wide_one(tmp_path, monkeypatch, order, key, sensors):
-    monkeypatch.setattr("ormf.pipeline.sources.long_tables._ROWS_AT_ONCE", 25)
+    monkeypatch.setattr("ormf.pipeline.sources.tables.keys.ROWS_AT_ONCE", 25)
     long = (
         FRAME.set_axis(sensors, axis=1).reset_index().melt("time", var_name="key").dropna().sort_values(order)
     )
@@ -284,9 +284,6 @@ def test_tables_that_only_look_long():
     counts = np.random.default_rng(0).integers(0, 500, 30)
     for times in TIMES, TIMES[:10].repeat(3):
         check(pd.DataFrame({"time": times, "visits": counts, "load": X[:, 0]}), np.c_[counts, X[:, 0]])
-    refused(
-        pd.DataFrame({"time": TIMES, "sensor": list("abc") * 10, "value": X[:, 0]}), "seldom share a time"
-    )
 
 
 def test_an_unchanged_table_is_not_parsed_again(tmp_path, monkeypatch):

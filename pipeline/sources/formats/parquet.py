@@ -3,77 +3,84 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
-import pandas as pd
+import pyarrow as pa
 from pyarrow import types
 from pyarrow.parquet import ParquetFile
 
-from ormf.pipeline.sources.arrays import ArraySource
 from ormf.pipeline.sources.base import Request
-from ormf.pipeline.sources.boxes import Box, extent, overlaps
-from ormf.pipeline.sources.fields import Field
+from ormf.pipeline.sources.boxes import overlaps
 from ormf.pipeline.sources.files import File
-from ormf.pipeline.sources.tables import is_label_name, label_values, table_source
-from ormf.pipeline.sources.views import View
+from ormf.pipeline.sources.tables.table import TEXT, Column, Table
 
 _LIBRARY_BYTES = 64 << 20  # Arrow, and what its allocator keeps for reuse
 _COLUMN_CHUNK_BYTES = 1200  # the parsed footer's entry for one column of one row group
 _LABEL_BYTES = 100  # a short text, in Arrow and as a Python object
 
 
-def open_file(file: File, request: Request, resources: ExitStack) -> ArraySource:
-    parquet = ParquetFile(resources.enter_context(file.open()))
-    sizes = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
-    starts = [0, *itertools.accumulate(sizes)]
-    schema = parquet.schema_arrow
-    index = (schema.pandas_metadata or {}).get("index_columns", [])
-    numeric = types.is_integer, types.is_floating, types.is_boolean, types.is_decimal, types.is_null
-    features: list[str] = []
-    for column in schema:
-        is_label = column.name in index or is_label_name(column.name, leading=not features)
-        if any(test(column.type) for test in numeric) and not is_label:
-            features.append(column.name)
+def open_table(file: File, request: Request, resources: ExitStack) -> Table:
+    return _ParquetTable(ParquetFile(resources.enter_context(file.open())), file.label)
 
-    is_single = (types.is_float32, types.is_float16, types.is_boolean, types.is_null)
-    singles = all(any(test(schema.field(name).type) for test in is_single) for name in features)
-    dtype = np.float32 if singles else np.float64
 
-    def read(box: Box) -> np.ndarray:
-        out, at = np.empty(extent(box), dtype, order="F"), 0
-        for group, rows in overlaps(starts, box[0]):
-            table = parquet.read_row_group(group, features[box[1]], use_threads=False)[rows]
-            for number, column in enumerate(table.columns):
-                out[at : at + len(table), number] = column.to_numpy()
-            at += len(table)
+def _dtype(kind: Any) -> np.dtype[Any]:
+    if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
+        return np.dtype(kind.to_pandas_dtype())
+    return np.dtype("f8") if types.is_decimal(kind) else np.dtype("f4") if types.is_null(kind) else TEXT
+
+
+class _ParquetTable(Table):
+    def __init__(self, parquet: ParquetFile, label: str) -> None:
+        sizes = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
+        self._parquet, self._starts, schema = parquet, [0, *itertools.accumulate(sizes)], parquet.schema_arrow
+        self._fields = [each for each in schema if not types.is_nested(each.type)]
+        self._last: dict[int, tuple[int, Any]] = {}
+        """For each column of labels, or of a streamed table, the row group that was last read."""
+        index = (schema.pandas_metadata or {}).get("index_columns", [])
+        columns = [Column(each.name, _dtype(each.type), each.name in index) for each in self._fields]
+        super().__init__(label, columns, self._starts[-1])
+        self.chunks = max(sizes, default=1), 1
+        texts = [each.type for each in self._fields if _dtype(each.type) == TEXT]
+        self.held_bytes = _LIBRARY_BYTES + len(sizes) * len(schema) * _COLUMN_CHUNK_BYTES
+        self.held_bytes += self.chunks[0] * sum(
+            8 if types.is_temporal(each) else _LABEL_BYTES for each in texts
+        )
+        for name in [each.name for each in schema if types.is_nested(each.type)][:1]:
+            self.status.notes += (f"Column {name} of {label} holds lists or records, and is left out",)
+
+    def numbers(self, rows: slice, places: Sequence[int], dtype: Any) -> np.ndarray:
+        out, at = np.empty((rows.stop - rows.start, len(places)), dtype, order="F"), 0
+        for group, own in overlaps(self._starts, rows):
+            columns = (
+                [self._column(group, at) for at in places]
+                if self.is_streamed
+                else self._columns(group, places)
+            )
+            for number, column in enumerate(columns):
+                cells, target = column[own], out[at : at + own.stop - own.start, number]
+                if cells.null_count and types.is_integer(cells.type):  # which Arrow would round to float64
+                    target[:] = np.where(cells.is_null(), np.nan, cells.fill_null(0).to_numpy().astype(dtype))
+                else:
+                    target[:] = cells.to_numpy()
+            at += own.stop - own.start
         return out
 
-    def labels_in(name: str) -> View:
-        @lru_cache(maxsize=1)
-        def column(group: int) -> Any:
-            return parquet.read_row_group(group, [name], use_threads=False).column(0)
+    def _columns(self, group: int, places: Sequence[int]) -> list[Any]:
+        names = [self._fields[place].name for place in places]
+        return list(self._parquet.read_row_group(group, names, use_threads=False).columns)
 
-        def read(box: Box) -> np.ndarray:
-            parts = [column(group)[rows].to_pandas() for group, rows in overlaps(starts, box[0])]
-            return label_values(pd.concat(parts)) if parts else np.empty(0, dtype)
+    def _column(self, group: int, place: int) -> Any:
+        if self._last.get(place, [-1])[0] != group:
+            self._last[place] = group, self._columns(group, [place])[0]
+        return self._last[place][1]
 
-        kind = schema.field(name).type
-        dates = types.is_timestamp(kind) or types.is_date(kind)
-        dtype = np.dtype("M8[ns]" if dates else object)
-        return View((starts[-1],), dtype, read)
-
-    chosen = set(features)
-    labels = [
-        (c.name, labels_in(c.name)) for c in schema if c.name not in chosen and not types.is_nested(c.type)
-    ]
-    tallest = max(sizes, default=1)
-    values = Field(View((starts[-1], len(features)), dtype, read), chunks=(tallest, 1))
-    values.held_bytes = _LIBRARY_BYTES + len(sizes) * len(schema) * _COLUMN_CHUNK_BYTES
-    values.held_bytes += tallest * sum(8 if view.dtype.kind == "M" else _LABEL_BYTES for _, view in labels)
-    source = table_source(values, np.array(features, dtype=str), labels, file.label, request, resources)
-    if nested := [column.name for column in schema if types.is_nested(column.type)]:
-        source.notes += (f"Column {nested[0]} of {file.label} holds lists or records, and is left out",)
-    return source
+    def _cells(self, rows: slice, place: int) -> Any:
+        parts = [
+            chunk
+            for group, own in overlaps(self._starts, rows)
+            for chunk in self._column(group, place)[own].chunks
+        ]
+        return pa.chunked_array(parts, self._fields[place].type)

@@ -11,13 +11,14 @@ from statistics import mode
 
 from ormf.errors import OrmfError
 from ormf.pipeline.sources.files import UnreadableError
-from ormf.pipeline.sources.tables import is_label_name
-from ormf.pipeline.sources.text.blocks import SEPARATORS, Rows
+from ormf.pipeline.sources.tables.names import hints_at_time, is_label_name
+from ormf.pipeline.sources.text.blocks import Rows
 from ormf.pipeline.sources.text.numbers import kind
 
 _DECORATED = re.compile(r"[-+(<>$€£¥'= ]*\d[\d.,' ]*[ )%$€£¥-]*|[-+]?[\d.,]+ [^\d\s]{1,4}")
+_ANNOTATION = re.compile(r"#(group|datatype|default|constant|timezone|concat)\b")  # InfluxDB's
 DATE = re.compile(
-    r"\d{4}-\d\d($|-\d)|\d{1,4}([-/.])\d{1,2}\2\d{1,4}(\D|$)"
+    r"\d\d?:\d\d|\d{4}-\d\d($|-\d)|\d{1,4}([-/.])\d{1,2}\2\d{1,4}(\D|$)"
     r"|\d{1,2}[ -][a-z]{3,9}[ -]\d{2,4}|[a-z]{3,9} \d{1,2}, \d{4}",
     re.IGNORECASE,
 )
@@ -31,6 +32,7 @@ class TableLayout:
     first_line: int
     """The number of lines above the data."""
     header: list[str] | None
+    units: list[str] | None
     width: int
     features: list[int]
     labels: list[int]
@@ -42,12 +44,13 @@ class TableLayout:
 
 def is_comment(row: Sequence[str]) -> bool:
     """A first cell such as #12 or #DIV/0! begins a row like any other."""
-    return row[0].startswith("#") and not (len(row) > 1 and re.fullmatch(r"#[\w/]+[!?]?", row[0]))
+    is_cell = len(row) > 1 and re.fullmatch(r"#[\w/]+[!?]?", row[0]) and not _ANNOTATION.match(row[0])
+    return row[0].startswith("#") and not is_cell
 
 
-def work_out(lines: Sequence[str], label: str) -> tuple[TableLayout, list[list[str]]]:
+def work_out(lines: Sequence[str], label: str, separators: str) -> tuple[TableLayout, list[list[str]]]:
     """The layout, and the rows of data among `lines`."""
-    separator = max(SEPARATORS, key=lambda separator: _fit(lines, separator))
+    separator = max(separators, key=lambda separator: _fit(lines, separator))
     numbered = list(Rows("\n".join(lines), separator))
     if not _fit(lines, separator):
         raise UnreadableError(f"{label} has no rows of numbers in two or more columns; give a table")
@@ -59,15 +62,7 @@ def work_out(lines: Sequence[str], label: str) -> tuple[TableLayout, list[list[s
     kinds = [_column_kind(column) for column in zip(*body, strict=True)]
 
     start = next(n for n, (_, row) in enumerate(numbered) if row is body[0] or _is_data(row, kinds))
-    has_row_names = kinds[0] == "text" or all(row[0].isdigit() for row in body)
-    above = [
-        _names(row, width, has_row_names)
-        for row in sorted((row for _, row in numbered[:start]), key=is_comment)
-    ]
-    above = [row for row in above if len(row) == width and sum(map(bool, row)) >= max(1, width // 2)]
-    header = max(above, key=lambda row: sum(map(bool, row)), default=None)
-    if header and sum(map(bool, header)) == 1 and header[0]:
-        header = None  # a title
+    header, units = _header([row for _, row in numbered[:start]], body, kinds)
     later = [row for _, row in numbered[start + 1 :] if len(row) == width and not is_comment(row)]
     if header is None and later and _is_numeric_header(numbered[start][1], later, kinds):
         header, start = numbered[start][1], start + 1
@@ -90,7 +85,45 @@ def work_out(lines: Sequence[str], label: str) -> tuple[TableLayout, list[list[s
             ):  # such as $3 or 12 kg
                 problem = f"Column {name or position + 1} of {label} holds {texts[0]!r}"
                 raise OrmfError(f"{problem}; write plain numbers, without units")
-    return TableLayout(separator, numbered[start][0] - 1, header, width, features, labels, unused), rows
+    return TableLayout(
+        separator, numbered[start][0] - 1, header, units, width, features, labels, unused
+    ), rows
+
+
+def _header(
+    above: list[list[str]], body: list[list[str]], kinds: list[str]
+) -> tuple[list[str] | None, list[str] | None]:
+    """The fullest of the rows above the data, of those that name its time if any does; and the units below that."""
+    width, has_row_names = len(kinds), kinds[0] == "text" or all(row[0].isdigit() for row in body)
+    n_filled = max(at + 1 for row in body for at, cell in enumerate(row) if cell)
+    is_dated = DATE.match(body[0][0])
+    rows = [
+        _names(row, width, n_filled, has_row_names and not (is_dated and hints_at_time(row[0])))
+        for row in above
+    ]
+    fitting = [
+        at
+        for at, row in enumerate(rows)
+        if len(row) == width and sum(map(bool, row)) >= max(1, n_filled // 2)
+    ]
+
+    def rank(at: int) -> tuple[bool, int, bool]:
+        names_time = any(
+            hints_at_time(name) for name, kind in zip(rows[at], kinds, strict=True) if kind == "text"
+        )
+        return (
+            names_time and "text" in map(kind, rows[at][1:]),
+            sum(map(bool, rows[at])),
+            not is_comment(above[at]),
+        )
+
+    best = max((at for at in fitting if not _ANNOTATION.match(above[at][0])), key=rank, default=None)
+    if best is None or (sum(map(bool, rows[best])) == 1 and rows[best][0]):  # that is a title
+        return None, None
+    has_units = best + 1 < len(rows) and len(rows[best + 1]) == width and rows[best + 1] != rows[best]
+    return rows[best], [
+        re.sub(r"^[(\[](.*)[)\]]$|^-+$", r"\1", cell) for cell in rows[best + 1]
+    ] if has_units else None
 
 
 def _fit(lines: Sequence[str], separator: str) -> float:
@@ -124,17 +157,18 @@ def _is_data(row: list[str], kinds: list[str]) -> bool:
     if len(row) != len(kinds):
         return found["number"] > len(kinds) / 2 and not found["text"]
     if not found["number"] and not found["text"]:
-        return any(DATE.match(cell) or re.match(r"\d\d?:\d\d", cell) for cell in row)
+        return any(map(DATE.match, row))
     return found["number"] >= max(found["text"], 1)
 
 
-def _names(row: list[str], width: int, has_row_names: bool) -> list[str]:
+def _names(row: list[str], width: int, n_filled: int, has_row_names: bool) -> list[str]:
     names = row
     if row[0].startswith("#") and (row[0] != "#" or len(row) != width):  # as numpy.savetxt writes a header
         names = [row[0].lstrip("# "), *row[1:]] if len(row) == width else row[1:]
-    if len(names) == width + 1 and not names[-1]:
-        return names[:-1]
-    return ["", *names] if has_row_names and len(names) == width - 1 else names  # as R writes a header
+    if len(names) >= n_filled and not any(names[width:]):  # separators may end the header, or each row
+        return (names + [""] * width)[:width]
+    is_shifted = has_row_names and len(names) == n_filled - 1  # as R writes a header
+    return ["", *names, *[""] * (width - n_filled)] if is_shifted else names
 
 
 def _is_numeric_header(row: list[str], later: list[list[str]], kinds: list[str]) -> bool:

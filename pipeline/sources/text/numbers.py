@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ormf.errors import OrmfError
+from ormf.pipeline.sources.tables.names import is_time_name
 from ormf.pipeline.sources.text.blocks import matching
 
 _GAPS = ["", "na", "n/a", "#n/a", "nan", "null", "none", "-", "--", "–", "—", "?", ".", ",", "<na>"]
@@ -52,12 +53,19 @@ def _number(cell: str, is_grouped: bool) -> tuple[float, bool]:
     return np.nan, True
 
 
+def _on_its_own(cell: str) -> tuple[float, bool]:
+    swapped = cell.translate(str.maketrans(".,", ",."))
+    found = {value for value, is_bad in (_number(cell, True), _number(swapped, True)) if not is_bad}
+    return (found.pop(), False) if len(found) == 1 else _number(cell, False)
+
+
 def numbers(cells: Any, marks: str) -> tuple[np.ndarray, np.ndarray]:
     """Arrow text as numbers, and which cells are neither numbers nor gaps.
 
-    `marks` is the decimal mark, and then the other if that stands between thousands.
+    `marks` is the decimal mark, and then the other if that stands between thousands. A sheet has none: its
+    numbers have points, and a cell of text is a number only if it can be just one.
     """
-    if marks[0] == "," and len(cells):
+    if marks[:1] == "," and len(cells):
         valid, offsets, text = cells.buffers()
         swapped = pa.py_buffer(text.to_pybytes().translate(bytes.maketrans(b".,", b",.")))
         cells = pa.Array.from_buffers(cells.type, len(cells), [valid, offsets, swapped], offset=cells.offset)
@@ -71,9 +79,34 @@ def numbers(cells: Any, marks: str) -> tuple[np.ndarray, np.ndarray]:
     is_usual = matching(text, rf"^-?({whole})(\.\d*)?([eE][+-]?\d+)?$")
     values[is_usual] = pc.replace_substring(text.filter(is_usual), ",", "").cast("f8")
     others = pc.dictionary_encode(cells.filter(~is_usual))
-    found = np.array([_number(cell, len(marks) > 1) for cell in others.dictionary.to_pylist()]).reshape(-1, 2)
+    found = np.array(
+        [
+            _number(cell, len(marks) > 1) if marks else _on_its_own(cell)
+            for cell in others.dictionary.to_pylist()
+        ]
+    ).reshape(-1, 2)
     values[~is_usual], is_bad[~is_usual] = found[np.asarray(others.indices)].T
     return values, is_bad
+
+
+def label_types(name: str) -> list[str]:
+    """Those that a column of labels may have, the best first. A time is a float, so that a finer step can follow."""
+    return [*("float", "int")[:: 1 if is_time_name(name) else -1], "text"]
+
+
+def as_labels(cells: Any, form: str, marks: str) -> Any | None:
+    """Arrow text in one of the `label_types`, or None if a cell rules it out. An ID such as 007 is text."""
+    if form == "text":
+        return cells
+    if form == "int":
+        return cells.cast("int64") if matching(cells, r"^-?(0|[1-9]\d{0,17}|[1-8]\d{18})$").all() else None
+    if any(
+        kind(cell) == "text" for cell in cells[:1].to_pylist()
+    ):  # which spares a look at each of the others
+        return None
+    values, is_bad = numbers(cells, marks)
+    is_bad |= matching(cells, r"^0\d+$") | (np.isfinite(values) & (np.abs(values) >= 2**53))
+    return None if is_bad.any() else pa.array(values)
 
 
 def find_marks(blocks: Iterable[Any], width: int, separator: str, label: str) -> str:
@@ -85,6 +118,8 @@ def find_marks(blocks: Iterable[Any], width: int, separator: str, label: str) ->
         return matching(cells, rf"^[^\w.,]*{pattern}[^\w.,]*$").reshape(-1, width)
 
     for cells in blocks:
+        if not matching(cells, ",").any() and matching(cells, r"^-?\d+\.(\d\d?|\d{4,})$").any():
+            return "." + "," * (separator == ",")  # the usual case, which spares the rest
         has_hundreds |= columns(r"\d{3}").any(axis=0)
         for mark, other in ".,", ",.":
             thousands = rf"[1-9]\d{{0,2}}[{mark}]\d{{3}}"

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import re
 import shutil
+import statistics
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
@@ -17,17 +17,22 @@ import numpy as np
 import pyarrow as pa
 
 from ormf.errors import OrmfError
-from ormf.pipeline.sources.boxes import Box, overlaps
-from ormf.pipeline.sources.files import UnreadableError
-from ormf.pipeline.sources.text.blocks import Rows, TextFile, matching
-from ormf.pipeline.sources.text.labels import converted, narrowed, possible_types
-from ormf.pipeline.sources.text.layout import TableLayout, is_comment, work_out
-from ormf.pipeline.sources.text.numbers import find_marks, kind, numbers
+from ormf.pipeline.sources.base import Request
+from ormf.pipeline.sources.boxes import overlaps
+from ormf.pipeline.sources.files import File, UnreadableError
+from ormf.pipeline.sources.tables.names import hints_at_time, is_label_name
+from ormf.pipeline.sources.tables.table import TEXT, Column, Table
+from ormf.pipeline.sources.text.blocks import SEPARATORS, TextFile, matching
+from ormf.pipeline.sources.text.layout import DATE, TableLayout, work_out
+from ormf.pipeline.sources.text.numbers import as_labels, find_marks, kind, label_types
+from ormf.pipeline.sources.text.parsing import Block, Parser
 
 BLOCK_CELLS = 1 << 17
 _SAMPLE_LINES, _MOST_SPILLED_BYTES = 200, 1 << 30
 _UNUSUAL_MARK = {";": r"(^|[^\d.:])\d+\.\d+[^.\d]", ",": r'"[^",]*\d,\d'}
-_TOTAL = r"(?i:(grand )?totals?:?|sum)"
+_LIBRARY_BYTES = 32 << 20  # Arrow
+_CELL_BYTES, _BLOCK_COPIES = 160, 8  # a cell as a Python string, as Arrow's, and as numbers
+_DTYPES = {"int": np.dtype(np.int64), "float": np.dtype(np.float64), "text": TEXT}
 
 
 @dataclass
@@ -35,151 +40,229 @@ class Index:
     """What the pass found, as JSON values that are kept between runs."""
 
     marks: str
+    labels: list[int]
+    """The columns that are kept as text. The whole file may show others than its first lines did."""
     types: list[list[str]]
-    """Those that fit each column of labels."""
+    """Those that fit each of them."""
     blocks: list[list[int]] = field(default_factory=list)
     """The lines above each, its range of bytes, and its number of samples."""
     last_line_is_open: bool = False
     notes: list[str] = field(default_factory=list)
     alerts: list[str] = field(default_factory=list)
+    memo: dict[str, Any] = field(default_factory=dict)
 
 
-class TextTable:
+class TextTable(Table):
     def __init__(
-        self, text: TextFile, resources: ExitStack, layout: TableLayout | None, index: Index | None
+        self, file: File, text: TextFile, request: Request, resources: ExitStack, is_sheet: bool = False
     ) -> None:
-        """`layout` and `index` are given where an earlier opening found them."""
-        self._text, self._label, self._footer = text, text.label, 0
+        self._text, self._is_sheet = text, is_sheet
         # A job reads its input several times, so the first blocks are kept as they were parsed.
         self._spill, self._lock = resources.enter_context(tempfile.TemporaryFile()), threading.Lock()  # noqa: SIM115
         self._room = min(_MOST_SPILLED_BYTES, shutil.disk_usage(tempfile.gettempdir()).free // 4)
-        self._spilled: dict[int, int] = {}
-        sample = [] if layout else text.first_lines(_SAMPLE_LINES)
-        self.layout, rows = (layout, []) if layout else work_out(sample, text.label)
-        self.block_rows = max(BLOCK_CELLS // self.layout.width, 1)
-        self.index = index or self._scan(rows, self.block_rows * max(map(len, sample[-3:])) + 1)
-        self.starts = [0, *itertools.accumulate(block[-1] for block in self.index.blocks)]
-        self._parsed = lru_cache(maxsize=2)(self._load)
+        self._spilled: dict[int, tuple[int, int | None]] = {}
+        """Where each block's labels are, and its values if there was room for them."""
+        self._values, self._labels = (
+            lru_cache(maxsize=2)(each) for each in (self._load_values, self._load_labels)
+        )
+        memo, key = request.known and request.known.memo, (file.path, file.stamp)
+        layout, index = request.indexes.get(key) or self._study(
+            Index(**memo) if memo and "labels" in memo else None
+        )
+        # The files of a folder are opened for each pass. They share a layout, which is kept once.
+        request.indexes[key] = request.indexes.setdefault(repr(layout), layout), index
+        self._index, self._parser = index, Parser(layout, index.marks, text.label)
+        self._starts = [0, *itertools.accumulate(block[-1] for block in index.blocks)]
+        self._places = sorted(layout.features + layout.labels)
+        self._feature_at, self._label_at = (
+            {at: n for n, at in enumerate(each)} for each in (layout.features, layout.labels)
+        )
+        types = {at: _DTYPES[forms[0]] for at, forms in zip(layout.labels, index.types, strict=True)}
+        columns = [
+            Column(
+                layout.name(at),
+                types.get(at, _DTYPES["float"]),
+                at in types,
+                layout.units[at] if layout.units else "",
+            )
+            for at in self._places
+        ]
+        super().__init__(text.label, columns, self._starts[-1])
+        self.chunks, self.memo = (max(BLOCK_CELLS // layout.width, 1), layout.width), index.memo
+        self.held_bytes = _LIBRARY_BYTES + self.chunks[0] * layout.width * _CELL_BYTES
+        self.held_bytes += _BLOCK_COPIES * max(
+            (stop - start for _, start, stop, _ in index.blocks), default=0
+        )
+        self.status.notes, self.status.alerts = tuple(index.notes), tuple(index.alerts)
+        if layout.header is None and layout.labels:
+            self.status.notes += ("The table seems to have no header, so its first row is a sample",)
+        elif (
+            layout.header
+            and layout.features
+            and all(kind(layout.name(at)) == "number" for at in layout.features)
+        ):
+            self.status.notes += ("The numbers in the first row are taken as the names of the columns",)
+        if index.last_line_is_open:
+            self.status.unsettled, self.status.modified = 1, file.modified_ns / 1e9
+        self.status.memo = (
+            vars(index) if len(index.blocks) > 2 else None
+        )  # a smaller file is as quickly read again
 
-    def values(self, box: Box) -> np.ndarray:
-        parts = [self._parsed(block)[0][rows, box[1]] for block, rows in overlaps(self.starts, box[0])]
-        return np.concatenate([np.empty((0, box[1].stop - box[1].start)), *parts])
+    def numbers(self, rows: slice, places: Sequence[int], dtype: Any) -> np.ndarray:
+        taken = np.array([self._feature_at.get(self._places[place], -1) for place in places])
+        out, at = np.empty((rows.stop - rows.start, len(places)), dtype), 0
+        is_run = taken[0] >= 0 and (np.diff(taken) == 1).all()
+        for block, own in overlaps(self._starts, rows) if taken.max() >= 0 else ():
+            out[at : at + own.stop - own.start] = self._values(block)[
+                own, slice(taken[0], taken[-1] + 1) if is_run else taken
+            ]
+            at += own.stop - own.start
+        for number in np.flatnonzero(taken < 0):  # a label that `--var` has made a feature
+            out[:, number] = self._cells(rows, places[number])
+        return out
 
-    def labels(self, number: int, box: Box) -> np.ndarray:
-        parts = [self._parsed(block)[1][number][rows] for block, rows in overlaps(self.starts, box[0])]
-        cells = pa.concat_arrays([pa.array([], "string"), *parts])
-        return converted(cells, self.index.types[number][0], self.index.marks)[0]
+    def _cells(self, rows: slice, place: int) -> Any:
+        if (number := self._label_at.get(self._places[place])) is None:
+            return pa.array(self.numbers(rows, [place], np.float64)[:, 0])
+        parts = [self._labels(block)[number][own] for block, own in overlaps(self._starts, rows)]
+        return as_labels(
+            pa.concat_arrays([pa.array([], "string"), *parts]),
+            self._index.types[number][0],
+            self._index.marks,
+        )
 
-    def _load(self, block: int) -> tuple[np.ndarray, list[Any]]:
+    def _load_values(self, number: int) -> np.ndarray:
         with self._lock:
-            if block in self._spilled:
-                self._spill.seek(self._spilled[block])
-                return np.load(self._spill), pa.ipc.open_stream(self._spill).read_next_batch().columns
-        above, start, stop, n_rows = self.index.blocks[block]
-        rows = self._samples(self._text.read(start, stop), above)
-        if len(rows.lines) != n_rows:
-            raise OrmfError(f"{self._label} changed while it was read; run again")
-        return self._keep(block, *self._parse(rows, self.index.marks)[:2])
+            if (start := self._spilled.get(number, (0, None))[1]) is not None:
+                self._spill.seek(start)
+                return np.load(self._spill)
+        return self._parse_again(number).values
 
-    def _keep(self, block: int, values: np.ndarray, labels: list[Any]) -> tuple[np.ndarray, list[Any]]:
-        batch = pa.record_batch(labels, names=[""] * len(labels))
+    def _load_labels(self, number: int) -> list[Any]:
         with self._lock:
-            if (end := self._spill.seek(0, 2)) + values.nbytes + batch.nbytes < self._room:
-                np.save(self._spill, values)
+            if number in self._spilled:
+                self._spill.seek(self._spilled[number][0])
+                return list(pa.ipc.open_stream(self._spill).read_next_batch().columns)
+        return self._parse_again(number).labels
+
+    def _parse_again(self, number: int) -> Block:
+        above, start, stop, n_rows = self._index.blocks[number]
+        block = self._parser.parse(self._text.read(start, stop), above)
+        if len(block.values) != n_rows:
+            raise OrmfError(f"{self.label} changed while it was read; run again")
+        return self._keep(number, block)
+
+    def _keep(self, number: int, block: Block) -> Block:
+        """Labels have room of their own, since finding the time takes a pass over them."""
+        batch = pa.record_batch(block.labels, names=[""] * len(block.labels))
+        with self._lock:
+            if (
+                number not in self._spilled
+                and (end := self._spill.seek(0, 2)) + batch.nbytes < 2 * self._room
+            ):
                 with pa.ipc.new_stream(self._spill, batch.schema) as stream:
                     stream.write(batch)
-                self._spilled[block] = end
-        return values, labels
+                has_room = (start := self._spill.tell()) + block.values.nbytes < self._room
+                if has_room:
+                    np.save(self._spill, block.values)
+                self._spilled[number] = end, start if has_room else None
+        return block
 
-    def _marked_cells(self, sample: list[list[str]], block_bytes: int) -> Iterator[Any]:
+    def _study(self, index: Index | None) -> tuple[TableLayout, Index]:
+        lines, label = self._text.first_lines(_SAMPLE_LINES), self._text.label
+        layout, sample = work_out(lines, label, "," if self._is_sheet else SEPARATORS)
+        if index is None:
+            size = max(BLOCK_CELLS // layout.width, 1) * (statistics.median_high(map(len, lines[-3:])) + 1)
+            cells = self._marked_cells(Parser(layout, "", label), sample, size)
+            marks = "" if self._is_sheet else find_marks(cells, layout.width, layout.separator, label)
+            index = self._scan(Parser(layout, marks, label), sample, size)
+            if index.labels != layout.labels:
+                self._spilled.clear()
+                self._spill.truncate(0)
+                index = self._scan(Parser(_with_labels(layout, index.labels), marks, label), None, size)
+        return _with_labels(layout, index.labels), index
+
+    def _marked_cells(self, parser: Parser, sample: list[list[str]], block_bytes: int) -> Iterator[Any]:
         """The sample's, and then those of each block with a mark that is not the usual decimal one."""
         yield pa.array(itertools.chain(*sample), "string")
-        unusual = _UNUSUAL_MARK.get(self.layout.separator, r"\d,\d")
+        unusual = _UNUSUAL_MARK.get(parser.layout.separator, r"\d,\d")
         for text, above, _, _ in self._text.blocks(block_bytes):
             if text.endswith("\n") and matching([text], unusual)[0]:
-                yield self._samples(text, above).columns(range(self.layout.width))
+                yield parser.samples(text, above).columns(range(parser.layout.width))
 
-    def _scan(self, sample: list[list[str]], block_bytes: int) -> Index:
-        layout, label, n_bad, first_bad, doubts = self.layout, self._label, 0, "", dict[int, str]()
-        marks = find_marks(self._marked_cells(sample, block_bytes), layout.width, layout.separator, label)
-        firsts = {at: pa.array([row[at] for row in sample], "string") for at in layout.labels}
-        index = Index(marks, [possible_types(layout.name(at), cells, marks) for at, cells in firsts.items()])
+    def _scan(self, parser: Parser, sample: list[list[str]] | None, block_bytes: int) -> Index:
+        """With a `sample`, columns that it has shown wrongly change between features and the index's labels."""
+        layout, label, n_bad, first_bad = parser.layout, parser.label, 0, ""
+        index = Index(parser.marks, layout.labels, [label_types(layout.name(at)) for at in layout.labels])
+        tally = _Tally(layout, sample) if sample else None
         for text, *place in self._text.blocks(block_bytes):
-            is_open, types = not text.endswith("\n"), []
+            is_open = not text.endswith("\n")
             try:
-                rows = self._samples(text, place[0])
-                values, labels, is_bad = self._parse(rows, marks)
-                for at, forms, cells in zip(layout.labels, index.types, labels, strict=True):
-                    fitting, is_bad[:, at], date = narrowed(forms, cells, marks, label)
-                    doubts[at] = doubts.get(at) or date
-                    types.append(fitting)
-                if is_open and is_bad.any():
+                block = parser.parse(text, place[0])
+                if is_open and block.n_bad:
                     raise UnreadableError
             except OrmfError:
                 if not is_open:
                     raise
                 index.notes.append(f"The last line of {label} is cut short; a later run takes it")
                 break
-            if self._footer and rows.lines.max(initial=0) > self._footer:
-                raise UnreadableError(f"Line {self._footer} of {label} is not a row of the table; remove it")
-            first_bad = first_bad or (self._described(rows, is_bad) if is_bad.any() else "")
-            if len(values):
-                self._keep(len(index.blocks), values, labels)
-                index.blocks.append([*place, len(values)])
-                index.types, index.last_line_is_open, n_bad = types, is_open, n_bad + int(is_bad.sum())
-        for at, forms in zip(layout.labels, index.types, strict=True):
-            if doubts.get(at) and len(forms) > 1:
-                problem = f"In {label}, {doubts[at]!r} may have its day or its month first"
-                raise OrmfError(f"{problem}; write dates as YYYY-MM-DD")
-        if self._footer:
-            index.notes.append(f"Line {self._footer} of {label} begins a footer, which is left out")
+            if parser.footer and block.last_line > parser.footer:
+                raise UnreadableError(f"Line {parser.footer} of {label} is not a row of the table; remove it")
+            if len(block.values):
+                self._keep(len(index.blocks), block)
+                index.blocks.append([*place, len(block.values)])
+                index.types = [
+                    [form for form in forms if as_labels(cells, form, index.marks) is not None]
+                    for forms, cells in zip(index.types, block.labels, strict=True)
+                ]
+                index.last_line_is_open, n_bad, first_bad = (
+                    is_open,
+                    n_bad + block.n_bad,
+                    first_bad or block.first_bad,
+                )
+                if tally:
+                    tally.add(block)
+        if parser.footer:
+            index.notes.append(f"Line {parser.footer} of {label} begins a footer, which is left out")
         if n_bad:
             more = f"It and {n_bad - 1:,} more cell(s) are gaps" if n_bad > 1 else "It is a gap"
             index.alerts.append(f"{first_bad}. {more} until the file is corrected")
-        return index
+        return replace(index, labels=tally.labels()) if tally else index
 
-    def _parse(self, rows: Rows, marks: str) -> tuple[np.ndarray, list[Any], np.ndarray]:
-        """A block's features, the text of its labels, and which of its cells make no sense."""
-        layout, shape = self.layout, (len(rows.lines), len(self.layout.features))
-        values, failed = numbers(cells := rows.columns(layout.features), marks)
-        is_bad, odd = np.zeros((shape[0], layout.width), bool), cells.filter(failed).unique().to_pylist()
-        # A number with the other decimal mark puts all the others in doubt.
-        if odd := [cell for cell in odd if kind(cell) == "number"]:
-            is_bad[:, layout.features] = np.reshape(np.asarray(cells) == odd[0], shape)
-            mark, problem = "comma" if marks[0] == "," else "point", self._described(rows, is_bad)
-            raise UnreadableError(f"{problem}; write a number with a decimal {mark}, or leave it empty")
-        if failed.any():
-            is_bad[:, layout.features] = failed.reshape(shape)
-        return values.reshape(shape), [rows.columns([at]) for at in layout.labels], is_bad
 
-    def _samples(self, text: str, above: int) -> Rows:
-        layout, rows = self.layout, Rows(text, self.layout.separator, above)
-        first, is_odd = min(layout.features + layout.labels, default=0), rows.widths != layout.width
-        # Only a row that begins with a number or a short name is surely no comment, header or footer.
-        wordy = r"^[^\d].*(:| .* .* )" if first in layout.labels else r"^[^-\d]"
-        header = f"|^[# ]*{re.escape(layout.name(first))}$" if layout.header else ""
-        is_odd |= rows.matching([first], f"^(#|$|{_TOTAL}$)|{wordy}{header}")
-        is_odd |= rows.matching(layout.unused, ".")
-        rows.sift(layout.first_line, is_odd, self._is_sample, self._label)
-        return rows
+def _with_labels(layout: TableLayout, labels: list[int]) -> TableLayout:
+    return replace(layout, labels=labels, features=sorted({*layout.features, *layout.labels} - {*labels}))
 
-    def _is_sample(self, line: int, row: list[str]) -> bool:
-        layout, width, count = self.layout, self.layout.width, len(row)
-        fits = {*range(count, width)} <= {*layout.unused} and not any(row[width:])
-        row = (row + [""] * width)[:width] if fits else row
-        if is_comment(row) or row == layout.header:
-            return False
-        is_name = 0 in layout.labels and fits and row[0].count(" ") < 3 and ":" not in row[0]
-        is_sentence = kind(row[0]) == "text" and not row[0][0].isdigit() and not is_name
-        if re.fullmatch(_TOTAL, row[0]) or (is_sentence and "number" not in map(kind, row)):
-            self._footer = self._footer or line
-            return False
-        if not fits or any(row[at] for at in layout.unused):
-            problem = f"has {count} cells where the others have {width - fits * len(layout.unused)}"
-            raise UnreadableError(f"Line {line} of {self._label} {problem}; correct it")
-        return True
 
-    def _described(self, rows: Rows, is_bad: np.ndarray) -> str:
-        row, at = np.argwhere(is_bad)[0].tolist()
-        column = self.layout.name(at) or at + 1
-        return f"Line {rows.lines[row]} of {self._label} has {rows[row][at][:40]!r} in column {column}"
+class _Tally:
+    """A sensor may begin with nothing but messages, and a column of remarks with nothing at all."""
+
+    def __init__(self, layout: TableLayout, sample: list[list[str]]) -> None:
+        self._layout, self._worded = layout, set[int]()
+        self._empty = [
+            number for number, at in enumerate(layout.features) if not any(row[at] for row in sample)
+        ]
+        self._lead = {
+            number: 0
+            for number, at in enumerate(layout.labels)
+            if layout.name(at)
+            and not (is_label_name(layout.name(at), True) or hints_at_time(layout.name(at)))
+            if not DATE.match(sample[0][at])
+        }
+        """For each column of text, by how many its different numbers outnumber its different words."""
+
+    def add(self, block: Block) -> None:
+        self._empty = [number for number in self._empty if np.isnan(block.values[:, number]).all()]
+        self._worded |= block.worded
+        for number in self._lead:
+            cells = block.labels[number].unique()
+            self._lead[number] += 2 * int(matching(cells, r"^[-+]?(0|[1-9]\d*)([.,]\d+)?$").sum()) - len(
+                cells
+            )
+
+    def labels(self) -> list[int]:
+        layout = self._layout
+        remarks = [layout.features[number] for number in self._empty if number in self._worded]
+        return sorted(
+            [*remarks, *(at for number, at in enumerate(layout.labels) if self._lead.get(number, 0) <= 0)]
+        )
