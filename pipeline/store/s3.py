@@ -19,7 +19,7 @@ import psutil
 from botocore import exceptions
 
 from ormf.errors import OrmfError
-from ormf.pipeline.store.places import RECORD, STATES, Place
+from ormf.pipeline.store.places.base import RECORD, STATES, Place
 
 T = TypeVar("T")
 
@@ -169,7 +169,12 @@ class Bucket(Place):
         return _persistently(partial(super().get, key))
 
     def names(self, folder: str = "") -> list[str]:
-        return _persistently(partial(super().names, folder))
+        """Without the empty object, named like the folder itself, that S3's console makes for one."""
+        path = f"{self.path}/{folder}".rstrip("/")
+        with suppress(FileNotFoundError):
+            found = _persistently(partial(self.fs.ls, path, detail=False))
+            return [each.rstrip("/").rsplit("/", 1)[-1] for each in found if each != f"{path}/"]
+        return []
 
     def put(self, key: str, data: bytes | memoryview) -> None:
         self.check_lock()

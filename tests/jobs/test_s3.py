@@ -155,3 +155,13 @@ def test_a_workers_copy_of_the_lease_stays_good_while_the_run_holds_it(bucket, m
             each.check_lock()
     with pytest.raises(OrmfError, match="Another run"):
         on_worker.check_lock()
+
+
+def test_an_empty_folder_as_the_console_makes_it_is_a_place_to_write(bucket):
+    name = bucket.removeprefix("s3://")
+    fsspec.filesystem("s3").call_s3("put_object", Bucket=name, Key="out.zarr/", Body=b"")
+    assert factorize(DATA[:64], f"{bucket}/out.zarr").figures["new_samples"] == 64
+    assert open_result(f"{bucket}/out.zarr").sizes["sample"] == 64
+    fsspec.filesystem("s3").pipe_file(f"{bucket}/mine.zarr", b"a file")
+    with pytest.raises(OrmfError, match="not an ormf result"):
+        factorize(DATA[:64], f"{bucket}/mine.zarr")
