@@ -63,13 +63,13 @@ def factorize(path: Path, is_fresh: bool) -> None:
 
 
 def csv(folder: Path) -> None:
-    path = table(folder, 80)
-    text, parquet = (
-        best_of(2, partial(factorize, each, True)) for each in (path, path.with_suffix(".parquet"))
-    )
-    print(
-        f"{path.stat().st_size / 1e6:.0f} MB: CSV {text:.1f} s, Parquet {parquet:.1f} s, {text / parquet:.2f}×"
-    )
+    """The smaller table shows mostly the time that Python takes to start."""
+    for path in table(folder, 80), table(folder, 640):
+        both = path, path.with_suffix(".parquet")
+        text, parquet = (best_of(2, partial(factorize, each, True)) for each in both)
+        print(
+            f"{path.stat().st_size / 1e6:.0f} MB: CSV {text:.1f} s, Parquet {parquet:.1f} s, {text / parquet:.2f}×"
+        )
 
 
 def rerun(folder: Path) -> None:

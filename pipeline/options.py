@@ -63,12 +63,15 @@ class StoreOptions(Options):
     """For jobs that read samples and write a result store."""
 
     var: tuple[str, ...] = option(
-        (), "the variable to read, where the input holds several; may be repeated", "NAME"
+        (), "the variable, or the column of a table, to read; may be repeated", "NAME"
     )
     sample_dim: tuple[str, ...] = option(
         (),
         "the dimension that runs over samples; may be repeated (default: time, else the first)",
         "NAME|AXIS",
+    )
+    date_order: str | None = option(
+        None, "how to read a table's dates that do not show it, such as 01/02/2024", "dmy|mdy|ymd"
     )
     overwrite: bool = option(False, "discard the result that is there and start over")
     reencode: bool = option(False, "encode all samples again under the latest dictionary")

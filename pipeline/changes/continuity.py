@@ -14,7 +14,8 @@ import numpy as np
 from ormf.errors import OrmfError
 from ormf.pipeline.changes.survey import Survey, is_lone
 from ormf.pipeline.sources import Layout, Source
-from ormf.pipeline.sources.matching import as_names, feature_names
+from ormf.pipeline.sources.fields import as_text
+from ormf.pipeline.sources.matching import are_same_labels, as_names, feature_names
 from ormf.pipeline.store.commit import Commit
 from ormf.pipeline.store.fields import Input
 from ormf.pipeline.store.ledger import NOWHERE
@@ -30,8 +31,12 @@ class Mismatch(OrmfError):
     """The store is another job's."""
 
 
+class Misread(Mismatch):
+    """An earlier release made the store from this very input, which it read differently."""
+
+
 def _labels_digest(values: np.ndarray) -> str:
-    text = json.dumps(np.asarray(values).astype(str).ravel().tolist())
+    text = json.dumps((as_text(values) if values.dtype == object else values.astype(str)).ravel().tolist())
     return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
@@ -48,6 +53,7 @@ def describe(source: Source, sample_dim: tuple[str, ...], store: str) -> Input:
         labels={name: _labels_digest(each.values) for name, each in coords.items()},
         dtype=layout.dtype.name,
         attrs=layout.attrs,
+        conventions=source.status.conventions,
     )
 
 
@@ -77,10 +83,20 @@ def check_features(commit: Commit, layout: Layout, remedy: str, by_name: bool = 
         before, after = (" × ".join(f"{n} {name}" for name, n in side) for side in sides)
         raise Mismatch(f"The input's features are {after}, but those of {owner} are {before}; {remedy}.")
     for name, digest in known.labels.items():
-        if _labels_digest(layout.coords[name].values) != digest if name in layout.coords else by_name:
+        labels = layout.coords.get(name)
+        if by_name if labels is None else not _has_labels(commit, name, digest, labels.values):
             raise Mismatch(
                 f"The input's features ({name}) are renamed or reordered from those of {owner}; {remedy}."
             )
+
+
+def _has_labels(commit: Commit, name: str, digest: str, values: np.ndarray) -> bool:
+    """The file that now comes first may have rounded the grid in another way."""
+    if _labels_digest(values) == digest:
+        return True
+    stored = commit.record.names.get(name, name)
+    is_grid = values.dtype.kind == "f" and stored in commit
+    return is_grid and are_same_labels(commit.record.array(commit.place, stored).open()[...], values)
 
 
 def moved_along(commit: Commit, path: Any) -> Any:

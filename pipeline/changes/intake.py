@@ -170,8 +170,8 @@ class Intake:
                 fresh.append((first + piece.step, first + piece.step + piece.length))
                 unstored += fresh[-1:] * (piece.stored == NOWHERE)
             suspects += [(first + entry.waiting[0], first + entry.waiting[1])] if entry.waiting else []
-        if source.modified is not None:  # a text table whose last line has no end
-            is_open = (is_live or is_later_run) and time.time() - source.modified < QUIET_SECONDS
+        if (modified := source.status.modified) is not None:  # a text table whose last line has no end
+            is_open = (is_live or is_later_run) and time.time() - modified < QUIET_SECONDS
             return Ranges([(end - source.unsettled * is_open, end)]) & Ranges(unstored), Ranges()
         blank = unwritten(source, Ranges(fresh), Ranges(suspects))
         tail = Ranges(each for each in blank & Ranges(unstored) if each[1] == end)

@@ -11,6 +11,7 @@ from ormf.errors import OrmfError
 from ormf.pipeline.changes import continuity
 from ormf.pipeline.changes.arranged import Arranged, Span
 from ormf.pipeline.changes.survey import Survey
+from ormf.pipeline.changes.upgrading import conventions_of
 from ormf.pipeline.sources import open_source
 from ormf.pipeline.sources.ranges import Ranges
 from ormf.pipeline.store.commit import Commit
@@ -29,7 +30,9 @@ def _in_result_order(spans: list[Span], order: list[list[int]]) -> list[Span]:
     return moved
 
 
-def reopen_input(commit: Commit, stack: ExitStack, input: Any = None) -> tuple[Arranged, Survey]:
+def reopen_input(
+    commit: Commit, stack: ExitStack, input: Any = None, is_verbatim: bool = False
+) -> tuple[Arranged, Survey]:
     """The input, sample for sample as the result has it; `has` tells which are still there, unchanged."""
     record, input = commit.record, continuity.input_of(commit) if input is None else input
     if input is None:
@@ -43,6 +46,8 @@ def reopen_input(commit: Commit, stack: ExitStack, input: Any = None) -> tuple[A
         known_parts=ledger.parts,
         known_sizes=record.input.features,
         known_features=continuity.stored_features(commit),
+        conventions=conventions_of(record),
+        is_verbatim=is_verbatim,
     )
     if source is not input:
         stack.enter_context(source)

@@ -19,8 +19,10 @@ from ormf.batches import dense
 from ormf.pipeline import events
 from ormf.pipeline.changes.arranged import Span, first_steps
 from ormf.pipeline.changes.restaging import Restaged
+from ormf.pipeline.changes.upgrading import is_outdated, stored_times, with_span
 from ormf.pipeline.sources import Part, Source
 from ormf.pipeline.sources.base import ALL_STEPS, runs
+from ormf.pipeline.sources.fields import as_text
 from ormf.pipeline.sources.files import UnreadableError
 from ormf.pipeline.sources.joined import set_aside
 from ormf.pipeline.sources.matching import digest_of_names
@@ -40,7 +42,7 @@ _EVERYTHING = Ranges([(0, ALL_STEPS)])
 
 def parts_of(source: Source) -> dict[str, Part]:
     """By name. An input that is not made of files is one part without a name."""
-    names = digest_of_names(source.layout) if source.names is None else source.names
+    names = digest_of_names(source.layout) if source.status.names is None else source.status.names
     return {
         part.name: part for part in source.parts or [Part("", source.layout.n_samples, 0, 0, names=names)]
     }
@@ -70,8 +72,13 @@ class Survey:
         self.agreement: list[float] = []
         """For some blocks of those, if they have their times, the share of entries that are still right."""
         self._reader, self._blocks_read = source, count(1)
+        self._old_times = stored_times(self.commit, source, source.layout.sample_dim)
         with ExitStack() as self._scratch:
-            entries = [self._surveyed(entry, ledger, faults) for entry in self._renamed(ledger.entries)]
+            self.is_read_anew = is_outdated(commit.record) and self._reads_differently(ledger.entries)
+            """Whether files that have not changed may give other rows than they gave an earlier release."""
+            entries = [with_span(entry, self._old_times) for entry in ledger.entries]
+            entries = self._renamed(self._joined(entries))
+            entries = [self._surveyed(entry, ledger, faults) for entry in entries]
         self.ledger = Ledger(entries, ledger.stamps)
 
     def spans(self) -> list[Span]:
@@ -84,7 +91,33 @@ class Survey:
         ]
 
     def _is_untouched(self, old: Part) -> bool:
-        return old == self.parts.get(old.name) and bool(old.modified_ns or old.tag)
+        return old == self.parts.get(old.name) and bool(old.modified_ns or old.tag) and not self.is_read_anew
+
+    def _reads_differently(self, entries: list[Entry]) -> bool:
+        """Any table may. Of other files, the first rows that are still there stand for all."""
+        if self.source.status.roles or self.commit.record.kind != "matrix" or self.source.needs_restaging:
+            return bool(self.source.status.roles)
+        for entry in entries:
+            is_there = entry.part == self.parts.get(entry.part.name) and not entry.fault
+            for piece in usable(entry, ALL_STEPS) if is_there else ():
+                first = piece.part(0, min(piece.length, self.block))
+                return bool(self._changed(entry.part, [first], _EVERYTHING)[0])
+        return False
+
+    def _joined(self, entries: list[Entry]) -> list[Entry]:
+        """The files of a long table are one part from the run on in which they come to overlap in time."""
+        part_of = {name: part.name for part in self.parts.values() for name in part.members or ()}
+        joined: dict[str, Entry] = {}
+        for entry in entries:
+            part = entry.part
+            own = (part_of[each] for each in [part.name, *(part.members or ())] if each in part_of)
+            if (name := part.name if part.name in self.parts else next(own, part.name)) in joined:
+                part, entry = (
+                    replace(part, tag="joined"),
+                    replace(entry, pieces=joined[name].pieces + entry.pieces),
+                )
+            joined[name] = replace(entry, part=replace(part, name=name))
+        return list(joined.values())
 
     def _renamed(self, entries: list[Entry]) -> list[Entry]:
         """A file may go on under a new name, as a log does when it is rotated."""
@@ -130,6 +163,10 @@ class Survey:
     def _compared(self, entry: Entry, ledger: Ledger) -> list[Piece]:
         part, stamps = entry.part, self.source.stamps()
         moved = self._realigned(entry)
+        if self.is_read_anew and moved and len(moved) > max(part.n_samples / 2, _SPOT_CHECKS):
+            # The file begins with its newest row. Stored again in order, its rows need no piece each.
+            self.shared += sum(piece.length for piece in moved if piece.step != NOWHERE)
+            return [piece._replace(is_stale=piece.step != NOWHERE) for piece in moved]
         # Rows that repeated another file's may no longer do so.
         own = [piece for piece in entry.pieces if piece.stored != NOWHERE or piece.is_stale]
         entry = replace(entry, pieces=moved or own)
@@ -194,6 +231,9 @@ class Survey:
     def _differences(self, block: Piece, rows: Any, names: int) -> tuple[np.ndarray, np.ndarray]:
         """By checksums where the rows are read as they were then, and otherwise by the result itself."""
         form, stored = Form(*block.form), np.full(rows.shape[0], checksums.UNKNOWN)
+        if self.source.layout.is_verbatim and form.dtype.startswith("float"):
+            with np.errstate(over="ignore"):
+                rows = rows.astype(form.dtype)
         if checksums.NAME in self.commit and (form.names, form.dtype) == (names, rows.dtype.name):
             array = self.commit.record.array(self.commit.place, checksums.NAME)
             stored = array.read(block.stored, block.stored + block.length).ravel()
@@ -214,12 +254,14 @@ class Survey:
         """Those of these steps of a file, and those of stored pieces, in one type."""
         record, first = self.commit.record, self.firsts[part.name]
         array = record.array(self.commit.place, record.sample_dim)
-        new = as_stored(
-            self.source.sample_coords(first + start, first + stop)[self.source.layout.sample_dim], array
-        )
+        labels = self.source.sample_coords(first + start, first + stop)[self.source.layout.sample_dim]
+        if self._old_times is not None:
+            old = self._old_times[np.r_[*(slice(each.stored, each.stored + each.length) for each in pieces)]]
+            return pd.Index(labels.values.astype(old.dtype)), pd.Index(old)
+        new = as_stored(labels, array)
         old = np.concatenate([array.read(piece.stored, piece.stored + piece.length) for piece in pieces])
         if object in (new.dtype, old.dtype):
-            new, old = new.astype(str), old.astype(str)
+            new, old = as_text(new), as_text(old)
         return pd.Index(new), pd.Index(old)
 
     def _realigned(self, entry: Entry) -> list[Piece] | None:

@@ -6,22 +6,18 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 
-from ormf.pipeline.changes import continuity
+from ormf.pipeline.changes import continuity, upgrading
 from ormf.pipeline.changes.arranged import Arranged
 from ormf.pipeline.engine.preparation import Preparation
 from ormf.pipeline.sources.joined import JoinedSource
-from ormf.pipeline.sources.matching import feature_names
+from ormf.pipeline.sources.matching import feature_names, listed
+from ormf.pipeline.store.coordinates import Coordinates
 from ormf.pipeline.store.fields import RunState
 from ormf.pipeline.store.ledger import NOWHERE
 from ormf.pipeline.store.record import Record
+from ormf.pipeline.store.schema import Schema
 from ormf.pipeline.store.states import StateFolder
 from ormf.pipeline.store.writer import Writer
-
-_NAMED = 5
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else "")
 
 
 def _remarks(prepared: Preparation) -> Iterator[str]:
@@ -31,11 +27,11 @@ def _remarks(prepared: Preparation) -> Iterator[str]:
     known, source = prepared.earlier.input, prepared.input
     if known.identity != source.identity:
         yield f"The input has moved from {known.identity or 'memory'} to {source.identity or 'memory'}"
-    if removed := [name for name in source.absent if name not in known.absent]:
-        yield f"The input no longer has {_listed(removed)}, taken as gaps from now on"
+    if removed := [name for name in source.status.absent if name not in known.absent]:
+        yield f"The input no longer has {listed(removed)}, taken as gaps from now on"
     added = (feature_names(prepared.source.layout) or [])[prepared.earlier.n_features :]
     if added:
-        yield f"The input has gained {_listed(added)}; earlier samples have gaps there"
+        yield f"The input has gained {listed(added)}; earlier samples have gaps there"
 
 
 def take_note(prepared: Preparation, record: Record) -> None:
@@ -45,8 +41,17 @@ def take_note(prepared: Preparation, record: Record) -> None:
     faults = [*source.alerts, *(entry.fault for entry in entries if entry.fault and not entry.is_gone)]
     notes = [*_remarks(prepared), *(prepared.intake.notes() if prepared.intake else ())]
     run.faults, run.notes = list(dict.fromkeys(run.faults + faults)), list(dict.fromkeys(run.notes + notes))
+    if upgrading.is_outdated(record) and source.status.roles:
+        job = prepared.new_job()
+        job.plan = prepared.plan
+        schema = Schema(prepared.source.layout, record, job.variables())
+        upgrading.relabel(Coordinates(prepared.place, record, schema), prepared.source)
     record.input = replace(
-        record.input, identity=source.identity, store=prepared.place.label, absent=[*source.absent]
+        record.input,
+        identity=source.identity,
+        store=prepared.place.label,
+        absent=[*source.status.absent],
+        conventions=source.status.conventions,
     )
     record.settings = prepared.settings
 

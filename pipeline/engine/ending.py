@@ -11,6 +11,7 @@ from ormf.pipeline.engine.scores import runs_along_time
 from ormf.pipeline.events import Outcome
 from ormf.pipeline.results.stored import Stored
 from ormf.pipeline.results.summary import doubts
+from ormf.pipeline.sources.summary import describe_reading
 from ormf.pipeline.store.places import Place
 from ormf.pipeline.store.record import Record
 
@@ -35,6 +36,7 @@ def end_run(prepared: Preparation, place: Place, record: Record, own_alerts: lis
     notes += doubts(Stored(place, record)) if has_encoded else []
     labels = [figures.sample_label(prepared.source, record.order, row) for row, _ in found.unusual]
     facts = figures.describe_run(record, found, labels)
+    facts |= describe_reading(prepared.input) if record.kind in ("matrix", "video") else {}
     values = asdict(found) | {"rank": record.rank, "samples": record.n_samples}
     values["unusual"] = list(map(list, found.unusual))
     return Outcome(

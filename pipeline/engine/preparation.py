@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
-from dataclasses import asdict
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from ormf.errors import OrmfError
 from ormf.kernels.threads import thread_count
 from ormf.pipeline.budget import Budget, size_text
-from ormf.pipeline.changes import continuity
+from ormf.pipeline.changes import continuity, upgrading
 from ormf.pipeline.changes.arranged import Arranged, Arrangement
 from ormf.pipeline.changes.intake import Intake, can_resume, pending_spans
 from ormf.pipeline.changes.restaging import Restaged
@@ -23,8 +23,12 @@ from ormf.pipeline.events import Outcome
 from ormf.pipeline.options import StoreOptions
 from ormf.pipeline.results.facts import shape_text
 from ormf.pipeline.sources import Source, open_source
+from ormf.pipeline.sources.base import Conventions
+from ormf.pipeline.sources.files import UnlikeError
 from ormf.pipeline.sources.matching import feature_names
+from ormf.pipeline.sources.summary import describe_reading
 from ormf.pipeline.sources.tables import is_time_name
+from ormf.pipeline.sources.tables.dates import ORDERS
 from ormf.pipeline.store.checksums import Checksums
 from ormf.pipeline.store.commit import Commit
 from ormf.pipeline.store.fields import Plan
@@ -61,16 +65,19 @@ class Preparation:
         """As it lies in its files."""
         self.notes = list(self.input.notes)
         check_apart(input, self.input, place, model)
-        self._check_job()
         self.intake: Intake | None = None
         """None where a stopped run is finished first, so that it makes the segments that it would have made."""
-        self.source = self._arrange(faults)
+        self._check_job()
+        with self._unless_misread():
+            self._check_input()
+            self.source = self._arrange(faults)
         """With its rows as they are stored."""
         if not self.source.layout.n_samples and not options.live:
             raise OrmfError("; ".join(["The input has no samples", *self.notes, "check the path and --var."]))
         known = self.arguments | {
             "known_parts": self.ledger.parts,
             "known_features": feature_names(self.input.layout) or (),
+            "conventions": self.input.status.conventions,
         }
         self.cluster = stack.enter_context(
             connect(options, input, Arrangement.of(self.source, **known), self.source, place)
@@ -88,7 +95,8 @@ class Preparation:
         sample_dims = options.sample_dim or (self.earlier.input.sample_dim if self.earlier else ())
         sizes = self.earlier.input.features if self.earlier else ()
         self.arguments: dict[str, Any] = {
-            "var": options.var,
+            "var": options.var or (self.earlier and self.earlier.input.variable),
+            "conventions": self._conventions(),
             "sample_dims": sample_dims,
             "known_sizes": sizes,
         }
@@ -96,7 +104,12 @@ class Preparation:
             "known_parts": self.ledger.parts,
             "known_features": continuity.stored_features(like) if like else (),
         }
-        source = open_source(input, **self.arguments, **known)
+        try:
+            source = open_source(input, **self.arguments, **known)
+        except UnlikeError:
+            if not (self.earlier and upgrading.is_outdated(self.earlier)):
+                raise
+            source = open_source(input, **self.arguments)  # to see whether an earlier release misread it
         if isinstance(input, Source):
             return source
         layout, long = (
@@ -110,6 +123,41 @@ class Preparation:
             self.arguments["sample_dims"] = (long[0],)
             return stack.enter_context(open_source(input, **self.arguments))
         return source
+
+    def _conventions(self) -> Conventions:
+        """The job's own, or else its model's."""
+        given, record = self.options.date_order, self.earlier or (self._model and self._model.record)
+        conventions = upgrading.conventions_of(record) if record else Conventions()
+        if given not in (None, *ORDERS):
+            raise OrmfError(f"--date-order must be one of {', '.join(ORDERS)}, not {given!r}.")
+        if not self.earlier:  # the model's data may have come from another logger
+            return replace(conventions, date_order=given, dim=None)
+        if given and conventions.date_order not in (None, given):
+            raise continuity.Mismatch(
+                f"The dates of {self.place.label} were read as {conventions.date_order}, not {given}; "
+                "leave out --date-order, or give --overwrite to start over."
+            )
+        return replace(conventions, date_order=conventions.date_order or given)
+
+    @contextmanager
+    def _unless_misread(self) -> Iterator[None]:
+        earlier, ledger, source = self.earlier, self.ledger, self.input
+        try:
+            yield
+        except continuity.Mismatch as mismatch:
+            if not (earlier and upgrading.is_outdated(earlier) and earlier.kind == "matrix"):
+                raise
+            origin, known = source.identity.removesuffix(f"#{source.variable}"), earlier.input
+            is_asked_alike = known.variable == source.variable and known.sample_dim == [
+                *self.arguments["sample_dims"]
+            ]
+            if not (is_asked_alike and continuity.input_of(Commit(self.place, earlier)) == origin):
+                raise
+            if upgrading.has_its_input(ledger, source):
+                problem = f"An earlier release misread this input for {self.place.label}"
+                raise continuity.Misread(f"{problem}; {continuity.START_OVER}.") from None
+            hint = " An earlier release made it, and may have misread this table." * bool(source.status.roles)
+            raise continuity.Mismatch(f"{mismatch}{hint}") from None
 
     def _check_job(self) -> None:
         source, model = self.input, self._model
@@ -130,10 +178,13 @@ class Preparation:
         if self.earlier:
             earlier = Commit(self.place, self.earlier)
             continuity.check_settings(earlier, self.job_type.kind, self.settings)
-            continuity.check_samples(earlier, source)
-            continuity.check_features(earlier, source.layout, continuity.START_OVER)
             if model and model.record.rank < self.earlier.rank:
                 raise continuity.Mismatch(f"{model.place.label} was learned anew; {continuity.START_OVER}.")
+
+    def _check_input(self) -> None:
+        if self.earlier:
+            continuity.check_samples(earlier := Commit(self.place, self.earlier), self.input)
+            continuity.check_features(earlier, self.input.layout, continuity.START_OVER)
 
     def _arrange(self, faults: Mapping[str, str]) -> Arranged:
         source, earlier, line = self.input, self.earlier, self.input.layout.line
@@ -149,6 +200,7 @@ class Preparation:
             self.settled = self.ledger.cut(encoded, position.frozen // line)
             survey = Survey(Commit(self.place, earlier), self.settled, source, faults)
             is_unfinished = position.encoded < position.target or position.reencoded is not None
+            is_unfinished &= not survey.is_read_anew
             if is_unfinished and can_resume(self.ledger, encoded, source, earlier.n_features, faults):
                 continuity.check_same_data(survey, follows_on=True)
                 spans = survey.spans() + pending_spans(self.ledger, encoded)
@@ -208,6 +260,7 @@ class Preparation:
         )
         facts = {
             "Input": f"samples {shape_text(layout.samples)}, features {shape_text(layout.features)}, {layout.dtype}",
+            **(describe_reading(self.input) if self.job_type.kind in ("matrix", "video") else {}),
             "New samples": f"{new:,}, in minibatches of {self.plan.batch:,}",
             "Peak memory": str(self.budget),
             "Disk": f"about {size_text(disk)}, depending on the outliers",

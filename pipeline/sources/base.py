@@ -56,6 +56,8 @@ class Layout:
     """How the values are stored: those of each variable or column by its name, or else all under ""."""
     encodings: dict[str, dict[str, Any]] = field(default_factory=dict, compare=False)
     """What decoding took from each coordinate, and under "" from the variable: time units, bounds and the like."""
+    is_verbatim: bool = False
+    """See `Request`."""
 
     @property
     def n_samples(self) -> int:
@@ -96,7 +98,12 @@ class Part:
     names: int = field(default=0, compare=False)
     """A digest of the names of its own features."""
     members: dict[str, Any] | None = field(default=None, compare=False)
-    """The files of a long table that are read as this one, each with its stamp and its first and last time."""
+    """Of a table: the files that are read as this part if it is long, each with its stamp and its span of times."""
+
+    @property
+    def stamp(self) -> str:
+        """As its `File` had it."""
+        return f"{self.n_bytes} {self.modified_ns} {self.tag}"
 
 
 @dataclass
@@ -227,9 +234,6 @@ class Source(ABC):
     memo = _Shorthand[Any]("status", "memo")
     seconds = _Shorthand[float | None]("status", "seconds")
     is_damaged = _Shorthand[bool]("status", "is_damaged")
-    modified = _Shorthand[float | None]("status", "modified")
-    names = _Shorthand[int | None]("status", "names")
-    absent = _Shorthand[tuple[str, ...]]("status", "absent")
 
     @cached_property
     def chunking(self) -> Chunking:

@@ -8,7 +8,7 @@ import posixpath
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
@@ -95,8 +95,7 @@ class File:
 
     def is_as(self, part: Part) -> bool:
         """Whether it surely has not changed since it was counted as `part`."""
-        is_same = (self.n_bytes, self.modified_ns, self.tag) == (part.n_bytes, part.modified_ns, part.tag)
-        return is_same and bool(self.modified_ns or self.tag)
+        return self.stamp == part.stamp and bool(self.modified_ns or self.tag)
 
     def has_changed(self) -> bool:
         """Whether the file was written to since it was listed."""
@@ -246,6 +245,11 @@ def reading(label: str) -> Iterator[None]:
             raise
         message = f"{label} is damaged ({_cause(error)}); restore it from a copy"
         raise UnreadableError(message) from (error if "://" not in label else None)
+
+
+def failing(file: File, is_known: bool) -> AbstractContextManager[None]:
+    """A file that was opened before fails as a read does, so that it is tried again."""
+    return (reading if is_known else opening)(file.label)
 
 
 def _cause(error: Exception) -> str:

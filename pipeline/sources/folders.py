@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Collection
+from contextlib import suppress
 
 from ormf.errors import OrmfError
 from ormf.pipeline.sources.files import File, children, relative_name
@@ -29,6 +30,7 @@ _SUFFIXES = {
 _ADAPTERS = {suffix: adapter for adapter, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
 _PARTITION = re.compile(r"[^\W_]\w*=.*|\d[\d\-_. T]*|.*(19|20)\d\d-?[01]\d-?[0-3]\d.*")
 _MOST_PROBED = 3  # files of one unknown suffix
+_PROBED_BYTES = 4096
 
 
 def adapter_for(file: File) -> str | None:
@@ -41,7 +43,16 @@ def adapter_for(file: File) -> str | None:
     return _ADAPTERS.get(file.suffix)
 
 
-def is_video(file: File) -> bool:
+def adapter_by_content(file: File) -> str | None:
+    """For a suffix that does not tell. Loggers write text as `.dat`, and some recorders video."""
+    if file.suffix == ".dat":
+        with suppress(OSError), file.open() as handle:
+            if (head := handle.read(_PROBED_BYTES)) and b"\0" not in head:
+                return "csv_files"
+    return "video" if _is_video(file) else None
+
+
+def _is_video(file: File) -> bool:
     from ormf.pipeline.sources.formats import video_index
 
     return video_index.is_video(file)
@@ -90,7 +101,7 @@ def sort_out(
         for left, why in ((strays, "of another format"), (waiting, "with a temporary name"))
         if left
     )
-    return kind, files, notes
+    return kind.replace("logger", "csv_files"), files, notes
 
 
 def _by_kind(files: list[File]) -> dict[str, list[File]]:
@@ -101,15 +112,20 @@ def _by_kind(files: list[File]) -> dict[str, list[File]]:
             unknown.setdefault(file.suffix, []).append(file)
     # A README among tables is not worth loading FFmpeg for.
     fewest = 0 if counts.keys() & {"video", "images"} else max(counts.values(), default=0) / 2
-    moving = {
-        suffix
+    probed = {
+        suffix: next(
+            filter(None, map(adapter_by_content, sorted(group, key=lambda f: -f.n_bytes)[:_MOST_PROBED])),
+            None,
+        )
         for suffix, group in unknown.items()
-        if len(group) >= fewest and any(map(is_video, sorted(group, key=lambda f: -f.n_bytes)[:_MOST_PROBED]))
+        if len(group) >= fewest
     }
-    by_kind: dict[str, list[File]] = {}
+    by_kind: dict[str, list[File]] = {}  # a logger's files are kept apart from other text beside them
     for file, kind in zip(files, kinds, strict=True):
-        if kind := kind or ("video" if file.suffix in moving and not file.is_folder else None):
-            by_kind.setdefault("notes" if file.suffix == ".txt" else kind, []).append(file)
+        if kind := kind or (None if file.is_folder else probed.get(file.suffix)):
+            by_kind.setdefault(
+                {".txt": "notes", ".dat": kind.replace("csv_files", "logger")}.get(file.suffix, kind), []
+            ).append(file)
     notes = by_kind.pop("notes", [])
     return by_kind or ({_ADAPTERS[".txt"]: notes} if notes else {})
 

@@ -20,6 +20,7 @@ from ormf.pipeline.sources.base import ALL_FEATURES, QUIET_SECONDS, Indices, Lay
 from ormf.pipeline.sources.boxes import overlaps
 from ormf.pipeline.sources.files import File, UnlikeError, UnreadableError, natural_order
 from ormf.pipeline.sources.matching import Columns, digest_of_names, feature_names, join_labels
+from ormf.pipeline.sources.packing import Packing
 from ormf.pipeline.sources.parts import difference_from, partitions, time_span
 from ormf.pipeline.sources.times import as_dates, calendar_of, in_units_of, time_in_name
 
@@ -71,6 +72,12 @@ class JoinedSource(Source):
         self.layout = replace(
             first, samples=first.samples | {first.sample_dim: self._starts[-1] // first.line}
         )
+        if first.is_verbatim:
+            packings: dict[str, Packing] = {}
+            for part in self.parts:
+                for name, each in self._source(part.name).layout.packings.items():
+                    packings[name] = packings.get(name, each) | each
+            self.layout = replace(self.layout, packings=packings)
         if not are_clips:  # the last table or array may end in rows that are unsettled
             last = self._source(self.parts[-1].name)
             self.unsettled, self.status.modified = last.unsettled, last.status.modified
@@ -254,7 +261,11 @@ class JoinedSource(Source):
     def _coords_of(self, number: int, start: int, stop: int) -> dict[str, xr.Variable]:
         part, dim = self.parts[number], self.layout.sample_dim
         labels: dict[str, Any] = {}
-        coords = self._source(part.name).sample_coords(start, stop) if self._first_coords else {}
+        coords = (
+            self._source(part.name).sample_coords(start, stop)
+            if self._first_coords or self.layout.is_verbatim
+            else {}
+        )
         if self._are_clips:
             seconds = self._source(part.name).sample_coords(start, stop)["time"].values
             coords = {"time": xr.Variable(dim, seconds + self.clip_starts[part.name], {"units": "s"})}

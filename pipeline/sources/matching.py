@@ -10,11 +10,15 @@ from typing import Any
 from unicodedata import normalize
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from scipy.sparse import csr_array, hstack
 
 from ormf.batches import canonical
 from ormf.pipeline.sources.base import ALL_FEATURES, Indices, Layout, Source, Wrapper
+
+ABSENT = "\0absent"
+"""A coordinate of a verbatim source, along its samples and features: whether the sample's file lacks the feature."""
 
 
 def as_names(labels: np.ndarray) -> list[str] | None:
@@ -87,7 +91,9 @@ class Columns:
         self.places = {name: place for place, name in enumerate(known)}
         self.are_ragged = False
         """Whether any file lacks some."""
-        self._labels: list[tuple[int, dict[str, xr.Variable]]] = [(len(known), {})]
+        self._labels: list[tuple[int, dict[str, xr.Variable]]] = []
+        self._labelled: dict[str, None] = {}
+        """The features whose labels those are, in order."""
 
     def difference(self, names: Sequence[str]) -> str | None:
         """Why features of these names are not the same data's, if they are not."""
@@ -100,18 +106,22 @@ class Columns:
     def add(self, layout: Layout) -> None:
         (dim,), names = layout.features, feature_names(layout) or []
         self.are_ragged |= bool(self.places) and set(names) != self.places.keys()
-        if new := [place for place, name in enumerate(names) if name not in self.places]:
-            self.places |= {names[place]: len(self.places) + count for count, place in enumerate(new)}
+        if new := [place for place, name in enumerate(names) if name not in self._labelled]:
+            for name in (names[place] for place in new):
+                self._labelled[name], _ = None, self.places.setdefault(name, len(self.places))
             labels = {key: each.isel({dim: new}) for key, each in layout.coords.items() if dim in each.dims}
             self._labels.append((len(new), labels))
 
     def widened(self, layout: Layout) -> Layout:
-        """`layout` with all of the features. Those known beforehand have their names, and no other labels."""
+        """`layout` with all of the features. Those that no file has shown have their names, and no other labels."""
         if feature_names(layout) == list(self.places):
             return layout
         (dim,), names = layout.features, np.array(list(self.places), object)
         coords = {key: each for key, each in layout.coords.items() if dim not in each.dims}
-        coords |= join_labels(self._labels, dim)
+        order = pd.Index(list(self._labelled)).get_indexer(names)  # the last, which is blank, for the others
+        coords |= {
+            key: each.isel({dim: order}) for key, each in join_labels([*self._labels, (1, {})], dim).items()
+        }
         if layout.coords[dim].dtype.kind in "iuf" and all(name.lstrip("-").isdecimal() for name in names):
             names = names.astype(np.int64).astype(layout.coords[dim].dtype)
         coords[dim] = xr.Variable(dim, names, layout.coords[dim].attrs)
@@ -132,6 +142,7 @@ class Matched(Wrapper):
         has_gaps = layout.dtype.kind != "f" and (self._taken < 0).any()
         self.layout = replace(layout, dtype=np.dtype(np.float32)) if has_gaps else layout
         absent = tuple(name for name in feature_names(layout) or () if name not in own)
+        self._marks_absent = source.layout.is_verbatim
         self.status = replace(source.status, names=digest_of_names(source.layout), absent=absent)
         nonzeros = source.nonzeros and source.nonzeros + len(absent)
         self.chunking = replace(source.chunking, features=None, nonzeros=nonzeros)
@@ -156,7 +167,11 @@ class Matched(Wrapper):
         return canonical(rows[:, self._taken])
 
     def sample_coords(self, start: int, stop: int) -> dict[str, xr.Variable]:
-        return self.source.sample_coords(start, stop)
+        coords = self.source.sample_coords(start, stop)
+        if self._marks_absent and self.status.absent:
+            lacks = np.broadcast_to(self._taken < 0, (stop - start, len(self._taken)))
+            coords[ABSENT] = xr.Variable((self.layout.sample_dim, *self.layout.features), lacks)
+        return coords
 
     def stamps(self) -> np.ndarray | None:
         return self.source.stamps()

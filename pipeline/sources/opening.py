@@ -17,8 +17,8 @@ import numpy as np
 from ormf.errors import OrmfError
 from ormf.pipeline.sources.base import Conventions, Part, Request, Source
 from ormf.pipeline.sources.companions import join_companions
-from ormf.pipeline.sources.files import File, children, locate, opening, reading, redact, relative_name
-from ormf.pipeline.sources.folders import adapter_for, is_video, sort_out, with_subfolders
+from ormf.pipeline.sources.files import File, children, failing, locate, opening, redact, relative_name
+from ormf.pipeline.sources.folders import adapter_by_content, adapter_for, sort_out, with_subfolders
 from ormf.pipeline.sources.frame_folders import FrameFolder
 from ormf.pipeline.sources.joined import JoinedSource, Known
 from ormf.pipeline.sources.matching import Columns, feature_names
@@ -100,8 +100,7 @@ def _adapter(name: str) -> Any:
 
 
 def _open_file(kind: str, request: Request, file: File, known: Part | None) -> Source:
-    # A file that was opened before fails as a read does, so that it is tried again.
-    with (reading if known else opening)(file.label), ExitStack() as resources:
+    with failing(file, bool(known)), ExitStack() as resources:
         if kind in _TABLES:
             source = table_source(
                 _adapter(kind).open_table(file, replace(request, known=known), resources), request, resources
@@ -112,22 +111,31 @@ def _open_file(kind: str, request: Request, file: File, known: Part | None) -> S
     if request.is_verbatim and source.layout.packings and kind not in _TABLES:
         exact = exact_dtype(each.dtype for each in source.layout.packings.values())
         source.conform(replace(source.layout, dtype=exact))
+        source.layout = replace(source.layout, is_verbatim=True)
     return source
 
 
 def _open_alone(file: File, request: Request, known: Known) -> Source:
-    kind = adapter_for(file) or ("video" if is_video(file) else None)
+    kind = adapter_for(file) or adapter_by_content(file)
     if kind is None:
         raise OrmfError(
             f"The name of {file.label} does not tell its format, and it is no video; give zarr, .nc, .h5, "
             ".h5ad, .hspy, .mat, .npy, .npz, .tif, .parquet, .csv, .xlsx, a video, or a folder of images"
         )
     if kind in _COUNTED:
+        known = _counted_by_these_rules(known) if kind in _TABLES else known
         return JoinedSource({file.name: file}, partial(_open_file, kind, request), known, kind == "video")
     source = _open_file(kind, request, file, None)
     if not file.is_folder and (file.modified_ns or file.tag):
         source.status.stamp = zlib.crc32(file.stamp.encode())
     return _matched(source, known.features)
+
+
+def _counted_by_these_rules(known: Known) -> Known:
+    """A table's part that lacks `members` was counted by an earlier release, and is taken to have changed."""
+    return known._replace(
+        parts=[replace(part, tag="?") if part.members is None else part for part in known.parts]
+    )
 
 
 def _matched(source: Source, known_features: Sequence[str]) -> Source:
@@ -145,7 +153,9 @@ def _join(place: File, matches: list[File], request: Request, known: Known) -> S
     named = {relative_name(file, place): file for file in files}
     open_file = partial(_open_file, kind, request := replace(request, is_part=True))
     if kind in _TABLES:
-        source = TableFolder(named, _adapter(kind).open_table, request, known).source()
+        source = TableFolder(
+            named, _adapter(kind).open_table, request, _counted_by_these_rules(known)
+        ).source()
         source.notes += notes
         return source
     try:

@@ -13,7 +13,9 @@ from typing import Any
 
 import numpy as np
 
-_GAP_ATTRS = ("_FillValue", "missing_value")
+UNWRITTEN = "_unwritten"
+"""An attribute that an adapter adds for a mark of a gap which the format has and the file does not declare."""
+_GAP_ATTRS = ("_FillValue", "missing_value", UNWRITTEN)
 _RANGE_ATTRS = ("valid_range", "valid_min", "valid_max")
 PACKING_ATTRS = (*_GAP_ATTRS, *_RANGE_ATTRS, "scale_factor", "add_offset", "_Unsigned")
 
@@ -52,16 +54,13 @@ class Packing:
         with np.errstate(over="ignore", invalid="ignore"):
             cast = declared.astype(self.dtype)
         wraps = self.is_unsigned and declared.dtype.kind in "iu"
-        return (
-            cast if not np.isnan(declared) and (self.dtype.kind == "f" or cast == declared or wraps) else None
-        )
+        fits = self.dtype.kind == "f" or cast == declared or wraps
+        return cast if fits and not np.isnan(declared) else None
 
     def _limited(self, low: Any, high: Any) -> Packing:
-        given = [each for each in (low, high) if each is not None]
+        has_floats = any(each is not None and each.dtype.kind == "f" for each in (low, high))
         # Floats that limit scaled integers are in the units of the values, as in NCEP's files.
-        are_values = (
-            self.is_scaled and self.dtype.kind != "f" and any(each.dtype.kind == "f" for each in given)
-        )
+        are_values = has_floats and self.is_scaled and self.dtype.kind != "f"
         low, high = (
             end if each is None or np.isnan(each) else self._limit(each, are_values)
             for each, end in ((low, -math.inf), (high, math.inf))
@@ -108,9 +107,8 @@ class Packing:
         is_gap, numbers = np.ma.getmask(numbers), np.asarray(np.ma.getdata(numbers))
         numbers = numbers.astype(self.dtype) if self.is_unsigned else numbers
         with np.errstate(over="ignore"):
-            target[...] = (
-                np.multiply(numbers, self.scale, dtype="f8") + self.offset if self.is_scaled else numbers
-            )
+            values = np.multiply(numbers, self.scale, dtype="f8") + self.offset if self.is_scaled else numbers
+            target[...] = values
         for mark in self.gaps:
             is_gap = is_gap | (numbers == mark)
         if self.is_limited:
@@ -120,22 +118,34 @@ class Packing:
 
     def pack(self, values: np.ndarray) -> np.ndarray:
         """The nearest stored numbers that are no gaps. NaN becomes the first mark of a gap, if there is one."""
-        numbers, is_whole = (
-            (values - self.offset) / self.scale if self.is_scaled else values,
-            self.dtype.kind != "f",
-        )
+        numbers = (values - self.offset) / self.scale if self.is_scaled else values
         low, high = max(self.low, self._extremes[0]), min(self.high, self._extremes[1])
-        numbers = np.clip(np.round(np.nan_to_num(numbers)) if is_whole else numbers, low, high).astype(
-            self.dtype
-        )
+        if is_whole := self.dtype.kind != "f":
+            numbers = np.round(np.nan_to_num(numbers))
+        numbers = np.clip(numbers, low, high).astype(self.dtype)
         for mark in map(int, self.gaps if is_whole else ()):
             near = (mark + side * step for step in range(1, len(self.gaps) + 1) for side in (-1, 1))
-            numbers[numbers == mark] = next(
-                (n for n in near if low <= n <= high and n not in self.gaps), mark
-            )
-        if self.gaps:
+            free = (each for each in near if low <= each <= high and each not in self.gaps)
+            numbers[numbers == mark] = next(free, mark)
+        if self.gaps and (is_whole or self.attrs.keys() & {"_FillValue", "missing_value"}):
             numbers[np.isnan(values)] = self.gaps[0]
         return numbers.view(self.stored)
+
+    def with_gap(self) -> Packing | None:
+        """With a `_FillValue`, if some number stands for no value."""
+        least, most = self._extremes
+        marks = [*self.gaps, *([most] if self.high < most else []), *([least] if self.low > least else [])]
+        gaps = tuple(np.array(marks[:1], self.dtype)) + self.gaps
+        return replace(self, gaps=gaps, attrs=self.attrs | {"_FillValue": gaps[0]}) if marks else None
+
+    @property
+    def declared(self) -> dict[str, Any]:
+        """The attributes for a file of these numbers."""
+        said = {name: _numbers(each) for name, each in self.attrs.items() if name != UNWRITTEN}
+        marks = [mark for mark in map(self._mark, said.pop("_FillValue", [])) if mark is not None]
+        attrs: dict[str, Any] = {name: np.squeeze(numbers)[()] for name, numbers in said.items() if numbers}
+        attrs |= {"_FillValue": marks[0].view(self.stored)} if marks else {}
+        return attrs | ({"_Unsigned": "true"} if self.is_unsigned else {})
 
     def __or__(self, other: Packing) -> Packing:
         """One that holds the values of both."""
@@ -147,9 +157,8 @@ class Packing:
 
 def exact_dtype(dtypes: Iterable[np.dtype[Any]]) -> np.dtype[Any]:
     """The float that rounds none of these types, as far as the machine has one."""
-    return np.dtype(
-        np.longdouble if any(each.kind in "iu" and each.itemsize > 4 for each in dtypes) else "f8"
-    )
+    is_long = any(each.kind in "iu" and each.itemsize > 4 for each in dtypes)
+    return np.dtype(np.longdouble if is_long else np.float64)
 
 
 def _numbers(declared: Any) -> list[Any]:

@@ -99,6 +99,6 @@ class SideBySide(Source):
         self._add_up()
 
     def sample_coords(self, start: int, stop: int) -> dict[str, xr.Variable]:
-        coords, others = self._sources[0].sample_coords(start, stop), self._sources[0].layout.features.keys()
-        others -= self.layout.features.keys()
+        coords = self._sources[0].sample_coords(start, stop)
+        others = self._sources[0].layout.features.keys() - self.layout.features.keys()
         return {name: coord for name, coord in coords.items() if not others & set(coord.dims)}

@@ -9,6 +9,7 @@ import numpy as np
 import xarray as xr
 
 from ormf.errors import OrmfError
+from ormf.pipeline.sources.fields import as_text
 from ormf.pipeline.sources.times import in_units_of
 from ormf.pipeline.store.arrays import Slot, StoredArray, array_metadata
 from ormf.pipeline.store.places import Place
@@ -50,7 +51,7 @@ def _reconciled(
     wider = np.result_type(old.dtype, values.dtype)
 
     def convert(rows: np.ndarray) -> np.ndarray:
-        return np.array(rows.tolist(), str).astype(object) if wider.kind == "O" else rows.astype(wider)
+        return as_text(rows) if wider.kind == "O" else rows.astype(wider)
 
     if wider == old.dtype and not is_coarser:
         return old, convert(values)
@@ -94,6 +95,16 @@ class Coordinates:
             values[start:stop] += amount
         Slot(array.with_other_keys(), 0).write(values)
         self.record.arrays[array.name] = array.with_other_keys().metadata
+
+    def rewrite(self, given: str, variable: xr.Variable) -> None:
+        """Replace a coordinate along the samples, whatever its type was."""
+        name, (values, metadata) = self.schema.stored_name(given), self.schema.coordinate(variable)
+        array = StoredArray(self.place, name, metadata)
+        if name in self.record.arrays:
+            keys = {"chunk_key_encoding": self.record.arrays[name]["chunk_key_encoding"]}
+            array = replace(array, metadata=metadata | keys).with_other_keys()
+        Slot(array, 0).write(values)
+        self._add_coordinate(array)
 
     def _add_coordinate(self, array: StoredArray) -> None:
         if array.name not in self.record.arrays and array.metadata["dimension_names"] != [array.name]:

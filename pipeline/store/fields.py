@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from ormf.pipeline.sources.base import Conventions
 from ormf.totals import Totals
 
 
@@ -71,6 +72,8 @@ class Input:
     """The state folder that holds the ledger."""
     parts: bool | str | None = None
     """Whether it is several files. In format 1, the state folder that lists them."""
+    conventions: Conventions | None = None
+    """How its tables are read. None until a run of this release, since earlier ones read some inputs differently."""
     absent: list[str] = field(default_factory=list)
     """The features that it no longer has."""
     faults: list[str] = field(default_factory=list)

@@ -290,7 +290,7 @@ def test_an_unchanged_table_is_not_parsed_again(tmp_path, monkeypatch):
     from ormf.pipeline.sources.text import table
 
     monkeypatch.setattr(table, "BLOCK_CELLS", 2)
-    kept = json.dumps([astuple(part) for part in open_source(saved(tmp_path, CLEAN)).parts])
+    kept = json.dumps([astuple(part) for part in check(saved(tmp_path, CLEAN), X).parts])
     monkeypatch.delattr(table.TextTable, "_scan")
     source = check(tmp_path / "x.csv", X, known_parts=[Part(*each) for each in json.loads(kept)])
     np.testing.assert_array_equal(source.found_coords["time"], TIMES)

@@ -5,15 +5,19 @@ from __future__ import annotations
 import csv
 import io
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
+import pyarrow as pa
+
+from ormf.errors import OrmfError
 from ormf.pipeline.sources.base import Request
 from ormf.pipeline.sources.extras import require
 from ormf.pipeline.sources.files import File
 from ormf.pipeline.sources.text.blocks import TextFile
+from ormf.pipeline.sources.text.numbers import EITHER, find_marks, kind
 from ormf.pipeline.sources.text.table import TextTable
 from ormf.pipeline.sources.variables import choose_one, split_names
 
@@ -28,15 +32,13 @@ def open_table(file: File, request: Request, resources: ExitStack) -> TextTable:
     load = partial(book.get_sheet_by_name, load_merged_cells=False)
     sheets = [sheet for sheet in book.sheets_metadata if sheet.typ == calamine.SheetTypeEnum.WorkSheet]
     # The other names of `var` are columns.
-    asked = {
-        name.strip().casefold() for name in split_names(request.var or "", [sheet.name for sheet in sheets])
-    }
-    named = [sheet.name for sheet in sheets if sheet.name.casefold() in asked]
+    titles = [sheet.name for sheet in sheets]
+    asked = {name.strip().casefold() for name in split_names(request.var or "", titles)}
+    named = [title for title in titles if title.casefold() in asked]
+    shown = [sheet.name for sheet in sheets if sheet.visible == calamine.SheetVisibleEnum.Visible]
     shapes: dict[str, tuple[int, int]] = {}
     likely = []
-    for name in named or [
-        sheet.name for sheet in sheets if sheet.visible == calamine.SheetVisibleEnum.Visible
-    ]:
+    for name in named or shown:
         sheet = load(name)
         shapes[name] = sheet.height, sheet.width
         rows = islice(sheet.iter_rows(), _ROWS_AT_ONCE) if sheet.height else ()
@@ -51,13 +53,23 @@ def open_table(file: File, request: Request, resources: ExitStack) -> TextTable:
     return table
 
 
+def _marks(sheet: Any) -> dict[int, str]:
+    """What to put for the mark in a text such as 1,234, as far as the sheet's other numbers in text show it."""
+    cells = chain.from_iterable(islice(sheet.iter_rows(), _ROWS_AT_ONCE))
+    texts = pa.array([cell for cell in cells if isinstance(cell, str) and kind(cell) == "number"], "string")
+    with suppress(OrmfError):
+        marks = find_marks([texts], 1, "\t", "")
+        return {ord(marks[0]): "."} | dict.fromkeys(map(ord, marks[1:]), "")
+    return {}
+
+
 def _text(sheet: Any) -> Iterator[bytes]:
-    rows = sheet.iter_rows()
+    def plain(cell: Any) -> Any:
+        if isinstance(cell, float):  # as the library gives every number, but 7 may be a sensor's name
+            return int(cell) if cell.is_integer() else cell
+        return cell.translate(marks) if isinstance(cell, str) and EITHER.fullmatch(cell) else cell
+
+    rows, marks = sheet.iter_rows(), _marks(sheet)
     while some := list(islice(rows, _ROWS_AT_ONCE)):
-        text = io.StringIO()
-        # The library gives every number as a float, but 7 may be a sensor's name.
-        csv.writer(text).writerows(
-            [int(cell) if isinstance(cell, float) and cell.is_integer() else cell for cell in row]
-            for row in some
-        )
+        csv.writer(text := io.StringIO()).writerows(map(plain, row) for row in some)
         yield text.getvalue().encode()

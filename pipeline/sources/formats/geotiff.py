@@ -40,15 +40,11 @@ def bands(page: Any) -> Field:
 
     def read(box: Box) -> np.ndarray:
         out = np.full(extent(box), page.nodata, page.dtype)
-        spans = [
-            range(side.start // n, math.ceil(side.stop / n)) for side, n in zip(box, chunks, strict=True)
-        ]
+        spans = (range(side.start // n, -(-side.stop // n)) for side, n in zip(box, chunks, strict=True))
         for place in itertools.product(*spans):
-            if page.databytecounts[number := int(np.ravel_multi_index(place, counts))]:
+            if size := page.databytecounts[number := int(np.ravel_multi_index(place, counts))]:
                 handle.seek(page.dataoffsets[number])
-                values = page.decode(
-                    handle.read(page.databytecounts[number]), number, jpegtables=page.jpegtables
-                )[0]
+                values = page.decode(handle.read(size), number, jpegtables=page.jpegtables)[0]
                 whole = tuple(slice(at * n, (at + 1) * n) for at, n in zip(place, chunks, strict=True))
                 both = overlap(whole, box)
                 out[within(both, box)] = np.moveaxis(values[0], -1, 0)[within(both, whole)]
@@ -65,10 +61,9 @@ def described(stored: Field, page: Any, mask: Any) -> Field:
     axis = next((dims.index(dim) for dim in ("band", "channel") if dim in dims), None)
     own: list[dict[str, Any]] = [_nodata(page) for _ in range(1 if axis is None else stored.shape[axis])]
     for item in ElementTree.fromstring(page.tags.valueof("GDAL_METADATA") or "<none/>").iter("Item"):
-        if item.get("role") in _ROLES and (band := int(item.get("sample", 0))) < len(own) and item.text:
-            own[band][_ROLES[item.attrib["role"]]] = (
-                item.text if item.get("role") == "unittype" else float(item.text)
-            )
+        name, band = _ROLES.get(item.get("role", "")), int(item.get("sample", 0))
+        if name and item.text and band < len(own):
+            own[band][name] = item.text if name == "units" else float(item.text)
     if all(each == own[0] for each in own) and mask is None:
         return _placed(replace(stored, attrs=stored.attrs | own[0]), page)
     packings = [Packing.of(stored.dtype, each) for each in own]
@@ -77,7 +72,7 @@ def described(stored: Field, page: Any, mask: Any) -> Field:
     def read(box: Box) -> np.ndarray:
         numbers, out = stored.array[box], np.empty(extent(box))
         for band, packing in enumerate(packings[slice(None) if axis is None else box[axis]]):
-            where = ... if axis is None else (*[slice(None)] * axis, band)
+            where: Any = ... if axis is None else (*[slice(None)] * axis, band)
             packing.unpack(numbers[where], out[where])
         if is_valid is not None:
             at = dims.index("y")
@@ -85,12 +80,9 @@ def described(stored: Field, page: Any, mask: Any) -> Field:
             np.copyto(out, np.nan, where=is_gap.reshape(is_gap.shape + (1,) * (len(dims) - at - 2)))
         return out
 
-    units = (
-        {"units": own[0]["units"]} if all(each.get("units", 0) == own[0].get("units") for each in own) else {}
-    )
-    return _placed(
-        replace(stored, array=View(stored.shape, np.float64, read), attrs=stored.attrs | units), page
-    )
+    units = {each.get("units") for each in own}
+    attrs = stored.attrs | ({"units": units.pop()} if len(units) == 1 and any(units) else {})
+    return _placed(replace(stored, array=View(stored.shape, np.float64, read), attrs=attrs), page)
 
 
 def _nodata(page: Any) -> dict[str, Any]:
@@ -118,10 +110,8 @@ def _placed(stored: Field, page: Any) -> Field:
         axes = {"x": (matrix[3], matrix[0]), "y": (matrix[7], matrix[5])}
     else:
         return stored
-    is_projected, centre = (
-        "ProjectedCSTypeGeoKey" in keys,
-        0.5 * (keys.get("GTRasterTypeGeoKey") != _PIXEL_IS_POINT),
-    )
+    is_projected = "ProjectedCSTypeGeoKey" in keys
+    centre = 0 if keys.get("GTRasterTypeGeoKey") == _PIXEL_IS_POINT else 0.5
     for (dim, (edge, size)), name in zip(axes.items(), ("longitude", "latitude"), strict=True):
         attrs = {"standard_name": f"projection_{dim}_coordinate" if is_projected else name} if keys else {}
         places = edge + (np.arange(stored.shape[(stored.dims or ()).index(dim)]) + centre) * size

@@ -18,6 +18,7 @@ from ormf.pipeline.sources.extras import require
 from ormf.pipeline.sources.fields import Field, text_of
 from ormf.pipeline.sources.files import File
 from ormf.pipeline.sources.growth import settle_file
+from ormf.pipeline.sources.packing import UNWRITTEN
 from ormf.pipeline.sources.variables import open_variables
 from ormf.pipeline.sources.views import spelled
 
@@ -111,8 +112,8 @@ def as_field(dataset: Any, is_netcdf: bool = False) -> Field:
     # A variable that is not filled beforehand has no fill value in HDF5, but netCDF's writers still use their mark.
     if is_netcdf or (fill and abs(float(fill)) >= _LEAST_MARK):
         mark = unwritten_mark(dataset.dtype)
-        if mark is not None and (is_netcdf or fill == mark):
-            attrs.setdefault("_FillValue", mark)
+        if mark is not None and (is_netcdf or fill == mark) and "_FillValue" not in attrs:
+            attrs[UNWRITTEN] = mark
     scales = [dim[0] if len(dim) else None for dim in dataset.dims]
     names = [
         dim.label or (posixpath.basename(scale.name) if scale else "")

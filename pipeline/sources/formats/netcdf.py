@@ -22,6 +22,7 @@ from ormf.pipeline.sources.fields import Field
 from ormf.pipeline.sources.files import File
 from ormf.pipeline.sources.formats import hdf5
 from ormf.pipeline.sources.growth import settle_file
+from ormf.pipeline.sources.packing import UNWRITTEN
 from ormf.pipeline.sources.variables import open_variables
 from ormf.pipeline.sources.views import View, spelled
 
@@ -32,9 +33,8 @@ _CLASSIC_SIZES = dict(enumerate((1, 1, 2, 4, 4, 8, 1, 2, 4, 8, 8), 1))  # by the
 def open_file(file: File, request: Request, resources: ExitStack) -> Source:
     with file.open() as handle:
         is_classic = handle.read(3) == b"CDF"
-        if is_classic and file.n_bytes < _classic_size(
-            handle
-        ):  # the library would make up zeros for the rest
+        # The library would make up zeros for the missing end.
+        if is_classic and file.n_bytes < _classic_size(handle):
             raise EOFError("it is shorter than its header says")
     if not is_classic:
         # Version 4 is HDF5. Unlike netCDF's library, h5py reads it remotely and without locking its writer out.
@@ -118,8 +118,8 @@ def _variables(group: Any, prefix: str) -> Iterator[tuple[str, Any]]:
 def _field(store: Any, path: str, variable: Any) -> Field:
     attrs = {name: variable.getncattr(name) for name in variable.ncattrs()}
     dtype = np.dtype(object if variable.dtype is str else variable.dtype)
-    if (mark := hdf5.unwritten_mark(dtype)) is not None:
-        attrs.setdefault("_FillValue", mark)
+    if (fill := attrs.get("_FillValue")) is None and (fill := hdf5.unwritten_mark(dtype)) is not None:
+        attrs[UNWRITTEN] = fill
     chunks = tuple(found) if isinstance(found := variable.chunking(), list) else None
     if chunks:
         variable.set_var_chunk_cache(size=hdf5.CHUNK_CACHE_BYTES)
@@ -134,4 +134,4 @@ def _field(store: Any, path: str, variable: Any) -> Field:
     array, dims = View(variable.shape, dtype, read), variable.dimensions
     if dtype == "S1" and len(dims) > 1:
         return Field(spelled(array), dims[:-1], attrs)
-    return Field(array, dims, attrs, chunks, "C", fill=attrs.get("_FillValue"), held_bytes=hdf5.LIBRARY_BYTES)
+    return Field(array, dims, attrs, chunks, "C", fill=fill, held_bytes=hdf5.LIBRARY_BYTES)

@@ -20,7 +20,7 @@ from zarr.storage import FsspecStore, LocalStore, ZipStore
 from ormf.errors import OrmfError
 from ormf.pipeline.sources.arrays import ArraySource
 from ormf.pipeline.sources.base import Request, Source
-from ormf.pipeline.sources.fields import Field, refuse_var
+from ormf.pipeline.sources.fields import Field, default_dims, refuse_var
 from ormf.pipeline.sources.files import ZARR_MARKERS, File
 from ormf.pipeline.sources.formats import anndata, ome_zarr
 from ormf.pipeline.sources.formats.zarr_chunks import read_into
@@ -59,7 +59,8 @@ def _source(node: Any, label: str, request: Request, settle: Settle | None) -> S
         refuse_var(request.var, label)
         return open_array(_field(node), request, label, THREADS, settle)
     with warnings.catch_warnings(action="ignore"):  # about stray files in the group's folder
-        if anndata.is_anndata(node):
+        # A job that began by reading one of its arrays as any other goes on so.
+        if anndata.is_anndata(node) and request.conventions.dim != default_dims(2)[0]:
             return anndata.open_group(node, label, request)
         members = dict(sorted(node.members(max_depth=None), key=lambda member: member[0]))
     fields = {name: _field(member) for name, member in members.items() if isinstance(member, zarr.Array)}

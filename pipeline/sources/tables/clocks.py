@@ -5,7 +5,6 @@ The first rows say which forms a column may have. One pass then drops each form 
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
@@ -22,7 +21,7 @@ from ormf.pipeline.sources.files import AmbiguousDatesError
 from ormf.pipeline.sources.ranges import batches
 from ormf.pipeline.sources.tables import dates, names
 from ormf.pipeline.sources.tables.dates import ORDERS, Stamps
-from ormf.pipeline.sources.tables.table import TEXT, Table
+from ormf.pipeline.sources.tables.table import TEXT, TEXT_TYPES, Table
 
 _ROWS_AT_ONCE = 1 << 16
 _EPOCH_UNITS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
@@ -32,7 +31,8 @@ _YEARS = np.datetime64("1800", "s"), np.datetime64("2200", "s")  # of a number w
 # What a column may add to a date: its numbers' unit in seconds, and their limit.
 _ADDENDS = {"day of year": (86400, 366), "hour": (3600, 24), "minute": (60, 59), "second": (1, 86400)}
 _ADDENDS |= {"part of a day": (86400, 1)}
-_NO_TIME = np.timedelta64("NaT", "s")
+_NO_DAY = r"(?:1(?:899|900)-\S+ )?"  # which a spreadsheet puts before a time of day
+_MIDNIGHT = np.datetime64(0, "s")
 
 
 @dataclass
@@ -72,14 +72,17 @@ class Clock:
 
     @property
     def name(self) -> str:
-        return " + ".join(self.table.columns[place].name for place in self.columns)
+        return " + ".join(map(self.table.title, self.columns))
 
     @cached_property
     def head(self) -> np.ndarray:
         """The times among the first rows, in the form that most of them fit."""
-        return max(
-            (each.times[~np.isnat(each.times)] for each in self._in_each_form(self.table.head)), key=len
-        )
+        found = (each.times for each in self._in_each_form(self.table.head))
+        return max((times[~np.isnat(times)] for times in found), key=len)
+
+    @property
+    def days(self) -> np.ndarray:
+        return self.head.astype("M8[D]")
 
     def read(self, rows: slice) -> Stamps:
         return self._in_each_form(rows)[0]
@@ -91,26 +94,21 @@ class Clock:
         elif self.forms[0] == "typed":
             found = [_typed(cells[0])]
         else:
-            numbers, offsets = list(map(as_numbers, cells)), np.zeros(len(cells[0]), np.int32)
-            found = [
-                Stamps(_counted(numbers, form).astype(f"M8[{self.unit}]"), offsets) for form in self.forms
-            ]
+            if cells[1:] and cells[1].type in TEXT_TYPES:
+                cells[1] = dates.month_numbers(cells[1])
+            numbers = list(map(as_numbers, cells))
+            found = [Stamps.plain(_counted(numbers, form).astype(f"M8[{self.unit}]")) for form in self.forms]
         for place, form in self.addends:
             added = _added(self.table.cells(rows, place), form)
-            found = [
-                Stamps(
-                    each.times + added.times,
-                    each.offsets + added.offsets,
-                    each.unknown_zone or added.unknown_zone,
-                )
-                for each in found
-            ]
+            found = [each.plus(added) for each in found]
         return found
+
+    def _texts(self, rows: slice) -> list[Any]:
+        return [self.table.cells(rows, place).cast(pa.string()).fill_null("") for place in self.columns]
 
     def text(self, rows: slice) -> Any:
         """The cells, as a user sees them."""
-        cells = [self.table.cells(rows, place).cast(pa.string()).fill_null("") for place in self.columns]
-        return pc.binary_join_element_wise(*cells, " ")
+        return pc.binary_join_element_wise(*self._texts(rows), " ")
 
     @cached_property
     def survey(self) -> Survey:
@@ -130,22 +128,14 @@ class Clock:
         found = dict(zip(self.forms, self._in_each_form(rows), strict=True))
         wrong = {form: np.isnat(each.times) for form, each in found.items()}
         if (is_blank := np.all(list(wrong.values()), axis=0)).any():
-            is_written = [
-                pc.match_substring_regex(self.table.cells(rows, at).cast(pa.string()), r"\d")
-                for at in self.columns
-            ]
-            is_blank &= ~np.all([np.asarray(each.fill_null(False)) for each in is_written], axis=0)
-            words = (
-                each
-                for each in self.text(rows).filter(is_blank).to_pylist()
-                if re.search(r"[^\W\d]{4}|#", each)
-            )
-            survey.n_blank, survey.word = survey.n_blank + int(is_blank.sum()), survey.word or next(words, "")
+            is_blank &= ~np.all([_matching(cells, r"\d") for cells in self._texts(rows)], axis=0)
+            words = self.text(rows).filter(is_blank & _matching(self.text(rows), r"\pL{4}|#"))
+            survey.n_blank += int(is_blank.sum())
+            survey.word = survey.word or "".join(words[:1].to_pylist())
         survey.forms = [form for form in self.forms if not (wrong[form] & ~is_blank).any()]
         if not survey.forms:
-            survey.failure = self.text(rows)[
-                max((each & ~is_blank).argmax() for each in wrong.values())
-            ].as_py()
+            last = max((each & ~is_blank).argmax() for each in wrong.values())
+            survey.failure = self.text(rows)[last].as_py()
         for form in survey.forms if not is_blank.all() else ():
             seconds = found[form].times[~is_blank].astype("M8[s]").astype(np.int64)
             seen = [*survey.spans.get(form, ()), int(seconds.min()), int(seconds.max())]
@@ -155,10 +145,7 @@ class Clock:
                 survey.doubt = self.text(rows)[is_other.argmax()].as_py()
             survey.is_zoned |= bool(found[form].offsets.any())
             survey.unknown_zone = survey.unknown_zone or found[form].unknown_zone
-        cells = self.table.cells(rows, self.places[0])
-        is_fine = (
-            self.forms[0] in ORDERS and pc.any(pc.match_substring_regex(cells, r"[.,]\d{6}0*[1-9]")).as_py()
-        )
+        is_fine = self.forms[0] in ORDERS and _matching(self._texts(rows)[0], r"[.,]\d{6}0*[1-9]").any()
         survey.unit = "ns" if is_fine or survey.forms == ["ns"] else survey.unit
 
     def settled(self, conventions: Conventions) -> Clock:
@@ -188,18 +175,20 @@ class Clock:
         lengths = {form: survey.spans[form][1] - survey.spans[form][0] for form in forms}
         own, other = lengths.pop("ymd"), min(lengths.values())
         if own < other:  # the last number moves fastest
-            return ["ymd"] if len(np.unique(self.head.astype("M8[D]"))) < len(np.unique(self.head)) else forms
+            return ["ymd"] if len(np.unique(self.days)) < len(np.unique(self.head)) else forms
         return forms if own == other and re.search(r"\d-\d\d-\d", survey.doubt) else forms[:-1]
 
     def _differ(self, forms: list[str]) -> bool:
         """Whether they read any cell differently. Only dates such as 05/05 are the same in two orders."""
-        blocks = (slice(*each) for each in batches(0, self.table.n_rows, _ROWS_AT_ONCE))
-        found = map(replace(self, forms=tuple(forms))._in_each_form, blocks)
-        return any(
-            not np.array_equal(each.times, first.times, equal_nan=True)
-            for first, *others in found
-            for each in others
-        )
+        for start, stop in batches(0, self.table.n_rows, _ROWS_AT_ONCE):
+            first, *others = replace(self, forms=tuple(forms))._in_each_form(slice(start, stop))
+            if not all(np.array_equal(each.times, first.times, equal_nan=True) for each in others):
+                return True
+        return False
+
+
+def _matching(cells: Any, pattern: str) -> np.ndarray:
+    return np.asarray(pc.match_substring_regex(cells, pattern))
 
 
 def as_numbers(cells: Any) -> np.ndarray:
@@ -208,23 +197,20 @@ def as_numbers(cells: Any) -> np.ndarray:
 
 
 def _typed(cells: Any) -> Stamps:
-    times = pd.DatetimeIndex(
-        (cells.cast(pa.timestamp("us")) if pa.types.is_date(cells.type) else cells).to_pandas()
-    )
-    local, utc = (
-        each.to_numpy() for each in (times.tz_localize(None), times.tz_convert(None) if times.tz else times)
-    )
-    offsets = np.nan_to_num((local - utc) / np.timedelta64(1, "s")).astype(np.int32)
-    return Stamps(utc if times.unit == "ns" else utc.astype("M8[us]"), offsets)
+    times = cells.to_numpy(zero_copy_only=False)
+    times, offsets = times if times.dtype == "M8[ns]" else times.astype("M8[us]"), np.zeros(len(cells))
+    if getattr(cells.type, "tz", None):
+        local = cells.to_pandas().dt.tz_localize(None).to_numpy()
+        offsets = np.nan_to_num((local - times) / np.timedelta64(1, "s"))
+    return Stamps(times, offsets.astype(np.int32))
 
 
 def _counted(columns: list[np.ndarray], form: str) -> np.ndarray:
     numbers, no_time = columns[0], np.datetime64("NaT", "s")
     if form == "parts":
-        year, month, day = (*columns, 1, 1)[:3]
-        return dates.from_digits(
-            np.where(np.maximum(month, day) < 100, (dates.full_year(year) * 100.0 + month) * 100 + day, 0)
-        )
+        year, month, day = [*columns, np.ones(1), np.ones(1)][:3]
+        digits = (dates.full_year(year) * 100.0 + month) * 100 + day
+        return dates.from_digits(np.where(np.maximum(month, day) < 100, digits, 0))
     if form == "digits":
         times = dates.from_digits(numbers)
         return np.where((times >= _YEARS[0]) & (times < _YEARS[1]), times, no_time)
@@ -239,31 +225,18 @@ def _counted(columns: list[np.ndarray], form: str) -> np.ndarray:
 
 def _added(cells: Any, form: str) -> Stamps:
     """A time of day, as a duration."""
-    if form == "text":  # a spreadsheet gives it a day of its own
-        text = pc.replace_substring_regex(
-            cells.cast(pa.string()), r"^(?:1(?:899|900)-\S+ )?(.)", r"1970-01-01 \1"
-        )
+    if form == "text":
+        text = pc.replace_substring_regex(cells.cast(pa.string()), f"^{_NO_DAY}(.)", r"1970-01-01 \1")
         (found,) = dates.parse(text, ["ymd"])
-        return found._replace(times=found.times - np.datetime64(0, "s"))
+        return found._replace(times=found.times - _MIDNIGHT)
     if form == "duration":
-        return Stamps(cells.to_numpy(zero_copy_only=False).astype("m8[us]"), np.zeros(len(cells), np.int32))
-    numbers = as_numbers(cells).astype(np.float64)
-    if form in _ADDENDS:
-        size, most = _ADDENDS[form]
-        seconds = np.where(
-            (numbers >= 0) & (numbers <= most), (numbers - (form == "day of year")) * size, np.nan
-        )
-        added = (
-            np.round(seconds * 1e3).astype("m8[ms]")
-            if form == "second"
-            else np.round(seconds).astype("m8[s]")
-        )
-    else:  # hhmm or hhmmss
-        is_valid = (numbers >= 0) & (numbers < 10 ** len(form))
-        added = dates.from_digits(
-            np.where(is_valid, 19700101 * 10 ** len(form) + numbers, 0)
-        ) - np.datetime64(0, "s")
-    return Stamps(added, np.zeros(len(cells), np.int32))
+        return Stamps.plain(cells.to_numpy(zero_copy_only=False).astype("m8[us]"))
+    numbers, (size, most) = as_numbers(cells), _ADDENDS.get(form, (0, 10 ** len(form) - 1))
+    numbers = np.where((numbers >= 0) & (numbers <= most), numbers, np.nan)
+    if form not in _ADDENDS:  # hhmm or hhmmss
+        return Stamps.plain(dates.from_digits(19700101 * 10 ** len(form) + numbers) - _MIDNIGHT)
+    seconds = np.round((numbers - (form == "day of year")) * size, 6 if form == "second" else 0)
+    return Stamps.plain(np.round(seconds * 1e6).astype("m8[us]"))
 
 
 def candidates(table: Table) -> Iterator[Clock]:
@@ -286,7 +259,7 @@ def _forms(table: Table, place: int) -> tuple[str, ...]:
     cells, name = table.cells(table.head, place), table.columns[place].name
     if pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type):
         return ("typed",)
-    if pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type):
+    if cells.type in TEXT_TYPES:
         written = [cell for cell in cells[:32].to_pylist() if cell and re.search(r"\d", cell)]
         if not all(re.fullmatch(r"\d+(\.\d+)?", cell) for cell in written):
             return ORDERS if any(re.search(r"\d\D+\d|\d{4}", cell) for cell in written) else ()
@@ -297,9 +270,8 @@ def _forms(table: Table, place: int) -> tuple[str, ...]:
     if not len(days) or not (names.hints_at_time(name) or (not place and _is_even(days))):
         return ()
     # A time may be seconds, unless it steps by awkward parts of a day.
-    has_hours = (
-        np.abs(days - days.round(3)).max() > 1e-6 and np.abs((days * 86400 + 0.5) % 1 - 0.5).max() < 0.01
-    )
+    has_hours = np.abs(days - days.round(3)).max() > 1e-6
+    has_hours &= np.abs((days * 86400 + 0.5) % 1 - 0.5).max() < 0.01
     is_serial = re.fullmatch(r"(?i)date([ _]?time)?|time[ _]?stamp|day" + "|time" * bool(has_hours), name)
     forms = [*units] or ["digits", *_EPOCH_UNITS, *["serial"] * bool(is_serial)]
     return tuple(form for form in forms if not np.isnat(_counted([days], form)).any())
@@ -312,12 +284,13 @@ def _is_even(numbers: np.ndarray) -> bool:
 
 
 def _has_times(clock: Clock) -> bool:
-    """Whether most of the first cells with a digit are times. A mere hint in the name needs them in order too."""
+    """Whether most of the first cells with a digit are times. What may be an ID or a duration must be in order too."""
     name, cells = clock.name, clock.text(clock.table.head)
     steps = np.sign(np.diff(clock.head).astype(np.int64))
-    is_sure = clock.forms[0] in ORDERS or names.is_time_name(name)
+    is_spelled = names.hints_at_time(name) or _matching(cells, r"\d{4}|:").any()
+    is_sure = (clock.forms[0] in ORDERS and is_spelled) or names.is_time_name(name)
     is_ordered = abs(steps.sum()) >= 0.8 * np.abs(steps).sum()
-    return 2 * len(clock.head) > pc.match_substring_regex(cells, r"\d").true_count and (is_sure or is_ordered)
+    return 2 * len(clock.head) > _matching(cells, r"\d").sum() and bool(is_sure or is_ordered)
 
 
 def _parts(table: Table, wanted: list[str], used: list[int]) -> list[tuple[int, str]]:
@@ -333,40 +306,36 @@ def _parts(table: Table, wanted: list[str], used: list[int]) -> list[tuple[int, 
     return found
 
 
+def _times_of_day(clock: Clock) -> Iterator[list[tuple[int, str]]]:
+    """The columns that may add one to the clock's date, each with its form, the likeliest first."""
+    table = clock.table
+    for place, (name, dtype, *_) in enumerate(table.columns):
+        is_named = names.hints_at_time(name) or names.DATE_PARTS["hour"].fullmatch(name)
+        if place in clock.columns or not (is_named or (dtype == TEXT and place == clock.places[0] + 1)):
+            continue
+        cells = table.cells(table.head, place)
+        if pa.types.is_duration(cells.type):
+            yield [(place, "duration")]
+        elif pa.types.is_time(cells.type) or (dtype == TEXT and np.isnan(as_numbers(cells)).all()):
+            if re.match(rf"{_NO_DAY}\d\d?([:.h]\d| ?[AaPp])", str(next(iter(cells.drop_null()), ""))):
+                yield [(place, "text")]
+        elif names.is_time_name(name):
+            yield from ([(place, form)] for form in ("part of a day", "hour", "hhmm", "hhmmss", "second"))
+    parts = _parts(table, ["hour", "minute", "second"], clock.columns)
+    if parts and table.title(parts[0][0]).lower() != "hhmm":
+        yield from (parts[:count] for count in range(len(parts), 0, -1))
+    yield from ([(place, "hhmm")] for place, _ in parts[:1])
+
+
 def with_time_of_day(clock: Clock) -> Clock:
     """A date that has none takes that of other columns. Numbers must also tell its rows apart, or may be durations."""
-    table, days = clock.table, clock.head
-    if (days != days.astype("M8[D]")).any() or not len(days):
-        return clock
-    choices: list[list[tuple[int, str]]] = []
-    for place, column in enumerate(table.columns):
-        is_named = names.hints_at_time(column.name) or names.DATE_PARTS["hour"].fullmatch(column.name)
-        if place not in clock.columns and (
-            is_named or (column.dtype == TEXT and place == clock.places[0] + 1)
-        ):
-            cells = table.cells(table.head, place)
-            if pa.types.is_duration(cells.type):
-                choices.append([(place, "duration")])
-            elif pa.types.is_time(cells.type) or (column.dtype == TEXT and np.isnan(as_numbers(cells)).all()):
-                if re.match(
-                    r"(1(899|900)-\S+ )?\d\d?([:.h]\d| ?[AaPp])", str(next(iter(cells.drop_null()), ""))
-                ):
-                    choices.append([(place, "text")])
-            elif names.is_time_name(column.name) or column.name.lower() == "hhmm":
-                choices += [[(place, form)] for form in ("part of a day", "hour", "hhmm", "hhmmss", "second")]
-    parts = _parts(table, ["hour", "minute", "second"], clock.columns)
-    choices += [parts[:count] for count in range(len(parts), 0, -1)] + [
-        [(place, "hhmm")] for place, _ in parts[:1]
-    ]
-    n_days = len(np.unique(days))
-    for addends in choices:
-        timed, is_number = (
-            replace(clock, addends=(*clock.addends, *addends)),
-            addends[0][1] not in ("text", "duration"),
-        )
-        is_telling = len(days) == 1 or len(np.unique(timed.head)) > n_days or clock.forms == ("parts",)
-        if len(timed.head) >= math.ceil((0.98 if is_number else 0.5) * len(days)) and (
-            is_telling or not is_number
-        ):
+    days = clock.days
+    for addends in _times_of_day(clock) if len(days) and (days == clock.head).all() else ():
+        timed = replace(clock, addends=(*clock.addends, *addends))
+        is_telling = len(np.unique(timed.head)) > len(np.unique(days)) or len(days) == 1
+        if addends[0][1] in ("text", "duration"):
+            if len(timed.head) >= len(days) / 2:
+                return timed
+        elif len(timed.head) >= 0.98 * len(days) and (is_telling or clock.forms == ("parts",)):
             return timed
     return clock

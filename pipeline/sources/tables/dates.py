@@ -37,42 +37,20 @@ _MONTHS = {
 }
 _FILLER = re.compile(r"(mon|tue|wed|thu|fri|sat|sun)[a-z]{0,6}|st|nd|rd|th|of|at|de|um|uhr|[th年月日]")
 # Where several countries use one abbreviation, it is left out, unless RFC 5322 gives it to North America.
-_ZONES = {
-    name: hours
-    for hours, names in {
-        0: "Z UT UTC GMT WET",
-        1: "CET MEZ BST WEST WAT",
-        2: "CEST MESZ EET SAST",
-        3: "EEST MSK EAT",
-        8: "AWST HKT SGT",
-        9: "JST KST",
-        9.5: "ACST",
-        10: "AEST",
-        10.5: "ACDT",
-        11: "AEDT",
-        12: "NZST",
-        13: "NZDT",
-        -3: "BRT",
-        -4: "EDT",
-        -5: "EST CDT",
-        -6: "CST MDT",
-        -7: "MST PDT",
-        -8: "PST AKDT",
-        -9: "AKST",
-        -10: "HST",
-    }.items()
-    for name in names.split()
-}
-_OFFSET = re.compile(
-    r"\s*(?:UTC|GMT)?\s?([-+−])(0?\d|1[0-4])(?::?(00|30|45))?(?!\d)(\s*[\[(].*|\s+[A-Z]{3,5})?"
+_HOURS = (
+    "Z+0 UT+0 UTC+0 GMT+0 WET+0 CET+1 MEZ+1 BST+1 WEST+1 WAT+1 CEST+2 MESZ+2 EET+2 SAST+2 EEST+3 MSK+3 EAT+3 "
+    "AWST+8 HKT+8 SGT+8 JST+9 KST+9 ACST+9.5 AEST+10 ACDT+10.5 AEDT+11 NZST+12 NZDT+13 "
+    "BRT-3 EDT-4 EST-5 CDT-5 CST-6 MDT-6 MST-7 PDT-7 PST-8 AKDT-8 AKST-9 HST-10"
 )
+_ZONES = {name: float(hours) for name, hours in re.findall(r"([A-Z]+)(\S+)", _HOURS)}
+_OFFSET = re.compile(r"\s*(?:UTC|GMT)?\s?([-+−])(0?\d|1[0-4])(?::?(00|30|45))?(?!\d)(\s*[\[(].*| [A-Z]+)?")
+_END_OF_PERIOD = r"(:\d\d\D*) [-–] .*"
 _CLOCK = (
     r"^(?P<before>(?:.*?\D)??)(?P<hour>\d\d?):(?P<minute>\d\d?)(?::(?P<second>\d\d?)(?:[.,:](?P<fraction>\d+))?)?"
     r"\pZ?(?P<half>(?i:[ap]\.?\pZ?m\b\.?))?(?P<after>.*)$"
 )
-_NO_COLON = (
-    r"^(\d{8}[T _-]?|(?:[^-/., :]+[-/., ]+){2}\d+[T _-]+)"  # the date before a clock such as 1030 or 10.30
-)
+# The date before a clock that has no colon, such as 1030 or 10.30.
+_NO_COLON = r"^(\d{8}[T _-]?|(?:[^-/., :]+[-/., ]+){2}\d+[T _-]+)"
 _REWRITES = (
     (rf"{_NO_COLON}(\d\d?)[.h-]?(\d\d)[.m-]?(\d\d)(\D.*)?$", r"\1 \2:\3:\4\5"),
     (rf"{_NO_COLON}(\d\d?)[.h-]?(\d\d)([^\d:].*)?$", r"\1 \2:\3\4"),
@@ -91,24 +69,27 @@ class Stamps(NamedTuple):
     unknown_zone: str = ""
     """One that was passed over."""
 
+    @classmethod
+    def plain(cls, times: np.ndarray) -> Stamps:
+        return cls(times, np.zeros(len(times), np.int32))
+
+    def plus(self, time_of_day: Stamps) -> Stamps:
+        times, offsets, zone = time_of_day
+        return Stamps(self.times + times, self.offsets + offsets, self.unknown_zone or zone)
+
 
 def parse(cells: Any, orders: Sequence[str], unit: str = "us") -> list[Stamps]:
     """Arrow text, read in each of these `ORDERS`."""
     with suppress(pa.ArrowInvalid):
         is_utc = pc.all(pc.ends_with(cells, "Z")).as_py()
         iso = cells.cast(pa.timestamp(unit, "UTC" if is_utc else None)).to_numpy(zero_copy_only=False)
-        return [Stamps(iso, np.zeros(len(iso), np.int32))] * len(orders)
+        return [Stamps.plain(iso)] * len(orders)
     coded = cells.fill_null("").dictionary_encode()
     seconds, fraction, rest = _without_clock(coded.dictionary)
     dates = [_date(text) for text in rest.dictionary.to_pylist()]
-    numbers = np.array([each[0] for each in dates], np.int64).reshape(-1, 1 + len(ORDERS))[
-        np.asarray(rest.indices)
-    ]
-    offsets, zone, each_cell = (
-        numbers[:, 0],
-        max((each[1] for each in dates), default=""),
-        np.asarray(coded.indices),
-    )
+    numbers = np.array([each[0] for each in dates], np.int64).reshape(-1, 1 + len(ORDERS))
+    numbers, each_cell = numbers[np.asarray(rest.indices)], np.asarray(coded.indices)
+    offsets, zone = numbers[:, 0], max((each[1] for each in dates), default="")
     clock = (seconds - offsets).astype("m8[s]") + fraction.astype(f"m8[{unit}]")
     days = (numbers[:, 1 + ORDERS.index(order)] for order in orders)
     times = (np.where(seconds < 0, _NO_DAY, each).astype("M8[D]") + clock for each in days)
@@ -117,9 +98,7 @@ def parse(cells: Any, orders: Sequence[str], unit: str = "us") -> list[Stamps]:
 
 def _without_clock(cells: Any) -> tuple[np.ndarray, np.ndarray, Any]:
     """The seconds of the day, or -1; the rest of a second; and the text around the clock, as a dictionary array."""
-    cells = pc.replace_substring_regex(
-        pc.utf8_trim_whitespace(cells), r"(:\d\d\D*) [-–] .*", r"\1"
-    )  # a period's end
+    cells = pc.replace_substring_regex(pc.utf8_trim_whitespace(cells), _END_OF_PERIOD, r"\1")
     for pattern, replacement in () if pc.all(pc.match_substring(cells, ":")).as_py() else _REWRITES:
         cells = pc.replace_substring_regex(cells, pattern, replacement)
     found = pc.extract_regex(cells, _CLOCK)
@@ -130,9 +109,8 @@ def _without_clock(cells: Any) -> tuple[np.ndarray, np.ndarray, Any]:
         for name in ("hour", "minute", "second", "fraction")
     )
     is_am, is_pm = (np.asarray(pc.starts_with(parts["half"], letter, ignore_case=True)) for letter in "ap")
-    seconds = (
-        np.where((is_am | is_pm) & (hour <= 12), hour % 12 + 12 * is_pm, hour) * 60 + minute
-    ) * 60 + second
+    hour = np.where((is_am | is_pm) & (hour <= 12), hour % 12 + 12 * is_pm, hour)
+    seconds = (hour * 60 + minute) * 60 + second
     is_valid = (minute < 60) & (second <= 60) & (seconds <= 86400)  # 24:00 ends the day
     joint = pa.scalar("\n", parts["before"].type)
     rest = pc.binary_join_element_wise(parts["before"], parts["after"], joint).dictionary_encode()
@@ -195,6 +173,13 @@ def from_digits(numbers: np.ndarray) -> np.ndarray:
     is_valid = is_whole & (length % 2 == 0) & (month >= 1) & (month <= 12) & (days.astype("M8[M]") == months)
     is_valid &= (minute < 60) & (second < 60) & (seconds <= 86400)
     return np.where(is_valid, days + seconds.astype("m8[s]"), np.datetime64("NaT", "s"))
+
+
+def month_numbers(cells: Any) -> Any:
+    """Arrow text with the names of months replaced by their numbers."""
+    coded = cells.dictionary_encode()
+    numbers = [str(_MONTHS.get(name.lower(), name)) for name in coded.dictionary.to_pylist()]
+    return pa.array(numbers, pa.string()).take(coded.indices)
 
 
 def full_year(year: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -24,6 +24,7 @@ FEW_VALUES = 4
 ROWS_AT_ONCE = 1 << 16
 _SAMPLED_ROWS = 1 << 15
 _MOST_KEYS, _MOST_CANDIDATES = 3, 12
+_STEADY = 0.6  # of the steps, where chance would put up to half near the usual one
 _TIME = "\0time"  # no column has this name
 _ROUND_STEPS = np.outer([1, 60], [1, 2, 3, 4, 5, 6, 10, 12, 15, 20, 30]).ravel().tolist()
 _ROUND_STEPS += [3600 * hours for hours in (1, 2, 3, 4, 6, 8, 12, 24, 48, 72, 168)]
@@ -34,73 +35,58 @@ def ticks(times: np.ndarray) -> np.ndarray:
     return times.astype("M8[us]").view(np.int64) if times.dtype.kind == "M" else times.astype(np.float64)
 
 
-def time_column(roles: Roles) -> int | None:
-    """Without dates, a column of numbers that is named like a time."""
-    timed = (place for place in roles.labels if names.is_time_name(roles.name(place)))
-    return next((at for at in timed if roles.label(at, roles.table.head).dtype.kind in "iuf"), None)
-
-
 def blocks(roles: Roles) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
     """Ranges of rows, each with which of them have a time, and those times as `ticks`."""
-    place, width = None if roles.clock else time_column(roles), len(roles.table.columns)
-    for start, stop in batches(0, roles.table.n_rows, max(ROWS_AT_ONCE * 8 // max(width, 8), 1)):
-        times = roles.times(slice(start, stop)) if place is None else roles.label(place, slice(start, stop))
-        yield slice(start, stop), times == times, ticks(times[times == times])
+    size = max(ROWS_AT_ONCE * 8 // max(len(roles.table.columns), 8), 1)
+    for rows in itertools.starmap(slice, batches(0, roles.table.n_rows, size)):
+        times = roles.times(rows) if roles.elapsed is None else roles.label(roles.elapsed, rows)
+        yield rows, times == times, ticks(times[times == times])
 
 
 def as_name(label: Any) -> str:
     return " ".join(normalize("NFC", f"{label:.15g}" if isinstance(label, float) else str(label)).split())
 
 
-def value_columns(roles: Roles, keys: Iterable[str]) -> list[int]:
+def combined(columns: Iterable[Any], n_rows: int) -> np.ndarray:
+    """A number from 0 on for each different row of these labels."""
+    codes = np.zeros(n_rows, np.int64)
+    for column in columns:
+        own, labels = pd.factorize(column, use_na_sentinel=False)
+        codes = pd.factorize(codes * len(labels) + own)[0]
+    return codes
+
+
+def value_columns(roles: Roles, keys: Container[str]) -> list[int]:
     """Beside a column that is called the value, some only say more about that value."""
-    places = [at for at in roles.features if roles.name(at) not in keys and roles.is_taken(at)]
-    if roles.chosen is None and any(names.VALUE.fullmatch(roles.name(at)) for at in places):
-        return [
-            at
-            for at in places
-            if not (names.ABOUT_A_READING.fullmatch(roles.name(at)) or names.SENSOR.fullmatch(roles.name(at)))
-        ]
-    return places
+    titles = {
+        at: roles.name(at) for at in roles.features if roles.name(at) not in keys and roles.is_taken(at)
+    }
+    has_value = roles.chosen is None and any(map(names.VALUE.fullmatch, titles.values()))
+    others = (names.ABOUT_A_READING, names.SENSOR) if has_value else ()
+    return [at for at, name in titles.items() if not any(each.fullmatch(name) for each in others)]
 
 
-def candidates(roles: Roles) -> list[int]:
-    """The columns that may name sensors, the likeliest first."""
-    table, known, place = (
-        roles.table,
-        roles.request.known_features,
-        None if roles.clock else time_column(roles),
-    )
-    if not (roles.clock or place is not None) or sum(roles.name(at) in known for at in roles.features) > 1:
+def candidates(roles: Roles) -> list[str]:
+    """The columns that may name sensors, the likeliest first. A job that has taken the table as wide goes on so."""
+    table, features, places = roles.table, roles.features, roles.places
+    is_wide = sum(roles.name(at) in roles.request.known_features for at in features) > 1
+    if is_wide or not features or not (roles.clock or roles.elapsed is not None):
         return []
     found = [
-        at
-        for at in roles.labels
-        if at != place and roles.label(at, slice(0, min(table.n_rows, 1))).dtype.kind != "M"
+        at for at in roles.labels if at != roles.elapsed and roles.label(at, table.head).dtype.kind != "M"
     ]
-    numbers = [
-        at
-        for at in roles.features
-        if len(roles.features) <= FEW_VALUES + 1 or names.SENSOR.fullmatch(roles.name(at))
+    for at in features if len(features) > 1 else ():
+        is_narrow = len(features) <= FEW_VALUES + 1 and not names.VALUE.fullmatch(roles.name(at))
+        if is_narrow or names.SENSOR.fullmatch(roles.name(at)):
+            head = np.nan_to_num(table.numbers(table.head, [at], np.float64), posinf=0.5, neginf=0.5)
+            found += [] if (head % 1).any() else [at]
+
+    def rank(name: str) -> tuple[Any, ...]:
+        return name == FILE, not names.SENSOR.fullmatch(name), places[name] in features, name
+
+    return sorted({*map(roles.name, found)} - ({FILE} if len(features) > 1 else set()), key=rank)[
+        :_MOST_CANDIDATES
     ]
-    if numbers and len(roles.features) > 1:
-        is_whole = ~(
-            np.nan_to_num(table.numbers(table.head, numbers, np.float64), posinf=0.5, neginf=0.5) % 1
-        ).any(axis=0)
-        found += [
-            at for at in itertools.compress(numbers, is_whole) if not names.VALUE.fullmatch(roles.name(at))
-        ]
-    found = [at for at in found if roles.name(at) and (roles.name(at) != FILE or len(roles.features) == 1)]
-
-    def rank(at: int) -> tuple[Any, ...]:
-        return (
-            roles.name(at) == FILE,
-            not names.SENSOR.fullmatch(roles.name(at)),
-            at in roles.features,
-            roles.name(at),
-        )
-
-    return sorted(found, key=rank)[:_MOST_CANDIDATES]
 
 
 class Sample:
@@ -108,81 +94,76 @@ class Sample:
 
     def __init__(self, first: Roles) -> None:
         self._first, self._rows, self._end = first, list[pd.DataFrame](), np.inf
-        self._names = [first.name(at) for at in candidates(first)]
-        self._numbers = {first.name(at) for at in first.features} | {FILE}
-        self._is_dated = first.clock is not None
+        self._names, self._numbers = candidates(first), {FILE, *map(first.name, first.features)}
+        self._named = [
+            name for name in self._names if names.SENSOR.fullmatch(name) and name not in self._numbers
+        ]
+        few = (
+            first.features if len(first.features) <= _MOST_CANDIDATES else []
+        )  # a head may cost a whole chunk
+        empty = {at for at in few if np.isnan(first.table.numbers(first.table.head, [at], np.float64)).all()}
+        self._empty = empty if len(empty) < len(few) else set()
 
     def add(self, roles: Roles) -> None:
-        places = {roles.name(at): at for at in [*roles.labels, *roles.features]}
         for rows, is_timed, times in blocks(roles):
             if (is_early := times < self._end).any():
-                kept = np.flatnonzero(is_timed)[is_early]
-                columns = {
-                    name: roles.label(places[name], rows)[kept] if name in places else ""
-                    for name in self._names
-                }
-                self._rows.append(pd.DataFrame({_TIME: times[is_early], **columns}))
-            if sum(map(len, self._rows)) > 2 * _SAMPLED_ROWS:
-                every = pd.concat(self._rows)
-                self._end = np.partition(every[_TIME], _SAMPLED_ROWS)[_SAMPLED_ROWS]
-                is_late = (
-                    every[_TIME] >= self._end
-                    if every[_TIME].min() < self._end
-                    else np.arange(len(every)) >= _SAMPLED_ROWS
+                kept, own = np.flatnonzero(is_timed)[is_early], roles.places.keys() & self._names
+                columns = {name: roles.label(roles.places[name], rows)[kept] for name in own}
+                self._rows.append(
+                    pd.DataFrame({_TIME: times[is_early]} | dict.fromkeys(self._names, "") | columns)
                 )
-                self._rows, self._end = [every[~is_late]], self._end
+            if sum(map(len, self._rows)) > 2 * _SAMPLED_ROWS:
+                earliest = pd.concat(self._rows).sort_values(_TIME, kind="stable")[:_SAMPLED_ROWS]
+                self._rows, self._end = [earliest], earliest[_TIME].max()
 
     def settle(self, conventions: Conventions) -> None:
         """Fill in the keys and the step, if the table is long."""
-        rows = pd.concat([*self._rows] or [pd.DataFrame(columns=[_TIME, *self._names])]).sort_values(
-            _TIME, kind="stable"
-        )
-        for series in self._readings(rows.reset_index(drop=True)) if len(rows) else ():
-            values = value_columns(self._first, series.keys)
+        if not self._rows:
+            return
+        rows = pd.concat(self._rows).sort_values(_TIME, kind="stable", ignore_index=True)
+        for series in self._ways(rows):
+            values = [
+                self._first.name(at)
+                for at in value_columns(self._first, series.keys)
+                if at not in self._empty
+            ]
             if values and self._is_long(series, values):
                 # A sensor may yet come that differs only in a column which has been the same so far.
-                usual = [
-                    name for name in self._names if names.SENSOR.fullmatch(name) and name not in self._numbers
-                ]
                 conventions.keys = {
-                    name: as_name(rows[name].iloc[0]) for name in usual if rows[name].nunique() == 1
+                    key: as_name(rows[key][0]) for key in self._named if rows[key].nunique() == 1
                 }
                 conventions.keys |= dict.fromkeys(series.keys)
-                plain = [
-                    at for at in values if len(values) == 1 or names.VALUE.fullmatch(self._first.name(at))
-                ]
-                conventions.value = self._first.name(plain[0]) if plain else None
+                conventions.value = next(
+                    filter(names.VALUE.fullmatch, values), None if values[1:] else values[0]
+                )
                 conventions.step, conventions.shift = series.grid
                 return
 
-    def _readings(self, rows: pd.DataFrame) -> Iterator[_Series]:
-        """Ways to cut the rows into sensors, the best first."""
-        is_one_time = rows[_TIME].nunique() == 1
-        usable = [
-            name
-            for name in self._names
-            if rows[name].nunique() > 1 and (is_one_time or not rows[name].is_unique)
-        ]
-        series = _Series(rows, (), self._is_dated)
-        named = [name for name in self._names if names.SENSOR.fullmatch(name) and name not in self._numbers]
-        for name in named:
-            if name in usable and (finer := series.by(name)).n_sensors > series.n_sensors:
+    def _ways(self, rows: pd.DataFrame) -> Iterator[_Series]:
+        """To cut the rows into sensors, the best first: by what is named like one, and the fewest other columns."""
+        is_one_time, series = rows[_TIME].nunique() == 1, _Series(rows, (), self._first.clock is not None)
+        varied = (name for name in self._names if rows[name].nunique() > 1)
+        others = [name for name in varied if is_one_time or not rows[name].is_unique]
+        for name in self._named:
+            if name in others and (finer := series.by(name)).n_sensors > series.n_sensors:
                 series = finer
-        others = [name for name in usable if name not in series.keys]
+        others = [name for name in others if name not in series.keys and not (name == FILE and self._named)]
         choices = (more for count in range(_MOST_KEYS + 1) for more in itertools.combinations(others, count))
         # A few readings may be sent again.
-        for finer in (series.by(*more) for more in choices if FILE not in more or not named):
-            if finer.repeated < 0.05:
-                # Sensors that keep their own moments are not told apart by their times, but by their steady steps.
-                if not finer.keys or finer.steadiness < 0.6:
-                    yield from (each for name in others if (each := finer.by(name)).steadiness >= 0.6)
-                yield from [finer] if finer.keys else []
-        yield from [series if series.keys else series.by(*named[:1])] if named else []
+        if found := next(
+            (each for each in itertools.starmap(series.by, choices) if each.repeated < 0.05), None
+        ):
+            # Sensors that keep their own moments are told apart only by their steady steps.
+            if not found.keys or found.steadiness < _STEADY:
+                yield from (each for each in map(found.by, others) if each.steadiness >= _STEADY)
+            yield from [found] if found.keys else []
+        if self._named:
+            yield series if series.keys else series.by(self._named[0])
 
-    def _is_long(self, series: _Series, values: Sequence[int]) -> bool:
+    def _is_long(self, series: _Series, values: Sequence[str]) -> bool:
         is_named = all(names.SENSOR.fullmatch(key) for key in series.keys)
         are_numbers = bool(self._numbers & {*series.keys})
-        is_value = len(values) == 1 and names.VALUE.fullmatch(self._first.name(values[0]))
+        is_value = len(values) == 1 and names.VALUE.fullmatch(values[0])
         if len(values) == 1 and is_named and (is_value or not are_numbers):
             return series.repeated < 0.5
         n_times = len(np.unique(series.gridded()))
@@ -198,7 +179,7 @@ class Sample:
         ):  # whole numbers are names only if the same ones come at nearly every time
             return is_shared and per_time > 0.9 * series.n_sensors and (n_times > 1 or FILE in series.keys)
         if not is_shared:
-            return series.steadiness >= 0.6 and (is_named or len(values) == 1)
+            return series.steadiness >= _STEADY and (is_named or len(values) == 1)
         return per_time >= series.n_sensors / 2 or (not are_numbers and (is_named or len(values) == 1))
 
 
@@ -219,9 +200,7 @@ class _Series:
 
     @cached_property
     def sensors(self) -> np.ndarray:
-        if not self.keys:
-            return np.zeros(len(self.rows), int)
-        return self.rows.groupby(list(self.keys), sort=False, dropna=False).ngroup().to_numpy()
+        return combined((self.rows[key] for key in self.keys), len(self.rows))
 
     @property
     def n_sensors(self) -> int:
@@ -258,7 +237,8 @@ class _Series:
         usual = steps.groupby(level=0).median()
         rates, choices = usual.to_numpy(), np.quantile(usual, np.linspace(0, 1, 21), method="lower")
         fastest = next(each for each in choices if np.minimum(each / rates, 1).mean() >= 0.1)
-        step = _rounded(steps[steps.index.isin(usual.index[usual.between(fastest, 1.5 * fastest)])].median())
+        alike = usual.index[usual.between(fastest, 1.5 * fastest)]
+        step = _rounded(steps[steps.index.isin(alike)].median(), self.steadiness >= _STEADY)
         times = self.times if self.is_dated else self.times * 1e6
 
         def crowding(shift: int) -> tuple[int, int]:
@@ -285,10 +265,10 @@ def on_grid(times: np.ndarray, step: int, shift: int) -> np.ndarray:
     )
 
 
-def _rounded(micros: float) -> int:
+def _rounded(micros: float, is_steady: bool) -> int:
     """To a step that clocks are set to, if one is near, and else to two digits."""
     nearest = min(_ROUND_STEPS, key=lambda seconds: abs(np.log(micros / 1e6 / seconds)))
-    if abs(micros / 1e6 / nearest - 1) < 0.08:
+    if abs(micros / 1e6 / nearest - 1) < (0.08 if is_steady else 0.3):
         return int(nearest * 10**6)
     unit = next((each * 10**6 for each in (86400, 3600, 60) if micros >= 2e6 * each), 1)
     return max(round(float(f"{micros / unit:.2g}") * unit), 1)

@@ -14,33 +14,23 @@ _LABEL = _pattern(r"label|class|id|.+[ _]id|index|__index_level_\d+__|unnamed: 0
 _LEADING_LABEL = _pattern(
     rf"|(?-i:t){_UNIT}|sample|frame|name|row|step|epoch|year|month|day|hour|minute|#|no\."
 )
-_TIME_WORDS = {
-    "time",
-    "date",
-    "datetime",
-    "timestamp",
-    "stamp",
-    "epoch",
-    "unix",
-    "unixtime",
-    "utc",
-    "ts",
-    "dt",
-    "at",
-}
-_TIME_WORDS |= {"start", "begin", "end", "stop", "zeit", "uhrzeit", "datum", "fecha", "hora", "heure", "hhmm"}
+_TIME_WORD = _pattern(
+    r"time|date|datetime|timestamp|stamp|epoch|unix(time)?|utc|ts|dt|at|start|begin|end|stop"
+    r"|(uhr)?zeit|datum|fecha|hora|heure|hhmm|yyyymmdd\w*"
+)
+_COUNTER_WORD = _pattern(
+    r"n|no|nr|num(ber|mer)?|count(er)?|cnt|rec(ord)?|row|line|idx|index|scan|sweep|seq(uence)?|sample"
+    r"|packet|entry|tick|lfd"
+)
 
 UNNAMED = _pattern(r"|__index_level_\d+__|unnamed: 0")
 END = _pattern(r"(.*[\W_])?(end|stop|to|until|bis|ende)([\W_].*|time|date)?")
-COUNTER = _pattern(
-    r"((record|scan|row|line|seq(uence)?|sample)[ _]?)?(counter|number|no\.?|nr\.?|#)|scan|line|seq"
-)
 DATE_PARTS = {
     "year": _pattern(r"year|yyyy|yy|yr|jahr"),
     "month": _pattern(r"month|mnth|mon|mo|mm|monat"),
     "day": _pattern(r"day|dd|dy|tag"),
     "day of year": _pattern(r"doy|jday|day[ _]?of[ _]?year|julian[ _]?day|day"),
-    "hour": _pattern(r"hour|hh|hr|stunde|hhmm|hour[ _]?minute"),
+    "hour": _pattern(r"hour|hh|hr|stunde|hhmm|hour[ _]?(minute|ending|beginning)"),
     "minute": _pattern(r"minute|min|mm|mn|mi"),
     "second": _pattern(r"seconds?|sec|ss"),
 }
@@ -66,11 +56,13 @@ def words(name: str) -> set[str]:
 
 def hints_at_time(name: str) -> bool:
     """Whether it may name a time, if its values agree. So may the duration of something."""
-    return is_time_name(name) or bool(words(name) & _TIME_WORDS)
+    return is_time_name(name) or any(map(_TIME_WORD.fullmatch, words(name)))
+
+
+def hints_at_counter(name: str) -> bool:
+    return "#" in name or any(map(_COUNTER_WORD.fullmatch, words(name)))
 
 
 def is_label_name(name: str, leading: bool) -> bool:
     """Whether a column of numbers says when or which, rather than how much."""
-    return bool(
-        (leading and _LEADING_LABEL.fullmatch(name)) or _TIME.fullmatch(name) or _LABEL.fullmatch(name)
-    )
+    return any(each.fullmatch(name) for each in (_TIME, _LABEL, *[_LEADING_LABEL] * leading))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import posixpath
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,17 +10,9 @@ from dataclasses import replace
 from typing import Any
 
 from ormf.errors import OrmfError
+from ormf.pipeline.sources import files
 from ormf.pipeline.sources.base import Part, Request, Source
-from ormf.pipeline.sources.files import (
-    AmbiguousDatesError,
-    File,
-    UnlikeError,
-    UnreadableError,
-    as_one,
-    natural_order,
-    opening,
-    reading,
-)
+from ormf.pipeline.sources.files import AmbiguousDatesError, File, UnlikeError, UnreadableError
 from ormf.pipeline.sources.joined import JoinedSource, Known, set_aside
 from ormf.pipeline.sources.parts import partitions
 from ormf.pipeline.sources.tables import keys, names
@@ -44,50 +37,42 @@ def table_source(table: Table, request: Request, resources: ExitStack) -> Source
 class TableFolder:
     """A wide table's files are joined one by one. Those of a long table that overlap in time are read as one."""
 
-    def __init__(
-        self, files: Mapping[str, File], open_table: OpenTable, request: Request, known: Known
-    ) -> None:
-        self._files, self._open_table, self._request, self._known = files, open_table, request, known
-        self._names = {file.path: name for name, file in files.items()}
+    def __init__(self, named: Mapping[str, File], opener: OpenTable, request: Request, known: Known) -> None:
+        self._files, self._open_table, self._request, self._known = named, opener, request, known
+        self._names = {file.path: name for name, file in named.items()}
         self._is_searching, self._has_asked_around = False, False
         self._alerts: list[str] = []
 
     def source(self) -> JoinedSource:
-        if not self._request.conventions.keys:
+        if not self._request.conventions.keys and all(part.members is None for part in self._known.parts):
             self._find_keys()
         if not self._request.conventions.keys:
             return JoinedSource(self._files, self._open_wide, self._known, are_clips=False)
         groups = self._groups()
-        files = {
-            name: replace(as_one([self._files[each] for each in group]), path=name)
-            for name, group in groups.items()
-        }
+        stamped = {name: files.as_one([self._files[each] for each in groups[name]]) for name in groups}
 
         def open_group(file: File, known: Part | None) -> Source:
-            with ExitStack() as resources, (reading if known else opening)(file.label):
+            with ExitStack() as resources, files.failing(file, bool(known)):
                 source = long_source(self._each(list(groups[file.path]), bool(known)), resources)
-                source.status.members, source.memo, source.resources = (
-                    groups[file.path],
-                    None,
-                    resources.pop_all(),
-                )
+                source.status.members, source.memo = groups[file.path], None
+                source.resources = resources.pop_all()
             return source
 
-        joined = JoinedSource(files, open_group, self._known, are_clips=False)
+        named = {name: replace(file, path=name) for name, file in stamped.items()}
+        joined = JoinedSource(named, open_group, self._known, are_clips=False)
         joined.alerts += tuple(self._alerts)
         return joined
 
     @contextmanager
     def _roles(self, name: str, is_known: bool = False, known: Part | None = None) -> Iterator[Roles]:
-        """A file that was opened before fails as a read does, so that it is tried again."""
         file = self._files[name]
         with ExitStack() as resources:
-            with (reading if is_known else opening)(file.label):
+            with files.failing(file, is_known):
                 table = self._open_table(file, replace(self._request, known=known), resources)
                 for key, value in partitions(name).items():
                     table.add_constant(key, value)
                 if keys.FILE in self._request.conventions.keys or self._is_searching:
-                    table.add_constant(keys.FILE, posixpath.basename(name).partition(".")[0])
+                    table.add_constant(keys.FILE, posixpath.splitext(name)[0])
                 roles = self._with_date_order(name, table)
             yield roles
 
@@ -113,7 +98,7 @@ class TableFolder:
     def _open_wide(self, file: File, known: Part | None) -> Source:
         with ExitStack() as resources:
             roles = resources.enter_context(self._roles(self._names[file.path], bool(known), known))
-            with (reading if known else opening)(file.label):
+            with files.failing(file, bool(known)):
                 source = wide_source(roles)
             source.resources = resources.pop_all()
         return source
@@ -122,19 +107,15 @@ class TableFolder:
         """Files that are each a wide table stay rows of one, unless a column is named like a sensor."""
         sample, self._is_searching = None, True
         for name in self._files:
-            with (
-                suppress(UnreadableError),
-                self._roles(name, known=self._unchanged(name)) as roles,
-                opening(roles.table.label),
-            ):
+            with suppress(UnreadableError), self._roles(name) as roles, files.opening(roles.table.label):
                 if sample is None:
                     if not (found := keys.candidates(roles)):
                         break
                     sample, alone = keys.Sample(roles), replace(self._request.conventions)
                     sample.add(roles)
                     sample.settle(alone)
-                    is_narrow = len(roles.features) <= keys.FEW_VALUES
-                    if not (alone.keys or is_narrow or names.SENSOR.fullmatch(roles.name(found[0]))):
+                    is_narrow = len(roles.features) <= (keys.FEW_VALUES if partitions(name) else 1)
+                    if not (alone.keys or is_narrow or names.SENSOR.fullmatch(found[0])):
                         sample = None
                         break
                 else:
@@ -143,33 +124,20 @@ class TableFolder:
         if sample:
             sample.settle(self._request.conventions)
 
-    def _unchanged(self, name: str) -> Part | None:
-        return next(
-            (part for part in self._known.parts if part.name == name and self._files[name].is_as(part)), None
-        )
-
     def _span(self, name: str) -> list[Any]:
         """The file's stamp, and its first and last time if it has any."""
-        conventions, ends = self._request.conventions, []
-        with self._roles(name) as roles, opening(roles.table.label):
+        conventions, ends = self._request.conventions, list[Any]()
+        with self._roles(name) as roles, files.opening(roles.table.label):
             check_long(roles)
-            for _, _, times in keys.blocks(roles):
-                ends += (
-                    keys.on_grid(
-                        times[[times.argmin(), times.argmax()]], conventions.step, conventions.shift
-                    ).tolist()
-                    if len(times)
-                    else []
-                )
+            for times in (times for _, _, times in keys.blocks(roles) if len(times)):
+                own = times[[times.argmin(), times.argmax()]]
+                ends += keys.on_grid(own, conventions.step, conventions.shift).tolist()
         return [self._files[name].stamp, *([min(ends), max(ends)] if ends else [])]
 
     def _groups(self) -> dict[str, dict[str, Any]]:
         """By the name of their part, which they keep from run to run. Unchanged files are not opened."""
-        earlier = {
-            name: (part.name, span)
-            for part in self._known.parts
-            for name, span in (part.members or {}).items()
-        }
+        parts = [part for part in self._known.parts if part.members]
+        earlier = {name: (part.name, span) for part in parts for name, span in (part.members or {}).items()}
         spans, errors = {}, []
         for name, file in self._files.items():
             is_same = name in earlier and earlier[name][1][0] == file.stamp and (file.modified_ns or file.tag)
@@ -180,19 +148,15 @@ class TableFolder:
         if not spans or (not self._known.parts and any(isinstance(each, UnlikeError) for each in errors)):
             raise min(errors, key=lambda each: not isinstance(each, UnlikeError))
         self._alerts = list(map(set_aside, errors))
-        chains, end = [[name] for name in spans if len(spans[name]) == 1], None
+        chains, end = [[name] for name in spans if len(spans[name]) == 1], -math.inf
         for name in sorted((name for name in spans if len(spans[name]) > 1), key=lambda name: spans[name][1]):
-            if end is None or spans[name][1] > end:
+            if spans[name][1] > end:
                 chains.append([])
             chains[-1].append(name)
-            end = spans[name][2] if len(chains[-1]) == 1 else max(end, spans[name][2])
+            end = max(end, spans[name][2])
         groups: dict[str, dict[str, Any]] = {}
-        for chain in (sorted(chain, key=natural_order) for chain in chains):
-            titles = [earlier[name][0] for name in chain if name in earlier]
-            title = next(
-                each
-                for each in [*titles, *chain]
-                if each not in groups and (each in chain or each not in spans)
-            )
-            groups[title] = {name: spans[name] for name in chain}
+        for chain in (sorted(chain, key=files.natural_order) for chain in chains):
+            titles = [*(earlier[name][0] for name in chain if name in earlier), *chain]
+            free = (each for each in titles if each not in groups and (each in chain or each not in spans))
+            groups[next(free)] = {name: spans[name] for name in chain}
         return groups

@@ -9,20 +9,22 @@ from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from ormf.errors import OrmfError
-from ormf.pipeline.sources.base import Request
+from ormf.pipeline.sources.base import Conventions, Request
 from ormf.pipeline.sources.files import AmbiguousDatesError, UnreadableError
 from ormf.pipeline.sources.matching import listed
 from ormf.pipeline.sources.tables import clocks, names
 from ormf.pipeline.sources.tables.clocks import Clock
 from ormf.pipeline.sources.tables.dates import Stamps
-from ormf.pipeline.sources.tables.table import TEXT, Table, label_values
+from ormf.pipeline.sources.tables.table import TEXT, FrameTable, Table, label_values
 from ormf.pipeline.sources.variables import split_names
 
 _INFLUX_BOOKKEEPING = {"result", "table", "_start", "_stop"}
 _FLUXNET_GAP = -9999
-_FEWEST_COUNTED = 20  # rows that show a column with no such name to be a counter
+_FEWEST_STEPS = 4  # of 1 in a row, which counts of events may take by chance
+_MOST_LOGGED = 500  # columns. A wider table, as of sample_1 to sample_9000, is no logger's
 _NEAR = np.timedelta64(32, "D")  # the most between a row's time and the end of its period
 
 
@@ -34,6 +36,14 @@ def check_chosen(request: Request, label: str) -> None:
             raise OrmfError(f"{label} has no column {name!r}; choose with --var from {listed([*seen], 20)}")
 
 
+def times_in(frame: pd.DataFrame, conventions: Conventions) -> np.ndarray | None:
+    """The time of each row, in the frame's own order, if that can be told."""
+    with suppress(OrmfError):
+        if clock := Roles(FrameTable(frame, "The labels"), Request(conventions=conventions)).clock:
+            return clock.read(slice(0, len(frame))).times
+    return None
+
+
 class Roles:
     """Its rows run from the oldest to the newest, even if the file begins with the newest."""
 
@@ -43,28 +53,25 @@ class Roles:
         self.gaps = [_FLUXNET_GAP] * ("TIMESTAMP_START" in titles)
         self.chosen = self._chosen(titles)
         """The columns that `--var` names, if it names any."""
-        self._left_out = (
-            {at for at, name in enumerate(titles) if name in _INFLUX_BOOKKEEPING}
-            if "_time" in titles
-            else set()
-        )
+        bookkeeping = _INFLUX_BOOKKEEPING if "_time" in titles else ()
+        self._left_out = {at for at, name in enumerate(titles) if name in bookkeeping}
         found = [clock for clock in clocks.candidates(table) if not self._left_out & {*clock.columns}]
         self.clock = self._main_clock(found)
         self.features: list[int] = []
         self.labels: dict[int, Callable[[slice], np.ndarray]] = {}
         """Each column that is neither the time nor a feature, with what reads its rows as the file has them."""
         self._sort_out({each.places[0]: each for each in found if len(each.places) == 1 and not each.addends})
+        self.places = {self.name(at): at for at in [*self.labels, *self.features]}
         steps = np.diff(self.clock.head).astype(np.int64) if self.clock else np.zeros(0)
         self.is_reversed = bool(np.count_nonzero(steps < 0) > 3 * np.count_nonzero(steps > 0))
+        timed = (at for at in self.labels if names.is_time_name(titles[at]) and not self.clock)
+        self.elapsed = next((at for at in timed if self._has_numbers(at)), None)
+        """Without a `clock`, a column of numbers that is named like a time."""
         self._stamps = lru_cache(maxsize=1)(self._read_stamps)
 
     def _chosen(self, titles: list[str]) -> set[int] | None:
-        sheet, places = self.table.sheet, {name: at for at, name in enumerate(titles)}
-        asked = (
-            [name.strip() for name in split_names(self.request.var, {*places, sheet})]
-            if self.request.var
-            else []
-        )
+        sheet, var, places = self.table.sheet, self.request.var, {name: at for at, name in enumerate(titles)}
+        asked = [name.strip() for name in split_names(var, {*places, sheet or ""})] if var else []
         self.request.seen_columns.update(dict.fromkeys(filter(None, [*titles, sheet]) if asked else ()))
         self.variable = sheet if sheet and len(asked) == 1 else self.request.var
         if len(asked) == bool(sheet):
@@ -75,25 +82,16 @@ class Roles:
     def _main_clock(self, found: list[Clock]) -> Clock | None:
         table, conventions = self.table, self.request.conventions
         found = [clocks.with_time_of_day(each) for each in found]
-        days = {each: each.head[:1].astype("M8[D]").tolist() for each in found}
-        is_dated = {each: bool((each.head == each.head.astype("M8[D]")).all()) for each in found}
+        fine_days = [each.days[0] for each in found if (each.days != each.head).any()]
 
         def rank(clock: Clock) -> tuple[bool, ...]:
-            name = table.columns[clock.places[0]].name
-            is_coarser = is_dated[clock] and any(
-                days[each] == days[clock] for each in found if not is_dated[each]
-            )
+            name, is_in_path = table.columns[clock.places[0]].name, table.is_constant(clock.places[0])
+            is_coarser = (clock.days == clock.head).all() and np.isin(clock.days[:1], fine_days).any()
             is_still = len(np.unique(clock.head)) < 2 and not names.is_time_name(name)
             chosen = name not in self.request.sample_dims, name != conventions.dim
-            return (
-                *chosen,
-                table.is_constant(clock.places[0]),
-                is_coarser,
-                is_still,
-                bool(names.END.fullmatch(name)),
-            )
+            return *chosen, is_in_path, bool(is_coarser), is_still, bool(names.END.fullmatch(name))
 
-        for clock in sorted(found, key=rank):
+        for clock in sorted(found, key=rank) if len(found) > 1 else found:
             if clock.survey.forms:
                 self._report(clock)
                 return self._without_cut_line(clock.settled(conventions))
@@ -101,26 +99,20 @@ class Roles:
             if names.is_time_name(table.columns[clock.places[0]].name):
                 raise UnreadableError(f"{problem}; correct it")
             self.status.notes += (f"{problem}, so column {clock.name} is not taken as the time",)
-        for column in table.columns if not found and table.n_rows else ():
-            if (
-                column.dtype == TEXT
-                and names.is_time_name(column.name)
-                and not self._has_numbers(column.name)
-            ):
+        for place, column in enumerate(table.columns) if not found and table.n_rows else ():
+            if column.dtype == TEXT and names.is_time_name(column.name) and not self._has_numbers(place):
                 note = f"Column {column.name} holds no dates that ormf can read, so the rows have no time"
                 self.status.notes += (f"{note}; write them like 2024-05-20 14:30:00",)
         return None
 
-    def _has_numbers(self, name: str) -> bool:
-        place = [column.name for column in self.table.columns].index(name)
-        return label_values(self.table.cells(self.table.head, place)).dtype != TEXT
+    def _has_numbers(self, place: int) -> bool:
+        return _labels(self.table, place, self.table.head).dtype.kind in "iuf"
 
     def _report(self, clock: Clock) -> None:
         survey, label = clock.survey, self.table.label
         if survey.word:
-            self.status.alerts += (
-                f"{label} has {survey.word[:40]!r} in column {clock.name}, so that row has no time",
-            )
+            problem = f"{label} has {survey.word[:40]!r} in column {clock.name}"
+            self.status.alerts += (f"{problem}, so that row has no time",)
         elif survey.n_blank:
             self.status.notes += (f"{survey.n_blank:,} row(s) of {label} have no time",)
         if survey.unknown_zone:
@@ -152,30 +144,23 @@ class Roles:
 
     def _other_clock(self, clock: Clock, is_label: bool) -> Clock | None:
         """Numbers that could be measurements are dates only if they keep near the table's time."""
-        is_near = (
-            self.clock
-            and len(self.clock.head)
-            and len(clock.head)
-            and abs(clock.head[0] - self.clock.head[0]) < _NEAR
-        )
+        is_near = self.clock and (np.abs(clock.head[:1, None] - self.clock.head[:1]) < _NEAR).any()
         if (is_label or is_near) and not self.table.is_constant(clock.places[0]) and clock.survey.forms:
             with suppress(AmbiguousDatesError):
                 return clock.settled(replace(self.request.conventions))
         return None
 
     def _is_counter(self, place: int) -> bool:
-        """By its name and its steps of 1, or by many such steps before the first feature of a logger's table."""
-        name, counters = self.table.columns[place].name, self.request.conventions.counters
-        is_first = self.clock and not self.features and place < len(self.table.columns) - 1
-        if name and name not in counters and name not in self.request.known_features:
-            is_named = names.COUNTER.fullmatch(name)
-            if is_named or (is_first and self.table.n_rows >= _FEWEST_COUNTED):
-                steps = np.diff(self.table.numbers(self.table.head, [place], np.float64)[:, 0])
-                counters += [name] * bool(max(np.sum(steps == 1), np.sum(steps == -1)) > 0.9 * len(steps))
+        """By its name and its steps of 1. A file that is too short to show those follows the others."""
+        name, counters = self.name(place), self.request.conventions.counters
+        if name not in counters and len(self.table.columns) <= _MOST_LOGGED and names.hints_at_counter(name):
+            steps = np.diff(self.table.numbers(self.table.head, [place], np.float64)[:, 0])
+            n_counted = max(np.sum(steps == 1), np.sum(steps == -1))
+            counters += [name] if n_counted > max(0.9 * len(steps), _FEWEST_STEPS) else []
         return name in counters
 
     def name(self, place: int) -> str:
-        return self.table.columns[place].name
+        return self.table.title(place)
 
     def is_taken(self, place: int) -> bool:
         return self.chosen is None or place in self.chosen
@@ -207,12 +192,12 @@ class Roles:
         used = {*labels, *features, *(self.clock.columns if self.clock else ())}
         others = [place for place in range(len(self.table.columns)) if place not in used]
         for role, places in ("Labels", labels), ("Features", features), ("Left out", others):
-            self.status.roles[role] = listed([self.name(at) or f"column {at + 1}" for at in places])
+            self.status.roles[role] = listed(list(map(self.name, places)))
         if self.clock:
             order = self.request.conventions.date_order if self.clock.survey.doubt else None
             remarks = [f"read as {order}"] * bool(order) + ["in UTC"] * self.clock.survey.is_zoned
             remarks += ["newest row first"] * self.is_reversed
-            self.status.roles["Time"] = ", ".join([self.clock.name or "column 1", *remarks])
+            self.status.roles["Time"] = ", ".join([self.clock.name, *remarks])
 
 
 def _times(clock: Clock, rows: slice) -> np.ndarray:

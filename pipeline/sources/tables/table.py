@@ -15,6 +15,7 @@ from ormf.pipeline.sources.base import Status
 
 TEXT = np.dtype(object)
 """The type of every column that does not hold numbers."""
+TEXT_TYPES = pa.string(), pa.large_string()
 _FEWEST_HEAD_ROWS, _MOST_HEAD_ROWS = 32, 1024
 
 
@@ -40,6 +41,7 @@ class Table(ABC):
         self.memo: dict[str, Any] = {}
         """JSON values that passes over it have found, and that hold while its file stays unchanged."""
         self._constants: dict[int, str] = {}
+        self._heads: dict[int, Any] = {}
 
     @abstractmethod
     def numbers(self, rows: slice, places: Sequence[int], dtype: Any) -> np.ndarray:
@@ -52,14 +54,22 @@ class Table(ABC):
         """Of one column, as an Arrow array."""
         if place in self._constants:
             return pa.repeat(self._constants[place], rows.stop - rows.start)
+        if place in self._heads and rows.stop <= len(self._heads[place]):
+            return self._heads[place][rows]
         cells = self._cells(rows, place)
         cells = cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
-        return cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
+        cells = cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
+        if rows == self.head:
+            self._heads[place] = cells
+        return cells
 
     def names(self, places: Sequence[int]) -> np.ndarray | None:
         """None without a header."""
         names = [self.columns[place].name for place in places]
         return np.array(names, object) if any(names) else None
+
+    def title(self, place: int) -> str:
+        return self.columns[place].name or f"column {place + 1}"
 
     def add_constant(self, name: str, value: str) -> None:
         """A column that is kept in the file's path, such as `sensor=a/`."""
@@ -79,6 +89,9 @@ class Table(ABC):
 
 def label_values(column: Any) -> np.ndarray:
     """A column of pandas or Arrow as NumPy numbers, text, or times in UTC."""
+    if isinstance(column, pa.Array) and column.type in TEXT_TYPES:
+        coded = column.fill_null("").dictionary_encode()  # so that equal cells are one object
+        return np.asarray(coded.dictionary, object)[np.asarray(coded.indices)]
     values = pd.Index(column.to_pandas() if isinstance(column, pa.Array) else column)
     if isinstance(values, pd.PeriodIndex):
         values = values.to_timestamp()

@@ -33,17 +33,17 @@ def time_dim(roles: Roles) -> str:
     """A job keeps the name that it began with."""
     assert roles.clock
     conventions, columns = roles.request.conventions, roles.clock.columns
-    name = "time" if len(columns) > 1 or names.UNNAMED.fullmatch(roles.clock.name) else roles.clock.name
+    own = roles.table.columns[columns[0]].name
+    name = "time" if len(columns) > 1 or names.UNNAMED.fullmatch(own) else own
     conventions.dim = conventions.dim or _unused(name, ())
     return conventions.dim
 
 
 def time_coords(roles: Roles, times: Any, offsets: Any | None) -> dict[str, Field]:
-    assert roles.clock
-    dim, zone = (
-        time_dim(roles),
-        getattr(roles.table.cells(slice(0, 0), roles.clock.places[0]).type, "tz", None),
-    )
+    if not roles.clock:
+        return {roles.name(roles.elapsed or 0): Field(times)}
+    dim, first = time_dim(roles), roles.table.cells(roles.table.head, roles.clock.places[0])
+    zone = getattr(first.type, "tz", None)
     coords = {dim: Field(times, (dim,))}
     if offsets is not None:
         coords[OFFSET] = Field(offsets, (dim,), _OFFSET_ATTRS | ({"time_zone": zone} if zone else {}))
@@ -66,10 +66,8 @@ def wide_source(roles: Roles) -> ArraySource:
     def lazy(read: Callable[[slice], np.ndarray]) -> View:
         return View((table.n_rows,), read(slice(0, min(table.n_rows, 1))).dtype, lambda box: read(box[0]))
 
-    titles = {
-        place: "sample" if names.UNNAMED.fullmatch(roles.name(place)) else roles.name(place)
-        for place in roles.labels
-    }
+    titles = {place: table.columns[place].name for place in roles.labels}
+    titles = {place: "sample" if names.UNNAMED.fullmatch(name) else name for place, name in titles.items()}
     # Without a time, or in a job that began without one, a label names the rows.
     known = [place for place, name in titles.items() if name == roles.request.conventions.dim]
     timed = [place for place, name in titles.items() if names.is_time_name(name)]
@@ -79,9 +77,8 @@ def wide_source(roles: Roles) -> ArraySource:
     ]
     coords: dict[str, Field] = {}
     if roles.clock and not naming:
-        coords = time_coords(
-            roles, lazy(roles.times), lazy(roles.offsets) if roles.clock.survey.is_zoned else None
-        )
+        offsets = lazy(roles.offsets) if roles.clock.survey.is_zoned else None
+        coords = time_coords(roles, lazy(roles.times), offsets)
     for place in sorted(labels, key=lambda place: place not in naming):
         coords[_unused(titles[place], coords)] = Field(lazy(partial(roles.label, place)))
     if roles.clock and naming:
@@ -108,10 +105,8 @@ def matrix_source(
     """The first of `coords` names the rows. `kinds` are each feature's units and type."""
     request = roles.request
     dim, titles = next(iter(coords), "sample"), {*coords, *(column.name for column in roles.table.columns)}
-    stored.dims, stored.coords = (
-        (dim, "feature"),
-        {name: replace(each, dims=(dim,)) for name, each in coords.items()},
-    )
+    stored.dims = dim, "feature"
+    stored.coords = {name: replace(each, dims=(dim,)) for name, each in coords.items()}
     if features is not None:
         stored.coords["feature"] = Field(features, ("feature",))
     if any(units for units, _ in kinds):
@@ -120,8 +115,8 @@ def matrix_source(
         dim if name in titles and not name.lstrip("-").isdecimal() else name for name in request.sample_dims
     ]
     source = ArraySource(stored, roles.table.label, asked, threads=1)
-    source.status, source.variable = roles.status, roles.variable
+    source.status, source.variable = replace(roles.status, members={}), roles.variable
     if request.is_verbatim and features is not None:
         packings = {str(name): Packing(dtype) for name, (_, dtype) in zip(features, kinds, strict=True)}
-        source.layout = replace(source.layout, packings=packings)
+        source.layout = replace(source.layout, packings=packings, is_verbatim=True)
     return source

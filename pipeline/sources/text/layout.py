@@ -22,6 +22,7 @@ DATE = re.compile(
     r"|\d{1,2}[ -][a-z]{3,9}[ -]\d{2,4}|[a-z]{3,9} \d{1,2}, \d{4}",
     re.IGNORECASE,
 )
+Row = list[str]
 _FIT_LINES, _FIT_CELLS = 20, 200
 _FEWEST_ORDERED = 8  # so many measurements are in order by chance once in 20,000 rows
 
@@ -61,7 +62,8 @@ def work_out(lines: Sequence[str], label: str, separators: str) -> tuple[TableLa
     body = [row for row in body if len(row) == width]
     kinds = [_column_kind(column) for column in zip(*body, strict=True)]
 
-    start = next(n for n, (_, row) in enumerate(numbered) if row is body[0] or _is_data(row, kinds))
+    dated = [at for at, column in enumerate(zip(*body, strict=True)) if all(map(DATE.match, column))][:1]
+    start = next(n for n, (_, row) in enumerate(numbered) if row is body[0] or _is_data(row, kinds, dated))
     header, units = _header([row for _, row in numbered[:start]], body, kinds)
     later = [row for _, row in numbered[start + 1 :] if len(row) == width and not is_comment(row)]
     if header is None and later and _is_numeric_header(numbered[start][1], later, kinds):
@@ -85,45 +87,36 @@ def work_out(lines: Sequence[str], label: str, separators: str) -> tuple[TableLa
             ):  # such as $3 or 12 kg
                 problem = f"Column {name or position + 1} of {label} holds {texts[0]!r}"
                 raise OrmfError(f"{problem}; write plain numbers, without units")
-    return TableLayout(
-        separator, numbered[start][0] - 1, header, units, width, features, labels, unused
-    ), rows
+    first_line = numbered[start][0] - 1
+    return TableLayout(separator, first_line, header, units, width, features, labels, unused), rows
 
 
-def _header(
-    above: list[list[str]], body: list[list[str]], kinds: list[str]
-) -> tuple[list[str] | None, list[str] | None]:
+def _header(above: list[Row], body: list[Row], kinds: list[str]) -> tuple[Row | None, Row | None]:
     """The fullest of the rows above the data, of those that name its time if any does; and the units below that."""
-    width, has_row_names = len(kinds), kinds[0] == "text" or all(row[0].isdigit() for row in body)
-    n_filled = max(at + 1 for row in body for at, cell in enumerate(row) if cell)
-    is_dated = DATE.match(body[0][0])
+    width, n_filled = len(kinds), max(at + 1 for row in body for at, cell in enumerate(row) if cell)
+    has_row_names = kinds[0] == "text" or all(row[0].isdigit() for row in body)
+    is_dated = DATE.match(body[0][0]) and not DATE.match(body[0][1])
     rows = [
-        _names(row, width, n_filled, has_row_names and not (is_dated and hints_at_time(row[0])))
-        for row in above
-    ]
-    fitting = [
-        at
-        for at, row in enumerate(rows)
-        if len(row) == width and sum(map(bool, row)) >= max(1, n_filled // 2)
+        _names(row, width, n_filled, has_row_names, bool(is_dated and hints_at_time(row[0]))) for row in above
     ]
 
     def rank(at: int) -> tuple[bool, int, bool]:
-        names_time = any(
-            hints_at_time(name) for name, kind in zip(rows[at], kinds, strict=True) if kind == "text"
-        )
-        return (
-            names_time and "text" in map(kind, rows[at][1:]),
-            sum(map(bool, rows[at])),
-            not is_comment(above[at]),
-        )
+        is_timed = any(map(hints_at_time, itertools.compress(rows[at], (each == "text" for each in kinds))))
+        return is_timed and any(rows[at][1:]), sum(map(bool, rows[at])), not is_comment(above[at])
 
-    best = max((at for at in fitting if not _ANNOTATION.match(above[at][0])), key=rank, default=None)
-    if best is None or (sum(map(bool, rows[best])) == 1 and rows[best][0]):  # that is a title
+    fitting = (at for at, row in enumerate(rows) if len(row) == width and not _ANNOTATION.match(above[at][0]))
+    best = max(
+        (at for at in fitting if sum(map(bool, rows[at])) >= max(1, n_filled // 2)), key=rank, default=None
+    )
+    if best is None or not any(rows[best][1:]):  # that is a title
         return None, None
-    has_units = best + 1 < len(rows) and len(rows[best + 1]) == width and rows[best + 1] != rows[best]
-    return rows[best], [
-        re.sub(r"^[(\[](.*)[)\]]$|^-+$", r"\1", cell) for cell in rows[best + 1]
-    ] if has_units else None
+    below = [re.sub(r"^[(\[](.*)[)\]]$|^-+$", r"\1", cell) for row in rows[best + 1 :][:1] for cell in row]
+    has_units = (
+        len(below) == width
+        and below != rows[best]
+        and not any(re.match(r"\d+[a-z]?$", cell) for cell in below)
+    )
+    return rows[best], below if has_units else None
 
 
 def _fit(lines: Sequence[str], separator: str) -> float:
@@ -139,6 +132,10 @@ def _fit(lines: Sequence[str], separator: str) -> float:
         even /= 4
     elif separator == " " and any(re.search(r"[^\W\d]{2}[^\t]* \d[^\t]*\t", line) for line in lines[-3:]):
         even /= 4  # a label such as Site 5, before a tab
+    elif separator == " " and all(
+        any(re.search(r"[,|].", cell) and kind(cell) == "text" for cell in row) for row in rows
+    ):
+        even /= 4  # a date such as 12 Mar 2024, before a comma
     return even * (1 + kinds["number"] / (kinds["number"] + kinds["text"]))
 
 
@@ -149,9 +146,14 @@ def _column_kind(cells: Sequence[str]) -> str:
     return "text" if kinds["text"] > kinds["number"] else "number" if kinds["number"] else "gap"
 
 
-def _is_data(row: list[str], kinds: list[str]) -> bool:
-    """Whether a row is data or a header of numbers, rather than a title or a header of words."""
-    if is_comment(row):
+def _is_data(row: list[str], kinds: list[str], dated: list[int]) -> bool:
+    """Whether a row is data or a header of numbers, rather than a title or a header of words.
+
+    A row such as `Serial,123` has no date in the column that is `dated` in the others.
+    """
+    if is_comment(row) or any(
+        kind(row[at]) == "text" and not DATE.match(row[at]) for at in dated if at < len(row)
+    ):
         return False
     found = Counter(kind(cell) for cell, usual in zip(row, kinds, strict=False) if usual != "text")
     if len(row) != len(kinds):
@@ -161,14 +163,17 @@ def _is_data(row: list[str], kinds: list[str]) -> bool:
     return found["number"] >= max(found["text"], 1)
 
 
-def _names(row: list[str], width: int, n_filled: int, has_row_names: bool) -> list[str]:
+def _names(row: list[str], width: int, n_filled: int, has_row_names: bool, is_in_place: bool) -> list[str]:
     names = row
     if row[0].startswith("#") and (row[0] != "#" or len(row) != width):  # as numpy.savetxt writes a header
         names = [row[0].lstrip("# "), *row[1:]] if len(row) == width else row[1:]
     if len(names) >= n_filled and not any(names[width:]):  # separators may end the header, or each row
         return (names + [""] * width)[:width]
-    is_shifted = has_row_names and len(names) == n_filled - 1  # as R writes a header
-    return ["", *names, *[""] * (width - n_filled)] if is_shifted else names
+    if (
+        has_row_names and len(names) == n_filled - 1
+    ):  # as R writes a header, unless its first name is the time's
+        return [*[""] * (not is_in_place), *names, *[""] * width][:width]
+    return names
 
 
 def _is_numeric_header(row: list[str], later: list[list[str]], kinds: list[str]) -> bool:

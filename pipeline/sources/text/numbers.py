@@ -7,7 +7,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,10 @@ _WORDS = dict.fromkeys(_GAPS, "nan") | {"true": "1", "false": "0"}
 _NUMBER = re.compile(
     r"[+-]?((\d+|[1-9]\d{0,2}(?P<group>[,.' ])\d{3}((?P=group)\d{3})*)([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?|[+-]?inf(inity)?"
 )
+
+
+EITHER = re.compile(r"[^\w.,]*[1-9]\d{0,2}[.,]\d{3}[^\w.,]*")
+"""A number whose mark may be a decimal one, or stand between thousands."""
 
 
 def _plain(cell: str) -> str:
@@ -54,9 +58,11 @@ def _number(cell: str, is_grouped: bool) -> tuple[float, bool]:
 
 
 def _on_its_own(cell: str) -> tuple[float, bool]:
-    swapped = cell.translate(str.maketrans(".,", ",."))
-    found = {value for value, is_bad in (_number(cell, True), _number(swapped, True)) if not is_bad}
-    return (found.pop(), False) if len(found) == 1 else _number(cell, False)
+    """The last of its marks is the decimal one, unless it has just a comma that could stand between thousands."""
+    if "," in cell and EITHER.fullmatch(cell):
+        return np.nan, True
+    is_comma = cell.count(",") == 1 and cell.rfind(",") > cell.rfind(".")
+    return _number(cell.translate(str.maketrans(".,", ",.")) if is_comma else cell, True)
 
 
 def numbers(cells: Any, marks: str) -> tuple[np.ndarray, np.ndarray]:
@@ -79,12 +85,8 @@ def numbers(cells: Any, marks: str) -> tuple[np.ndarray, np.ndarray]:
     is_usual = matching(text, rf"^-?({whole})(\.\d*)?([eE][+-]?\d+)?$")
     values[is_usual] = pc.replace_substring(text.filter(is_usual), ",", "").cast("f8")
     others = pc.dictionary_encode(cells.filter(~is_usual))
-    found = np.array(
-        [
-            _number(cell, len(marks) > 1) if marks else _on_its_own(cell)
-            for cell in others.dictionary.to_pylist()
-        ]
-    ).reshape(-1, 2)
+    read = partial(_number, is_grouped=len(marks) > 1) if marks else _on_its_own
+    found = np.array(list(map(read, others.dictionary.to_pylist()))).reshape(-1, 2)
     values[~is_usual], is_bad[~is_usual] = found[np.asarray(others.indices)].T
     return values, is_bad
 
@@ -98,12 +100,10 @@ def as_labels(cells: Any, form: str, marks: str) -> Any | None:
     """Arrow text in one of the `label_types`, or None if a cell rules it out. An ID such as 007 is text."""
     if form == "text":
         return cells
+    if len(cells) and kind(cells[0].as_py()) == "text":  # which spares a look at each of the others
+        return None
     if form == "int":
         return cells.cast("int64") if matching(cells, r"^-?(0|[1-9]\d{0,17}|[1-8]\d{18})$").all() else None
-    if any(
-        kind(cell) == "text" for cell in cells[:1].to_pylist()
-    ):  # which spares a look at each of the others
-        return None
     values, is_bad = numbers(cells, marks)
     is_bad |= matching(cells, r"^0\d+$") | (np.isfinite(values) & (np.abs(values) >= 2**53))
     return None if is_bad.any() else pa.array(values)

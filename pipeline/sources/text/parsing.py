@@ -17,7 +17,7 @@ from ormf.pipeline.sources.text.numbers import kind, numbers
 
 _TOTAL = r"(?i:(grand )?totals?:?|sum)"
 _USUAL_GAPS = ["", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", "-"]
-_MOST_ARROW_COLUMNS = 2000  # beyond which its work for each column of a block outweighs its speed
+_MOST_ARROW_COLUMNS = 1000  # beyond which its work for each column of a block outweighs its speed
 
 
 class Block(NamedTuple):
@@ -54,14 +54,16 @@ class Parser:
         types = dict.fromkeys(names, pa.string()) | {names[at]: pa.float64() for at in layout.features}
         data = text.split("\n", skipped)[-1].encode()
         try:
-            table = csv.read_csv(
+            # Not `read_csv`, which puts its own handler of signals in place of the job's.
+            reader = csv.open_csv(
                 pa.py_buffer(data),
                 csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
                 csv.ParseOptions(delimiter=layout.separator),
                 csv.ConvertOptions(
                     column_types=types, null_values=_USUAL_GAPS, decimal_point=self.marks[:1] or "."
                 ),
-            ).combine_chunks()
+            )
+            table = reader.read_all().combine_chunks()
         except pa.ArrowInvalid:
             return None
         if not 0 < len(table) == n_lines - skipped:

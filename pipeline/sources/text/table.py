@@ -62,13 +62,9 @@ class TextTable(Table):
         self._room = min(_MOST_SPILLED_BYTES, shutil.disk_usage(tempfile.gettempdir()).free // 4)
         self._spilled: dict[int, tuple[int, int | None]] = {}
         """Where each block's labels are, and its values if there was room for them."""
-        self._values, self._labels = (
-            lru_cache(maxsize=2)(each) for each in (self._load_values, self._load_labels)
-        )
+        self._values, self._labels = lru_cache(2)(self._load_values), lru_cache(2)(self._load_labels)
         memo, key = request.known and request.known.memo, (file.path, file.stamp)
-        layout, index = request.indexes.get(key) or self._study(
-            Index(**memo) if memo and "labels" in memo else None
-        )
+        layout, index = request.indexes.get(key) or self._study(Index(**memo) if memo else None)
         # The files of a folder are opened for each pass. They share a layout, which is kept once.
         request.indexes[key] = request.indexes.setdefault(repr(layout), layout), index
         self._index, self._parser = index, Parser(layout, index.marks, text.label)
@@ -117,7 +113,7 @@ class TextTable(Table):
                 own, slice(taken[0], taken[-1] + 1) if is_run else taken
             ]
             at += own.stop - own.start
-        for number in np.flatnonzero(taken < 0):  # a label that `--var` has made a feature
+        for number in np.flatnonzero(taken < 0).tolist():  # a label that `--var` has made a feature
             out[:, number] = self._cells(rows, places[number])
         return out
 
