@@ -7,7 +7,7 @@ import xarray as xr
 
 from ormf.errors import OrmfError
 from ormf.pipeline import export, factorize
-from ormf.pipeline.exports import cleaned
+from ormf.pipeline.exports import copies
 
 
 def spoiled(truth, seed=0):
@@ -37,16 +37,14 @@ def test_a_field_keeps_its_names_units_and_calendar(tmp_path, monkeypatch, name)
     data.to_netcdf(tmp_path / "in.nc")
     factorize(tmp_path / "in.nc", tmp_path / "out.zarr")
     export(tmp_path / "out.zarr", tmp_path / name)
-    monkeypatch.setattr(cleaned, "_BLOCK_VALUES", 3000)
-    monkeypatch.setattr(cleaned, "_MOST_BLOCK_VALUES", 2000)
+    monkeypatch.setattr(copies, "_BLOCK_VALUES", 3000)
+    monkeypatch.setattr(copies, "_MOST_BLOCK_VALUES", 2000)
     outcome = export(tmp_path / "out.zarr", tmp_path / name)
     with xr.open_dataset(tmp_path / name) as found:
         xr.testing.assert_identical(found["sst"].coords.to_dataset(), data.coords.to_dataset())
         assert found["sst"].attrs.items() >= data.attrs.items() and found["time"].dt.calendar == "360_day"
         is_kept = found["sst_flag"].values == 0
-        np.testing.assert_array_equal(
-            found["sst"].values[is_kept], values[is_kept].astype(found["sst"].dtype)
-        )
+        np.testing.assert_array_equal(found["sst"].values[is_kept], values[is_kept])
         np.testing.assert_array_equal(found["sst_flag"].values[flags > 0], flags[flags > 0])
         np.testing.assert_allclose(found["sst"], np.where(flags == 3, np.nan, truth), atol=0.1)
         assert is_kept[flags == 0].mean() > 0.99
