@@ -45,7 +45,8 @@ def test_files_that_span_2262_are_joined_by_time(tmp_path, calendar):
     check(tmp_path, X)
     with open_source(tmp_path) as source:
         for start, stop in (0, 12), (5, 6), (7, 11):
-            found = xr.decode_cf(xr.Dataset(source.sample_coords(start, stop))).time
+            coder = xr.coders.CFDatetimeCoder(use_cftime=calendar != "standard", time_unit="us")
+            found = xr.decode_cf(xr.Dataset(source.sample_coords(start, stop)), decode_times=coder).time
             assert found.dt.year.values.tolist() == list(range(2256 + start, 2256 + stop))
 
 

@@ -78,7 +78,7 @@ FORMS = {
         zip(("YY", "MM", "DD", "hh", "mm"), map(written, ("%y", "%m", "%d", "%H", "%M")), strict=True)
     ),
     "named months": {"Year": TIMES.year, "Month": written("%b"), "Day": TIMES.day, "Time": written("%H:%M")},
-    "day of year": {"Year": TIMES.year, "DOY": TIMES.dayofyear, "hhmm": TIMES.hour * 100 + TIMES.minute},
+    "day of year": {"Year": TIMES.year, "DOY": TIMES.day_of_year, "hhmm": TIMES.hour * 100 + TIMES.minute},
     "start and end": {
         "period_end": ENDS.strftime("%Y%m%d%H%M").astype(int),
         "period_start": written("%Y%m%d%H%M").astype(int),
