@@ -299,7 +299,8 @@ class JoinedSource(Source):
 
     @cached_property
     def _keys(self) -> list[str]:
-        return list(partitions(self.parts[0].name))
+        """A row of a long table is of all the partitions that have its time."""
+        return [] if self.parts[0].members else list(partitions(self.parts[0].name))
 
     def shrink(self) -> None:
         self._shrunk = True

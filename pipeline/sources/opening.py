@@ -165,6 +165,7 @@ def _join(place: File, matches: list[File], request: Request, known: Known) -> S
             raise
         source = apart
     if kind == "images" and source.layout.n_samples > len(source.parts):  # some are animated
+        source.close()
         source = JoinedSource(named, open_file, known, False)
     source.notes += notes
     return source

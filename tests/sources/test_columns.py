@@ -78,6 +78,7 @@ def test_a_long_table_is_one_table_however_it_is_cut(tmp_path, cut):
         frame.to_parquet(tmp_path, partition_cols=cut.split(), index=False)
     source = check(tmp_path, expected)
     np.testing.assert_array_equal(source.found_coords["time"], TIMES[: len(expected)])
+    assert list(source.found_coords) == ["time"]
     assert len(source.parts) == {"sensor day": 2, "time": 4}.get(cut, 1)
     known = {
         "known_parts": source.parts,

@@ -94,10 +94,12 @@ def test_a_half_written_last_frame_waits(tmp_path, suffix, share):
 
 def test_known_frames_are_counted_without_being_opened(tmp_path, monkeypatch):
     save(tmp_path, FRAMES[..., 0])
-    known = open_source(tmp_path).parts
+    with open_source(tmp_path) as source:
+        known = source.parts
     opened, header = [], images._header
     monkeypatch.setattr(images, "_header", lambda handle: opened.append(handle.name) or header(handle))
-    assert open_source(tmp_path, known_parts=known).parts == known
+    with open_source(tmp_path, known_parts=known) as source:
+        assert source.parts == known
     assert {Path(name).name for name in opened} == {"frame_1.png", "frame_12.png"}
 
 
@@ -147,12 +149,12 @@ def test_a_truncated_stack_is_refused(tmp_path, options):
 
 def test_a_file_that_fails_to_open_during_a_run_can_be_tried_again(tmp_path):
     save(tmp_path, FRAMES[..., 0])
-    source = open_source(tmp_path)
-    (tmp_path / "frame_5.png").rename(tmp_path / "away")
-    with pytest.raises(OSError, match="frame_5"):
-        source.read(3, 6)
-    (tmp_path / "away").rename(tmp_path / "frame_5.png")
-    np.testing.assert_array_equal(source.read(3, 6), FRAMES[3:6, ..., 0].reshape(3, -1))
+    with open_source(tmp_path) as source:
+        (tmp_path / "frame_5.png").rename(tmp_path / "away")
+        with pytest.raises(OSError, match="frame_5"):
+            source.read(3, 6)
+        (tmp_path / "away").rename(tmp_path / "frame_5.png")
+        np.testing.assert_array_equal(source.read(3, 6), FRAMES[3:6, ..., 0].reshape(3, -1))
 
 
 def test_a_tiff_appended_in_uneven_batches_is_one_stack(tmp_path):
