@@ -241,8 +241,9 @@ def _added(cells: Any, form: str) -> Stamps:
 
 def candidates(table: Table) -> Iterator[Clock]:
     """Each column whose first cells are dates, and a date that is spread over several."""
+    is_named = any(names.is_time_name(column.name) for column in table.columns)
     for place, column in enumerate(table.columns):
-        if column.dtype == TEXT or not place or names.hints_at_time(column.name):
+        if column.dtype == TEXT or not (place or is_named) or names.hints_at_time(column.name):
             clock = Clock(table, (place,), _forms(table, place))
             if clock.forms == ("typed",) or (clock.forms and _has_times(clock)):
                 yield clock
