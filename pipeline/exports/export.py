@@ -169,7 +169,7 @@ def _export_cleaned(
             )
         cleaner, path = cleaned.Cleaner(stored, source), Path(output).expanduser()
         if suffix in TABLE:
-            path, _ = _write_table(stored, output, suffix, cleaned.table(cleaner))
+            path, _ = _write_table(stored, output, suffix, cleaned.table(cleaner, path))
         elif suffix == ".zarr":
             path = _checked_folder(stored, output)
             if path.exists() and any(path.iterdir()) and not cleaned.is_ours(path):

@@ -147,7 +147,7 @@ class Stored(Commit):
         """The input, unless it is gone, has changed, or cannot be read a sample at a time.
 
         A video file is decoded to its end before any one frame is found, so a hurried reader skips long ones.
-        One that reads the whole input can follow its chunks, whatever they are.
+        One that reads the whole input can follow its chunks, whatever they are, and gets its values unrounded.
         """
         with ExitStack() as stack:
             try:
@@ -160,7 +160,7 @@ class Stored(Commit):
         clips = (part.n_samples for part in Ledger.load(self.place, self.record).parts if part.seconds)
         if is_hurried and max(clips, default=0) * math.prod(self.features.values()) > _MOST_DECODED:
             return None
-        source, _ = reopen_input(self, stack)
+        source, _ = reopen_input(self, stack, is_verbatim=is_whole)
         return source if source.present and (is_whole or not source.needs_restaging) else None
 
 
