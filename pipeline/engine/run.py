@@ -81,12 +81,16 @@ class Run:
         try:
             self.place = draft if self.options.overwrite and found and found.position.learned else self.output
             self._prepare(None if self.options.overwrite else found)
-        except continuity.Mismatch:
+        except continuity.Mismatch as mismatch:
             with suppress(continuity.Mismatch):
                 if not self.options.overwrite and (drafted := read_record(draft)):
                     self.place = draft
                     return self._prepare(drafted)
-            raise
+            if not isinstance(mismatch, continuity.Misread):
+                raise
+            self.place = draft
+            self._prepare(None)
+            self.prepared.notes.append("An earlier release misread this input, so the result is made anew")
         if not self.options.dry_run:
             self.output.delete([publishing.DRAFT])
             self.place = self.output if self.place is self.output else self.output.within(publishing.DRAFT)

@@ -38,6 +38,12 @@ def test_an_earlier_release_s_labels_become_times(released, kind):
     assert_has_all_days(store)
 
 
+def test_a_result_whose_untouched_input_was_misread_is_made_anew(released):
+    folder, store = tables.write(released, "trailing-comma", [0, 1, 2]), released / "trailing-comma.zarr"
+    assert "made anew" in factorize(folder, store, rank=2).notes[0]
+    assert_has_all_days(store)
+
+
 def test_a_misread_input_that_has_changed_is_refused_with_that_cause(released):
     folder = tables.write(released, "trailing-comma", [1, 2])
     with pytest.raises(OrmfError, match=r"--overwrite.* may have misread"):
