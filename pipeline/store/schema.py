@@ -15,6 +15,7 @@ import numpy as np
 import xarray as xr
 
 from ormf.pipeline.sources import Layout
+from ormf.pipeline.sources.fields import as_text
 from ormf.pipeline.store import checksums
 from ormf.pipeline.store.arrays import FAST, Codec, array_metadata
 from ormf.pipeline.store.record import Record
@@ -212,4 +213,4 @@ def encode_labels(variable: xr.Variable, earlier: dict[str, Any]) -> tuple[np.nd
         units = "microseconds since 1970-01-01"
         counts = np.asarray(cftime.date2num(values, units, calendar), np.int64)
         return counts, attrs | {"units": units, "calendar": calendar}
-    return values.astype(str).astype(object), attrs
+    return as_text(values), attrs
