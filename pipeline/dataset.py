@@ -13,6 +13,7 @@ import xarray as xr
 from zarr.storage import WrapperStore
 
 from ormf.pipeline.report.notebook import Result
+from ormf.pipeline.sources.times import ANY_YEAR
 from ormf.pipeline.store import listed
 from ormf.pipeline.store.commit import Commit, rebuild, stored_steps
 from ormf.pipeline.store.places import ROOT
@@ -79,7 +80,7 @@ def open_result(path: str | os.PathLike[str]) -> Result:
     commit = Commit.at(path)
     place, record = commit.place, commit.record
     root = json.dumps(shared_root(place, record)).encode()
-    result = xr.open_zarr(_AtCommit(place.zarr_store(), root), consolidated=True)
+    result = xr.open_zarr(_AtCommit(place.zarr_store(), root), consolidated=True, decode_times=ANY_YEAR)
     for name in {"dictionary", "dictionary_history", "outliers"} & set(result):
         if result[name].dtype.itemsize < 4:
             result[name] = result[name].astype(np.float32)

@@ -17,6 +17,7 @@ from ormf.pipeline.changes.arranged import Arranged
 from ormf.pipeline.changes.reopening import reopen_input
 from ormf.pipeline.sources import Source
 from ormf.pipeline.sources.ranges import batches
+from ormf.pipeline.sources.times import ANY_YEAR
 from ormf.pipeline.store.commit import Commit
 from ormf.pipeline.store.ledger import Ledger
 
@@ -117,7 +118,7 @@ class Stored(Commit):
         if not len(values) or not attrs.keys() & {"calendar", "dtype"}:
             return values
         encoded = xr.Dataset({"values": ("step", values, attrs)})
-        return np.asarray(xr.decode_cf(encoded, mask_and_scale=False)["values"].values)
+        return np.asarray(xr.decode_cf(encoded, mask_and_scale=False, decode_times=ANY_YEAR)["values"].values)
 
     def titled(self, name: str) -> str:
         units = self.record.arrays[name]["attributes"].get("units", "") if name in self else ""

@@ -12,6 +12,8 @@ import xarray as xr
 
 from ormf.pipeline.sources.extras import require
 
+ANY_YEAR = xr.coders.CFDatetimeCoder(time_unit="us")
+"""It keeps nanoseconds where they are stored, which reach only from 1678 to 2262."""
 _EPOCH = "seconds since 1970-01-01"
 _SAME_CALENDAR = {"gregorian": "standard", "proleptic_gregorian": "standard"} | {
     "365_day": "noleap",
