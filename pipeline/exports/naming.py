@@ -31,6 +31,7 @@ _SYNONYMS = {
 }
 # People call a recording a clip or an event, and film race tracks.
 _ORDINARY_WORDS = ("clip", "event", "track")
+_ASKS_FOR_NOTHING = re.compile(r"(-(out|output|export|results?|table))*-")
 _NOT_EXPORTED = ("noise", "loss", "residual", "residuals", "modes", "eofs", "activity")
 
 
@@ -71,4 +72,9 @@ def _named(path: Path, suffix: str) -> str:
         raise OrmfError(f"{path.name} names both {fitting[0]} and {fitting[1]}; choose one with --what.")
     if not fitting and (other := [word for word in _NOT_EXPORTED if f"-{word}-" in name]):
         raise OrmfError(f"“{other[0]}” cannot be exported; name one of {', '.join(FORMATS)}, or give --what.")
+    # A file that is there is either an earlier export of the scores, or is refused later.
+    is_plain = _ASKS_FOR_NOTHING.fullmatch(name) or path.expanduser().exists()
+    if not (fitting or sure or is_plain) and _DEFAULTS[suffix] == "scores":
+        tables = ", ".join(what for what in FORMATS if suffix in FORMATS[what])
+        raise OrmfError(f"{path.name} does not say what to export; name one of {tables}, or give --what.")
     return [*fitting, *sure, _DEFAULTS[suffix]][0]
