@@ -15,7 +15,7 @@ from ormf.errors import OrmfError
 from ormf.kernels.threads import serial_blas
 from ormf.pipeline.changes.continuity import input_of
 from ormf.pipeline.events import Outcome
-from ormf.pipeline.exports import cleaned, movies, naming, table_files, tables
+from ormf.pipeline.exports import cleaned, copies, movies, naming, table_files, tables
 from ormf.pipeline.exports.clips import write_clips
 from ormf.pipeline.exports.frames import Frames
 from ormf.pipeline.exports.options import FOLDER, TABLE, ExportOptions
@@ -41,8 +41,8 @@ def export(result: Location, output: Location, **options: Any) -> Outcome:
     if not stored.n_samples:
         raise OrmfError(f"{stored.place.label} has no encoded samples yet; run its job again until it ends.")
     write = _export_table if suffix in TABLE else _export_pictures
-    write = {"cleaned": _export_cleaned, "clips": _export_clips}.get(what, write)
-    if what in ("outliers", "cleaned") and "outliers" not in stored:
+    write = {"cleaned": _export_cleaned, "filled": _export_cleaned, "clips": _export_clips}.get(what, write)
+    if what in ("outliers", "cleaned", "filled") and "outliers" not in stored:
         raise OrmfError(
             f"{stored.place.label} was made with --keep masks and has no outliers; export its events or tracks."
         )
@@ -149,7 +149,8 @@ def _write_table(
 
 
 def _export_table(stored: Stored, output: Location, suffix: str, what: str, given: ExportOptions) -> _Written:
-    pieces = tables.outliers(stored, given.top) if what == "outliers" else getattr(tables, what)(stored)
+    arguments = {"outliers": [given.top], "forecast": [given.steps]}.get(what, [])
+    pieces = getattr(tables, what)(stored, *arguments)
     path, rows = _write_table(stored, output, suffix, pieces)
     total = int(stored.record.totals.outliers) if what == "outliers" else 0
     more = f"These are the largest of {total:,} outliers; give --top for more"
@@ -160,25 +161,24 @@ def _export_cleaned(
     stored: Stored, output: Location, suffix: str, what: str, given: ExportOptions
 ) -> _Written:
     if suffix in TABLE and len(stored.features) > 1:
-        raise OrmfError(f"The samples of {stored.place.label} are not rows of a table; export cleaned.nc.")
+        raise OrmfError(f"The samples of {stored.place.label} are not rows of a table; export {what}.nc.")
     with stored.input(is_whole=True) as source:
         if source is None:
             raise OrmfError(
-                f"The input of {stored.place.label} is gone, has changed or was no file, and only it tells where "
-                "the gaps are; put it back, or take `low_rank` from open_result."
+                f"The input of {stored.place.label} is gone, has changed or was no file, and only it has the "
+                "observed values; put it back, or take `fills` and `low_rank` from open_result."
             )
-        cleaner, path = cleaned.Cleaner(stored, source), Path(output).expanduser()
+        cleaner, path = cleaned.Cleaner(stored, source, replaces=what == "cleaned"), Path(output).expanduser()
         if suffix in TABLE:
-            path, _ = _write_table(stored, output, suffix, cleaned.table(cleaner, path))
+            path, _ = _write_table(stored, output, suffix, copies.table(cleaner, path))
         elif suffix == ".zarr":
             path = _checked_folder(stored, output)
-            if path.exists() and any(path.iterdir()) and not cleaned.is_ours(path):
+            if path.exists() and any(path.iterdir()) and not copies.is_ours(path):
                 raise OrmfError(
                     f"{output} exists and is not an earlier export; remove it or choose another name."
                 )
-            cleaned.write_arrays(path, cleaner)
+            copies.write_arrays(path, cleaner)
         else:
-            path = _checked(stored, output, lambda head: cleaned.is_ours(path))
-            cleaned.write_arrays(path, cleaner)
-    facts = {name.replace("_", " ").capitalize(): f"{n:,} values" for name, n in (+cleaner.counts).items()}
-    return path, facts, stored.n_samples, []
+            path = _checked(stored, output, lambda head: copies.is_ours(path))
+            copies.write_arrays(path, cleaner)
+    return path, cleaner.facts(), stored.n_samples, []

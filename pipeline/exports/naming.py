@@ -20,6 +20,8 @@ _DEFAULTS = {
     ".zarr": "cleaned",
 }
 _SYNONYMS = {
+    "imputed": "filled",
+    "predictions": "forecast",
     "atoms": "dictionary",
     "components": "dictionary",
     "loadings": "dictionary",

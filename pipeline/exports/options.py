@@ -20,6 +20,8 @@ FORMATS = {
     "outliers": TABLE,
     "events": TABLE,
     "tracks": TABLE,
+    "forecast": TABLE,
+    "filled": (".nc", ".zarr", *TABLE),
     "cleaned": (".nc", ".zarr", *TABLE),
 }
 
@@ -28,4 +30,5 @@ FORMATS = {
 class ExportOptions(NoOptions):
     what: str | None = option(None, f"{', '.join(FORMATS)} (default: the one in the output's name)", "WHAT")
     top: int = option(10_000, "how many of the largest outliers to list (default: 10000)", "N")
+    steps: int = option(24, "how many samples to forecast (default: 24)", "N")
     fps: float | None = option(None, "frames a second (default: the source's own timing, else 25)", "X")

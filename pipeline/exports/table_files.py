@@ -45,10 +45,15 @@ def _cells(values: np.ndarray) -> list[Any]:
 def is_our_csv(head: bytes, columns: Columns) -> bool:
     """CSV has no room for a mark, so it takes the very header that we would write, at any rank.
 
-    A table of events may end at `pixels`, as the first release wrote it."""
-    header = _ATOMS.sub(b",atoms", _csv_rows([map(as_text, columns)]))
+    Earlier releases wrote no errors and no offsets, and the first ended a table of events at `pixels`."""
+    older = [
+        name
+        for name in columns
+        if name != "utc_offset" and not (name.endswith("_error") and f"{name[:-6]}_flag" in columns)
+    ]
+    header, without = (_ATOMS.sub(b",atoms", _csv_rows([map(as_text, each)])) for each in (columns, older))
     return _ATOMS.sub(b",atoms", head).startswith(
-        (header, re.sub(rb",pixels,track\b.*", b",pixels\r", header))
+        (header, without, re.sub(rb",pixels,track\b.*", b",pixels\r", header))
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ormf.pipeline.events import checkpoint
-from ormf.pipeline.results import footage
+from ormf.pipeline.results import footage, forecasts
 from ormf.pipeline.results.stored import Stored
 from ormf.pipeline.sources.ranges import batches
 from ormf.video.tracks import TRACK_FIELDS
@@ -163,3 +163,11 @@ def _largest(stored: Stored, top: int) -> tuple[np.ndarray, np.ndarray, np.ndarr
             best = np.argsort(-rows[2], kind="stable")[:top]
             places, values, sizes = (each[best] for each in rows)
     return places, values, sizes
+
+
+def forecast(stored: Stored, steps: int) -> Iterator[Columns]:
+    """A row for each of the next times and each feature."""
+    frame = forecasts.forecast(stored, steps).to_dataframe().reset_index()
+    yield {
+        str(name): frame[name].to_numpy(object if frame[name].dtype == "string" else None) for name in frame
+    }

@@ -31,7 +31,7 @@ from ormf.pipeline.budget import Cost
 from ormf.pipeline.engine.executor import SavedState
 from ormf.pipeline.engine.job import Destination, Encoded, Job, Learned
 from ormf.pipeline.engine.scores import runs_along_time
-from ormf.pipeline.jobs import tensor, watching
+from ormf.pipeline.jobs import findings, tensor, watching
 from ormf.pipeline.jobs.reading import JobExecutor, JobReader, ReadAhead
 from ormf.pipeline.jobs.rehearsal import rehearse
 from ormf.pipeline.options import FactorizeOptions
@@ -49,6 +49,7 @@ from ormf.settings import LearnerSettings
 _CHUNK_ENTRIES, _SPARSE_CHUNK_FEATURES = 2**21, 2**16
 _BOUNDS = "the least and the greatest value that each feature can have, and 1 if it is an angle in degrees"
 _FILLS = "the estimate of each gap; NaN where a value was observed"
+_WORTH_A_GPU = 2**30
 _PLANNED_RANK = 32  # a higher one takes the memory that the plan leaves
 
 
@@ -106,7 +107,12 @@ class MatrixJob(Job[FactorizeOptions]):
             size(self.chosen, layout.n_features, nonzeros) for size in (minibatch_size, pilot_size)
         )
         chunk_features = _SPARSE_CHUNK_FEATURES if nonzeros else max(_CHUNK_ENTRIES // batch, 1024)
-        for shrink in (1, 2, 4, 8, 16):
+        # A GPU takes seconds to start, so only a large input gets the large minibatches that go to it.
+        is_large = layout.n_samples * layout.n_features >= _WORTH_A_GPU and stream.may_merge(
+            self.chosen, layout.n_features
+        )
+        larger = [(1, self.backend.batch_factor)] * (is_large and not nonzeros)
+        for shrink, factor in [*larger, *((each, 1) for each in (1, 2, 4, 8, 16))]:
             # Minibatches of whole chunks can be read side by side.
             unit = (
                 math.lcm(chunk, layout.line)
@@ -115,7 +121,9 @@ class MatrixJob(Job[FactorizeOptions]):
             )
             samples = max(batch // shrink // unit, 1) * unit
             rank = given or min(layout.n_features, max(_PLANNED_RANK // shrink, _PLANNED_RANK // 2))
-            plan = Plan(samples, samples, chunk_features, max(pilot // shrink, 3 * rank), rank, nonzeros)
+            plan = Plan(
+                samples * factor, samples, chunk_features, max(pilot // shrink, 3 * rank), rank, nonzeros
+            )
             yield plan
         yield from (replace(plan, max_rank=given or min(rank, fewer)) for fewer in (8, 4))
 
@@ -237,13 +245,8 @@ class MatrixJob(Job[FactorizeOptions]):
         return found
 
     def describe(self, details: Details) -> None:
-        held_out, n_features = self.timeline.timing.held_out, self.source.layout.n_features
-        held_out = self.learner.held_out if np.isnan(held_out).any() else held_out
-        details.rank_evidence = [float(f"{strength:.4g}") for strength in self.learner.evidence]
-        details.noise = self.learner.settings.noise
-        details.outlier_cutoff = self.encoder.cutoff
-        details.held_out = None if np.isnan(held_out).any() else tuple(held_out.tolist())
-        details.supported_rank = self.encoder.model.rank
+        findings.describe(details, self.learner, self.encoder, self.timeline.timing)
+        n_features = self.source.layout.n_features
         details.is_short_of_memory = not self.chosen.rank and self.max_rank <= self.rank < n_features
 
     def _steps(self, stack: ExitStack, stop: int) -> stream.Steps:

@@ -51,7 +51,7 @@ def _is_sequence(stored: Stored) -> bool:
     return (is_time or values.dtype.kind in "fM") and is_ordered(values)
 
 
-def _sample_axis(panel: Any, stored: Stored, samples: np.ndarray) -> np.ndarray:
+def sample_axis(panel: Any, stored: Stored, samples: np.ndarray) -> np.ndarray:
     """Label the horizontal axis, and return where `samples` lie on it."""
     dim = next(iter(stored.samples))
     names = stored.coordinates(dim) if stored.line == 1 else []
@@ -140,7 +140,7 @@ def draw_scores(stored: Stored, scores: Scores) -> Chart:
         return chart
     chart, envelope = Chart(2.5), scores.envelope
     panel = chart.grid(1)[0, 0]
-    x = _sample_axis(panel, stored, np.array([*envelope.positions, *dict(scores.unusual)], int))
+    x = sample_axis(panel, stored, np.array([*envelope.positions, *dict(scores.unusual)], int))
     _series(panel, x[: envelope.n_bins], envelope, 0, _is_sequence(stored))
     places, heights = x[envelope.n_bins :], [score for _, score in scores.unusual]
     panel.plot(places, heights, "o", color=RED, markersize=4)
@@ -164,7 +164,7 @@ def draw_codes(stored: Stored, codes: Codes) -> Chart:
     else:
         chart = Chart(0.85 * len(order) + 0.6)
         panels = chart.grid(len(order), sharex=True)[:, 0]
-        x = _sample_axis(panels[-1], stored, codes.envelope.positions)
+        x = sample_axis(panels[-1], stored, codes.envelope.positions)
         for panel, atom in zip(panels, order, strict=True):
             _series(panel, x, codes.envelope, atom, _is_sequence(stored))
             panel.set_ylabel(codes.name(atom))
@@ -193,7 +193,7 @@ def draw_incident(view: View, sample: int, features: list[int], source: Source) 
     chart = Chart(2.1)
     panels = chart.grid(1, len(features))[0]
     for panel, feature, name in zip(panels, features, view.names(np.array(features)), strict=True):
-        x, column = _sample_axis(panel, stored, np.arange(start, stop)), slice(feature, feature + 1)
+        x, column = sample_axis(panel, stored, np.arange(start, stop)), slice(feature, feature + 1)
         head(panel, plain(name))
         panel.axvline(x[sample - start], color=RED, linewidth=0.8)
         panel.plot(x, source.read(start, stop, column), color=style.INK, linewidth=1, label="Input")

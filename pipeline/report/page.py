@@ -17,7 +17,7 @@ from ormf.pipeline.changes.continuity import input_of
 from ormf.pipeline.events import Outcome
 from ormf.pipeline.exports.frames import Frames
 from ormf.pipeline.output_files import Location, checked_output
-from ormf.pipeline.report import activity, charts, factors, pictures
+from ormf.pipeline.report import activity, charts, factors, gaps, pictures
 from ormf.pipeline.report.options import ReportOptions
 from ormf.pipeline.report.style import Chart
 from ormf.pipeline.report.templates import render
@@ -219,6 +219,15 @@ def _learning(stored: Stored) -> Section:
     return section
 
 
+def _gaps(view: View) -> Section:
+    stored, section = view.stored, Section("Gaps and time")
+    if "fills" in stored and stored.is_timed and (chart := gaps.draw_fills(view)):
+        section.plates.append(_plate(chart, "Fills"))
+    if stored.record.details.time_shares:
+        section.plates.append(_plate(gaps.draw_time(stored), "Memory and cycles"))
+    return section
+
+
 def _sections(stored: Stored, unusual: int) -> list[Section]:
     view, *_ = views = View.of_variables(stored)
     modes = _modes(view)
@@ -240,6 +249,7 @@ def _sections(stored: Stored, unusual: int) -> list[Section]:
         sections += [_unusual(views, scores)] if scores.unusual else []
         if modes and view.form == "bars":  # of a table, users ask first what is unusual
             sections.append(sections.pop(0))
+        sections.append(_gaps(view))
         sections[:0] = [_events(stored)] if "objects" in stored else []
     events.progress("drawing", 3, 4, "parts")
     sections.append(_learning(stored))

@@ -7,6 +7,7 @@ import numpy as np
 from ormf.pipeline.store.places import Place
 from ormf.pipeline.store.record import Record
 
+_NAMED_CODES = 3
 _NO_BETTER = 0.97  # of the mean's error, which is about as closely as the entries set aside measure it
 
 
@@ -63,6 +64,17 @@ def describe_store(record: Record) -> dict[str, str]:
             facts["Set aside"] = f"the error on hidden entries is {ratio:.1%} of that of each feature's mean"
         if ratio > _NO_BETTER:
             facts["Warning"] = "the model predicts no better than each feature's mean"
+    if details.time_shares:
+        facts["Follows"] = ", ".join(
+            f"{name} ({share:.0%})" for name, share in details.time_shares if share >= 0.01
+        )
+    if details.no_reading:
+        codes = ", ".join(
+            f"{code:.7g} in {count:,} feature(s)" for code, count in details.no_reading[:_NAMED_CODES]
+        )
+        facts["No reading"] = f"{codes}: a likely code for “no reading”, and so an outlier"
+    if details.n_angles:
+        facts["Angles"] = f"{details.n_angles:,} feature(s) are taken for directions in degrees"
     facts["Outliers"] = f"{totals.outlier_share:.2%} of entries"
     if totals.mass:
         facts["Outliers"] += f", holding {totals.outlier_mass / totals.mass:.2%} of the absolute values"

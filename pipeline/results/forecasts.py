@@ -15,6 +15,7 @@ from ormf.learner.time.series import DAY
 from ormf.learner.time.timeline import Timeline
 from ormf.pipeline.results import matrix_states
 from ormf.pipeline.results.stored import Stored
+from ormf.pipeline.sources.times import ANY_YEAR
 
 _MOST_VALUES = 2**24
 
@@ -71,4 +72,4 @@ def forecast(stored: Stored, steps: int) -> xr.Dataset:
             ("expected", "error"), found, ("the expected value", "its standard error"), strict=True
         )
     }
-    return xr.decode_cf(xr.Dataset(variables, coords), mask_and_scale=False, decode_timedelta=False)
+    return xr.decode_cf(xr.Dataset(variables, coords), mask_and_scale=False, decode_times=ANY_YEAR)

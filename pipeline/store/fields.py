@@ -98,6 +98,12 @@ class Details:
     """In noise levels."""
     held_out: tuple[float, float, float] | None = None
     """The error on hidden entries, that of the features' means, and their ratio with features of one size."""
+    no_reading: list[tuple[float, int]] = field(default_factory=list)
+    """Each value that is taken for a code for "no reading", with the number of features that have it."""
+    n_angles: int = 0
+    """The features that are taken for angles in degrees."""
+    time_shares: list[tuple[str, float]] = field(default_factory=list)
+    """What in time the samples follow, each with its share of a feature's variance."""
     recent_score: tuple[int, float] | None = None
     """Along time: the next sample's number, and the level that its score starts from."""
     model_state: str | None = None

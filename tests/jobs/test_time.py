@@ -8,7 +8,7 @@ from scipy.signal import lfilter
 from stores import KillAfter, Killed, assert_same_arrays, load
 
 from ormf import OrmfError
-from ormf.pipeline import apply, events, factorize, open_result, verify
+from ormf.pipeline import apply, events, export, factorize, open_result, verify, write_report
 
 
 def wander(rng, shape, memory):
@@ -145,3 +145,31 @@ def test_nothing_negative_fills_a_feature_that_never_is(tmp_path):
     truth = np.exp(2 * (TRUTH - TRUTH.mean()) / TRUTH.std())
     for name, data in ("timed", with_gaps(truth)), ("plain", with_gaps(truth).values):
         assert open_result(factorize(data, tmp_path / name).output).fills.min() >= 0
+
+
+def test_filled_changes_no_reading_and_cleaned_says_what_it_changed(tmp_path):
+    data = DATA.copy()
+    data.iloc[300, 5], data.iloc[40:900:100, 2] = 500, -9999
+    data.to_parquet(tmp_path / "in.parquet")
+    outcome = factorize(tmp_path / "in.parquet", tmp_path / "out.zarr")
+    assert (
+        outcome.facts["No reading"].startswith("-9999 in 1 feature")
+        and "time of day" in outcome.facts["Follows"]
+    )
+    result = open_result(outcome.output)
+    export(outcome.output, tmp_path / "filled.parquet")
+    filled = pd.read_parquet(tmp_path / "filled.parquet").set_index("time")
+    np.testing.assert_array_equal(filled[data.columns], np.where(data.isna(), result.fills, data))
+    np.testing.assert_array_equal(filled[data.columns + "_error"], result.fill_error)
+    changed = export(outcome.output, tmp_path / "cleaned.csv").facts["Changed most"]
+    assert changed.startswith("s2: 9 values") and "; s5: " in changed
+    assert np.abs(pd.read_csv(tmp_path / "cleaned.csv")[data.columns].values - TRUTH.values).max() < 6
+
+
+def test_a_forecast_is_exported_and_the_report_shows_fills_and_cycles(store, tmp_path):
+    export(store, tmp_path / "forecast.csv", steps=3)
+    table = pd.read_csv(tmp_path / "forecast.csv")
+    assert list(table) == ["time", "feature", "expected", "error"]
+    np.testing.assert_allclose(table.expected, open_result(store).forecast(3).expected.values.ravel())
+    write_report(store, tmp_path / "report.html")
+    assert all(each in (tmp_path / "report.html").read_text() for each in ("Fills", "Memory and cycles"))

@@ -99,7 +99,7 @@ def test_a_table_stays_a_table_and_says_which_rows_have_lost_their_input(tmp_pat
     found_flags = found[[f"{name}_flag" for name in names]].to_numpy()
     assert (found_flags[:100] == 4).all() and (found_flags[100:] == flags[100:]).mean() > 0.99
     shutil.rmtree(tmp_path / "days")
-    with pytest.raises(OrmfError, match="only it tells where the gaps are"):
+    with pytest.raises(OrmfError, match="only it has the observed values"):
         export(tmp_path / "out.zarr", tmp_path / "cleaned.nc")
 
 

@@ -149,7 +149,7 @@ def test_tracks_give_the_centre_in_each_frame(clip, tmp_path, monkeypatch):
         ("codes and scores.csv", {}, "--what"),
         ("tracks.csv", {}, "no events or tracks"),
         ("mask.csv", {}, "like mask.mp4"),
-        ("imputed.csv", {}, "does not say what to export"),
+        ("smoothed.csv", {}, "does not say what to export"),
         ("anomalies 2024.parquet", {}, "does not say what to export"),
         ("noise.csv", {}, "“noise” cannot be exported"),
         ("dictionary.mp4", {}, "like dictionary.csv"),

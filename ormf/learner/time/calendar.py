@@ -20,10 +20,6 @@ _PARTS = np.stack([np.ones((7, 7)), _IS_WEEKEND[:, None] == _IS_WEEKEND, np.eye(
 _BLOCK = 2**14  # systems that are solved at once
 
 
-def weekdays(clock: np.ndarray) -> np.ndarray:
-    return (clock // DAY + 3).astype(np.int64) % 7  # from Monday
-
-
 @dataclass(frozen=True)
 class Calendar:
     """Sums over days, which add. A day's rows within one slot count as one reading, their mean."""
@@ -113,6 +109,7 @@ class Calendar:
         """Return some series' profiles at these times, as (rows, series), interpolated between slots."""
         if not self.n_slots:
             return 0.0
+        clock = np.nan_to_num(clock)  # rows that have left the input have no time, and no values either
         week, place = (
             self.profile.reshape(7 * self.n_slots, -1)[:, series],
             (clock / DAY + 3) * self.n_slots + 1e-6,

@@ -45,6 +45,8 @@ class Dynamics:
     leakage: np.ndarray
     """How much of each feature's noise a row's own estimate of each u has, as (series of codes, features)."""
     step: float
+    has_dates: bool
+    """Whether the step is in seconds."""
     periods: np.ndarray
     """Of the cycles, in steps."""
     calendar: Calendar
@@ -74,13 +76,15 @@ class Dynamics:
             len(lift) + len(model.noise),
             max(int(np.searchsorted(LAGS, len(longest.series) / 2)), 1),
         )
-        calendar = Calendar.empty(step if np.isfinite(longest.series.clock).all() else np.nan, n_series)
+        has_dates = bool(np.isfinite(longest.series.clock).all())
+        calendar = Calendar.empty(step if has_dates else np.nan, n_series)
         empty = cls(
             whitened.origin,
             turn @ lift,
             model.noise,
             leakage,
             step,
+            has_dates,
             np.zeros(0),
             calendar,
             np.zeros((2, n_lags, n_series)),
