@@ -1,9 +1,11 @@
-"""Measure network dictionary learning on the Facebook100 campuses (Traud, Mucha and Porter, 2012).
+"""Measure the network jobs, by default on the Facebook100 campuses (Traud, Mucha and Porter, 2012).
 
     python benchmarks/networks.py rebuild FOLDER [NAME ...]   edges recovered and Jaccard, with the controls
     python benchmarks/networks.py atoms FOLDER [NAME ...]     the same for 9 to 100 atoms
     python benchmarks/networks.py cross FOLDER [NAME ...]     each network from each one's dictionary
     python benchmarks/networks.py links FOLDER [NAME ...]     AUC for hidden and for false edges
+    python benchmarks/networks.py triples FOLDER NAME ...     average precision for triples that meet later
+    python benchmarks/networks.py attacks FOLDER NAME         AUC for the hours of attack in timed connections
     python benchmarks/networks.py speed FOLDER [NAME ...]     time and peak memory to learn and rebuild
 
 NAME is a graph file in FOLDER. --image gives the picture whose dictionary is one of the controls.
@@ -18,25 +20,32 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterable
+from itertools import combinations, product
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from PIL import Image
+from scipy import sparse
 from sklearn.feature_extraction.image import extract_patches_2d
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import average_precision_score, roc_auc_score
 
+from ormf import ORMF
 from ormf.learner.choosing import start_learner
 from ormf.motifs.coding import Motifs
 from ormf.motifs.graph import Graph
 from ormf.motifs.reconstruction import LOWEST, Reconstruction
-from ormf.motifs.scoring import SPAN_WEIGHTS, score_pairs
+from ormf.motifs.sampling import step_from
+from ormf.motifs.scoring import Describer, LinkScores
+from ormf.motifs.surroundings import logarithms
 from ormf.pipeline import networks
 from ormf.pipeline.jobs.networks.reading import read_network
 from ormf.settings import LearnerSettings
 
 SIZE, RANK = 21, 25
 CAMPUSES = ["Caltech36.mat", "MIT8.mat", "UCLA26.mat", "Harvard1.mat"]
+HIDDEN = {"tenth": 0.1, "half": 0.5}
 SCORED = 10_000  # pairs of each class; the AUC's standard error is then about 0.002
 
 
@@ -117,7 +126,60 @@ def cross(graphs: dict[str, Graph]) -> None:
 
 def non_edges(graph: Graph, count: int, rng: np.random.Generator) -> np.ndarray:
     pairs = np.unique(np.sort(rng.integers(0, graph.n_nodes, (2 * count + 100, 2)), axis=1), axis=0)
-    return rng.permutation(pairs[(pairs[:, 0] != pairs[:, 1]) & ~graph.has_edges(pairs)])[:count]
+    return rng.permutation(graph.absent(pairs))[:count]
+
+
+def damaged(graph: Graph, task: str, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The edges that are shown, and the true and the false pairs that are to be told apart."""
+    edges = rng.permutation(graph.edges())
+    if task in HIDDEN:
+        true, shown = np.split(edges, [int(HIDDEN[task] * len(edges))])
+        return shown, true, non_edges(graph, len(true), rng)
+    false = non_edges(graph, len(edges) // 2, rng)
+    if task == "community":  # a ring of 100 nodes, each joined to its 20 nearest, with 30% rewired
+        first, step = np.divmod(np.arange(1000), 10)
+        second = np.where(rng.random(1000) < 0.3, rng.integers(100, size=1000), (first + step + 1) % 100)
+        ring = rng.choice(graph.n_nodes, 100, replace=False)[np.c_[first, second]]
+        false = graph.absent(np.unique(np.sort(ring, axis=1), axis=0))
+    return np.vstack([edges, false]), edges, false
+
+
+class WithoutPlaces(LinkScores):
+    def describer(self, graph: Graph, rng: np.random.Generator) -> Describer:
+        return lambda pairs, counts: logarithms(counts)
+
+
+class WithMotifs(LinkScores):
+    """Adds the codes of the mean pattern of 16 chains that pass through the pair, whose own entry is empty."""
+
+    def __init__(self, graph: Graph, motifs: Motifs, seed: int) -> None:
+        super().__init__(graph, seed)
+        self._motifs = motifs
+
+    def describer(self, graph: Graph, rng: np.random.Generator) -> Describer:
+        def pattern(pairs: np.ndarray) -> np.ndarray:
+            steps = [np.take_along_axis(pairs, graph.degrees[pairs].argsort(axis=1), axis=1)]
+            for _ in range(SIZE // 2):
+                steps.append(nodes := steps[-1].copy())
+                can_move = graph.degrees[nodes] > 0
+                nodes[can_move] = step_from(graph, nodes[can_move], rng)
+            walks = np.stack(steps, axis=2)
+            return graph.patterns(np.hstack([walks[:, 0, ::-1], walks[:, 1]])[:, :SIZE])
+
+        usual = super().describer(graph, rng)
+        return lambda pairs, counts: np.hstack(
+            [usual(pairs, counts), np.sqrt(self._motifs.code(sum(pattern(pairs) for _ in range(16)) / 16))]
+        )
+
+
+def scored(graph: np.ndarray | pd.DataFrame, rows: np.ndarray, seed: int = 0) -> np.ndarray:
+    """Through the job, so that a node which has lost all its edges is unknown to it."""
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [f"{folder}/{name}.csv" for name in ("graph", "rows", "scores")]
+        pd.DataFrame(graph).to_csv(paths[0], index=False, header=isinstance(graph, pd.DataFrame))
+        np.savetxt(paths[1], rows, "%d", ",")
+        networks.score(*paths, seed=seed)
+        return pd.read_csv(paths[2])["score"].to_numpy()
 
 
 def adamic_adar(graph: Graph, pairs: np.ndarray) -> np.ndarray:
@@ -127,24 +189,75 @@ def adamic_adar(graph: Graph, pairs: np.ndarray) -> np.ndarray:
     )
 
 
-def links(graphs: dict[str, Graph]) -> None:
-    controls = "No dictionary", "Random dictionary", "Bare chain", "Approximation alone"
+def links(graphs: dict[str, Graph], tasks: list[str], n_seeds: int, has_controls: bool) -> None:
+    controls = ["No places", "With motifs", "With random motifs"] * has_controls
     print_row("Network", "Task", "ormf", "Adamic–Adar", *controls, header=True)
-    for name, graph in graphs.items():
-        rng = np.random.default_rng(0)
-        edges = rng.permutation(graph.edges())
-        half = len(edges) // 2
-        false = non_edges(graph, half, rng)
-        pairs = np.vstack([edges[:half][:SCORED], false[:SCORED]])
-        truth = graph.has_edges(pairs)
-        for task, shown in (("half hidden", edges[half:]), ("50% false added", np.vstack([edges, false]))):
-            seen = Graph.from_edges(shown[:, 0], shown[:, 1], graph.n_nodes)
-            bridges = score_pairs(seen, learned(seen), pairs)
-            frequency = bridges.frequency @ SPAN_WEIGHTS
-            scores = [bridges.score, adamic_adar(seen, pairs), frequency]
-            scores += [score_pairs(seen, motifs, pairs).score for motifs in (random_motifs(), bare_chain())]
-            scores.append(bridges.score / np.maximum(frequency, 1e-30))
-            print_row(name, task, *(float(roc_auc_score(truth, each)) for each in scores))
+    for (name, graph), task in product(graphs.items(), tasks):
+        figures = []
+        for seed in range(n_seeds):
+            shown, true, false = damaged(graph, task, np.random.default_rng(seed))
+            seen, pairs = (
+                Graph.from_edges(shown[:, 0], shown[:, 1], graph.n_nodes),
+                np.vstack([true[:SCORED], false[:SCORED]]),
+            )
+            scores = [scored(shown, pairs, seed), adamic_adar(seen, pairs)]
+            if has_controls:
+                scores.append(WithoutPlaces(seen, seed)(pairs))
+                scores += [WithMotifs(seen, each, seed)(pairs) for each in (learned(seen), random_motifs())]
+            figures.append([roc_auc_score(graph.has_edges(pairs), each) for each in scores])
+        print_row(name, task, *np.mean(figures, axis=0).tolist())
+
+
+def triples(paths: list[Path]) -> None:
+    print_row("Table", "Learned on", "Triples", "That meet", "ormf", "Geometric mean", "Ratio", header=True)
+    for path, (share, end) in product(paths, [(0.8, 1), (0.64, 0.8), (0.5, 0.625), (0.4, 0.5)]):
+        table = pd.read_csv(path)
+        cut, last = table.groupby("group")["time"].first().quantile([share, end])
+        known, later = table[table["time"] <= cut], table[table["time"].between(cut, last, "right")]
+        members = sparse.csr_array((np.ones(len(known)), (known["group"], known["node"]))).sign()
+        counts = np.triu((members.T @ members).toarray(), 1)
+        met_before, met_later = (
+            {
+                each
+                for _, nodes in part.groupby("group")["node"]
+                if len(nodes) > 2
+                for each in combinations(sorted(set(nodes)), 3)
+            }
+            for part in (known, later)
+        )
+        triangles = np.argwhere((counts[:, :, None] > 0) & (counts[:, None] > 0) & (counts > 0))
+        rows = np.array([each for each in map(tuple, triangles.tolist()) if each not in met_before])
+        truth, (a, b, c) = [tuple(each) in met_later for each in rows.tolist()], rows.T
+        own, baseline = (
+            average_precision_score(truth, each)
+            for each in (scored(known, rows), counts[a, b] * counts[a, c] * counts[b, c])
+        )
+        print_row(path.name, f"{share:.0%}", len(rows), sum(truth), own, baseline, own / baseline)
+
+
+def attacks(path: Path) -> None:
+    """The hours with 50 or more attacks. Each half holds half of them."""
+    hours = (
+        pd.read_parquet(path, columns=["time", "attack"])
+        .resample("h", on="time")["attack"]
+        .agg(["size", "sum"])
+        .query("size > 0")
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        networks.learn(path, f"{folder}/hours.zarr", period="1h")
+        result = xr.open_zarr(f"{folder}/hours.zarr").load()
+    shares, truth = result["shares"].values, hours["sum"].to_numpy() >= 50
+    is_early = truth.cumsum() <= truth.sum() // 2
+    print_row("Score", "All hours", "First half", "Second half", header=True)
+    for name, scores in (
+        ("ormf", result["outlier_score"].values),
+        ("Connections", hours["size"].to_numpy()),
+        ("Outlier score of the motifs' shares", -ORMF().fit(shares).score_samples(shares)),
+    ):
+        print_row(
+            name,
+            *(float(roc_auc_score(truth[part], scores[part])) for part in (slice(None), is_early, ~is_early)),
+        )
 
 
 def speed(path: Path, memory: str) -> None:
@@ -166,17 +279,26 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("measure", choices=["rebuild", "atoms", "cross", "links", "speed"])
+    parser.add_argument(
+        "measure", choices=["rebuild", "atoms", "cross", "links", "triples", "attacks", "speed"]
+    )
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", default=CAMPUSES)
     parser.add_argument("--image", type=Path)
     parser.add_argument("--memory", default="2GB")
+    parser.add_argument(
+        "--tasks", nargs="+", default=["half", "false"], choices=[*HIDDEN, "false", "community"]
+    )
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--controls", action="store_true", help="of the scores of hidden edges")
     given = parser.parse_args()
     paths = [given.folder / name for name in given.names]
     if given.measure == "speed":
         for path in paths:
             speed(path, given.memory)
         return
+    if given.measure in ("triples", "attacks"):
+        return triples(paths) if given.measure == "triples" else attacks(paths[0])
     graphs = {path.stem: read_network(path).graph for path in paths}
     if given.measure == "rebuild":
         controls = {"bare chain": bare_chain(), "random": random_motifs()}
@@ -193,8 +315,10 @@ def main() -> None:
         accuracy_table(
             ((name, r, graph, learned(graph, r)) for name, graph in graphs.items() for r in ranks), "Atoms"
         )
+    elif given.measure == "cross":
+        cross(graphs)
     else:
-        {"cross": cross, "links": links}[given.measure](graphs)
+        links(graphs, given.tasks, given.seeds, given.controls)
 
 
 if __name__ == "__main__":

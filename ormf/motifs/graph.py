@@ -24,11 +24,16 @@ class Graph:
         proper = sources != targets
         if not proper.any():
             raise OrmfError("The graph has no edge between two different nodes; check the first two columns.")
-        ends = sources[proper].astype(np.int32), targets[proper].astype(np.int32)
-        one_way = sparse.csr_array((np.ones(len(ends[0]), bool), ends), shape=(n_nodes, n_nodes))
-        both = one_way + one_way.T
-        both.sort_indices()
-        return cls(both.indptr.astype(np.int64), both.indices.astype(np.int32, copy=False))
+        return cls._of(_symmetric(sources[proper], targets[proper], n_nodes))
+
+    @classmethod
+    def _of(cls, matrix: sparse.csr_array) -> Graph:
+        matrix.sort_indices()
+        return cls(matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32, copy=False))
+
+    def toggled(self, pairs: np.ndarray) -> Graph:
+        """The graph in which those of the `pairs` (pair, 2) that were edges are none, and the others are."""
+        return self._of(self.adjacency(bool) != _symmetric(pairs[:, 0], pairs[:, 1], self.n_nodes))
 
     @property
     def n_nodes(self) -> int:
@@ -42,9 +47,10 @@ class Graph:
     def degrees(self) -> np.ndarray:
         return np.diff(self.starts)
 
-    def adjacency(self) -> sparse.csr_array:
-        values = np.ones(len(self.neighbours))
-        return sparse.csr_array((values, self.neighbours, self.starts), shape=(self.n_nodes, self.n_nodes))
+    def adjacency(self, dtype: type = float) -> sparse.csr_array:
+        values: np.ndarray = np.ones(len(self.neighbours), dtype)
+        starts = self.starts.astype(np.int32)  # or SciPy widens the neighbours too
+        return sparse.csr_array((values, self.neighbours, starts), shape=(self.n_nodes, self.n_nodes))
 
     def edges(self) -> np.ndarray:
         """Each edge once, as a row that has the lower node first."""
@@ -55,12 +61,22 @@ class Graph:
     def has_edges(self, pairs: np.ndarray) -> np.ndarray:
         return self.patterns(pairs)[:, 1] > 0
 
+    def absent(self, pairs: np.ndarray) -> np.ndarray:
+        """Those of the `pairs` (pair, 2) that are two different nodes and no edge."""
+        return pairs[(pairs[:, 0] != pairs[:, 1]) & ~self.has_edges(pairs)]
+
     def patterns(self, chains: np.ndarray) -> np.ndarray:
         """The k×k adjacency matrix of each chain of k nodes, flattened to a row."""
         count, size = chains.shape
         patterns = np.zeros((count, size, size), np.float32)
         _fill_patterns(self.starts, self.neighbours, np.ascontiguousarray(chains, np.int32), patterns)
         return patterns.reshape(count, size * size)
+
+
+def _symmetric(sources: np.ndarray, targets: np.ndarray, n_nodes: int) -> sparse.csr_array:
+    ends = sources.astype(np.int32), targets.astype(np.int32)
+    one_way = sparse.csr_array((np.ones(len(sources), bool), ends), shape=(n_nodes, n_nodes))
+    return one_way + one_way.T
 
 
 @compiled()

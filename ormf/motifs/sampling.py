@@ -82,13 +82,18 @@ class Glauber(Sampler):
 SAMPLERS: dict[str, type[Sampler]] = {"pivot": Pivot, "glauber": Glauber}
 
 
+def step_from(graph: Graph, nodes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A random neighbour of each of the `nodes`."""
+    first, last = graph.starts[nodes], graph.starts[nodes + 1]
+    return graph.neighbours[first + (rng.random(len(nodes)) * (last - first)).astype(np.int64)]
+
+
 def walks_along(graph: Graph, edges: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
     """For each edge, a random walk of `size` nodes that starts by crossing it in either direction."""
     chains = np.empty((len(edges), size), np.int32)
     chains[:, :2] = np.where(rng.random((len(edges), 1)) < 0.5, edges, edges[:, ::-1])
     for j in range(2, size):
-        first, last = graph.starts[chains[:, j - 1]], graph.starts[chains[:, j - 1] + 1]
-        chains[:, j] = graph.neighbours[first + (rng.random(len(edges)) * (last - first)).astype(np.int64)]
+        chains[:, j] = step_from(graph, chains[:, j - 1], rng)
     return chains
 
 

@@ -1,157 +1,177 @@
-"""Score pairs of nodes by the weight that the dictionary puts between them, in chains that hold both.
+"""The probability that a pair of nodes is truly linked, as the graph itself teaches it.
 
-The pair's own edge is taken out of the graph first. So it is never an edge of the chain, and one score serves
-for edges that may be missing and for edges that may be false. A random walk's chains hold a given pair too
-seldom to wait for, so they are drawn on the condition that they do, two or three steps apart, and weighted by
-how often that happens: the sum, over all such bridges, of 1 / (the product of the degrees in between).
+The graph is damaged on purpose, and a classifier learns to undo the damage from the pairs' surroundings. Hiding
+edges teaches which absent pairs are missing. Adding false ones teaches which edges are suspicious.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 
 import numpy as np
+from scipy.special import expit
 
-from ormf.kernels.compiling import compiled
 from ormf.kernels.rounds import on_threads
-from ormf.motifs.coding import BATCH, Motifs
+from ormf.kernels.threads import serial_blas
 from ormf.motifs.graph import Graph
+from ormf.motifs.logistic import LogOdds, fit_log_odds
+from ormf.motifs.sampling import step_from, walks_along
+from ormf.motifs.surroundings import WALKS, Places, logarithms, paths
 
-SPANS = (2, 3)
-"""Steps between the two nodes. A bipartite graph has only the odd span."""
-SPAN_WEIGHTS = (1.0, 0.2)
-"""Longer bridges say less, as in Katz's index. From 0.01 to 1, three networks' AUC moved by under 0.01."""
-DRAWS = 8
-"""Chains for each pair and span."""
+DAMAGE = 0.1
+"""The share of the edges that is hidden or added at once, and so the share that the probabilities suppose."""
+EXAMPLES = 1 << 13
+"""Pairs of each kind in a lesson, and pairs that a thread scores at once."""
 
+_MOST_ROUNDS = 16  # of damage; a small graph needs several to give enough examples
+_LARGEST_GROUP = 2048  # false edges
+_FAULT_WEIGHTS = (
+    1,
+    0.15,
+    0.15,
+)  # more for the groups finds false groups better, and scattered false edges worse
+_PLAINEST = 0.1  # the share of a lesson's false edges that shows how sure it can be
+_WALKS, _WALKS_AT_ONCE = 8, 1 << 19  # that look for candidates: at least so many along each edge
 
-class Bridges(NamedTuple):
-    """For each pair and span."""
-
-    frequency: np.ndarray
-    """How often a random walk joins the pair, for each time that it crosses one edge."""
-    approximation: np.ndarray
-    """The mean value that the dictionary gives to the pair in such chains."""
-
-    @property
-    def score(self) -> np.ndarray:
-        return (self.frequency * self.approximation) @ SPAN_WEIGHTS
-
-
-def draw_chains(
-    graph: Graph, pairs: np.ndarray, size: int, seed: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The frequencies (pair, span), the chains (pair, span, draw, node), and the first position (span, draw).
-
-    All pairs use the same random numbers, so a pair's score does not depend on the pairs around it.
-    """
-    rng = np.random.default_rng(seed)
-    strata = (np.arange(DRAWS) + rng.random((2, len(SPANS), DRAWS))) / DRAWS
-    positions = (rng.permuted(strata[0], axis=1) * (size - np.array(SPANS)[:, None])).astype(np.int64)
-    frequency = np.zeros((len(pairs), len(SPANS)))
-    chains = np.zeros((len(pairs), len(SPANS), DRAWS, size), np.int32)
-    draws = rng.random((len(SPANS), DRAWS, size))
-    _bridge(graph.starts, graph.neighbours, pairs, positions, strata[1], draws, frequency, chains)
-    return frequency, chains, positions
+Examples = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""The features (example, feature), labels and offsets that `fit_log_odds` takes."""
+Fault = Callable[[int, int, int, np.random.Generator], np.ndarray]
+"""Draws false edges (edge, 2), given the numbers of nodes, of edges and of the round."""
+Describer = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
-def score_pairs(graph: Graph, motifs: Motifs, pairs: np.ndarray, seed: int = 0) -> Bridges:
-    pairs = np.sort(pairs, axis=1).astype(np.int32, order="C")
-    result = Bridges(*np.zeros((2, len(pairs), len(SPANS))))
-    step = BATCH // (len(SPANS) * DRAWS)
+class LinkScores:
+    """Each lesson is learned when it is first needed, from random numbers of its own."""
 
-    def score_batch(rows: slice) -> None:
-        frequency, chains, positions = draw_chains(graph, pairs[rows], motifs.size, seed)
-        which, span = np.nonzero(frequency)
-        chains = chains[which, span].reshape(-1, motifs.size)
-        patterns = graph.patterns(chains)
-        _erase(patterns, chains, np.repeat(pairs[rows][which], DRAWS, axis=0))
-        codes = motifs.code(patterns).reshape(len(which), DRAWS, motifs.rank)
-        entries = motifs.atoms[:, positions, positions + np.array(SPANS)[:, None]].transpose(1, 2, 0)
-        result.frequency[rows] = frequency
-        result.approximation[rows][which, span] = np.vecdot(codes, entries[span]).mean(axis=1)
+    def __init__(self, graph: Graph, seed: int = 0) -> None:
+        # Two more nodes, with no edge, stand for any that the graph lacks.
+        self.graph, self._seed = Graph(np.pad(graph.starts, (0, 2), "edge"), graph.neighbours), seed
+        self._edges = np.random.default_rng(seed).permutation(graph.edges())
+        self._n_damaged = max(round(DAMAGE * graph.n_edges), 1)
 
-    list(on_threads(score_batch, [slice(start, start + step) for start in range(0, len(pairs), step)]))
-    return result
+    def __call__(self, pairs: np.ndarray) -> np.ndarray:
+        """The probability of each of the `pairs` (pair, 2) of different nodes. −1 is a node that the graph lacks."""
+        pairs = np.where(pairs < 0, self.graph.n_nodes - np.array([1, 2], np.int32), pairs)
+        is_edge, log_odds = self.graph.has_edges(pairs), np.empty(len(pairs))
+        with serial_blas():
+            if is_edge.any():
+                log_odds[is_edge] = _in_pieces(self._genuine, pairs[is_edge])
+            if not is_edge.all():
+                log_odds[~is_edge] = _in_pieces(self._missing, pairs[~is_edge])
+        return expit(log_odds)
+
+    def candidates(self) -> Iterator[np.ndarray]:
+        """The absent pairs (pair, 2) that short walks join most often, about two for each edge, in pieces."""
+        graph = self.graph
+        n_walks = max(_WALKS, _WALKS_AT_ONCE // len(graph.neighbours))
+        per_piece = np.arange(0, len(graph.neighbours), _WALKS_AT_ONCE // n_walks)
+        bounds = np.unique([*np.searchsorted(graph.starts, per_piece), graph.n_nodes])
+
+        def piece(number: int) -> np.ndarray:
+            (first, last), rng = bounds[number : number + 2], np.random.default_rng([self._seed, number])
+            sources = np.repeat(np.arange(first, last), np.diff(graph.starts[first : last + 1]) * n_walks)
+            second = step_from(graph, step_from(graph, sources, rng), rng)
+            ends = np.stack([second, step_from(graph, second, rng)])
+            keys, visits = np.unique((sources * graph.n_nodes + ends)[sources < ends], return_counts=True)
+            pairs = np.column_stack(np.divmod(keys[np.argsort(-visits, kind="stable")], graph.n_nodes))
+            return graph.absent(pairs.astype(np.int32))[: _WALKS_AT_ONCE // _WALKS]
+
+        return map(piece, range(len(bounds) - 1))
+
+    def describer(self, graph: Graph, rng: np.random.Generator) -> Describer:
+        """The features of absent pairs, from the pairs and their `paths`. Places would betray a present edge."""
+        places = Places(graph, rng)
+        return lambda pairs, counts: np.hstack([logarithms(counts), places.compare(pairs)])
+
+    def _taught(
+        self, lesson: int, damage: Callable[[int, int, np.random.Generator], Examples], n_rounds: int
+    ) -> tuple[LogOdds, float]:
+        """The classifier, and its log odds for the plainest false examples.
+
+        `damage` takes the number of a round, and that round's share of the examples.
+        """
+        rng = np.random.default_rng([self._seed, lesson])
+        rngs = rng.spawn(n_rounds)
+        rounds = on_threads(lambda at: damage(at, EXAMPLES // n_rounds, rngs[at]), range(n_rounds))
+        features, labels, offsets = map(np.concatenate, zip(*rounds, strict=True))
+        log_odds = fit_log_odds(features, labels, offsets, rng)
+        return log_odds, 0.0 if labels.all() else float(np.quantile(log_odds(features[~labels]), _PLAINEST))
+
+    @cached_property
+    def _missing(self) -> LogOdds:
+        if self.graph.n_edges == 1:  # with it hidden there would be no graph
+            return lambda pairs: np.full(len(pairs), -np.inf)
+        n_rounds = min(-(-EXAMPLES // self._n_damaged), self.graph.n_edges // self._n_damaged)
+        log_odds, _ = self._taught(1, self._with_edges_hidden, n_rounds)
+        describe = self.describer(self.graph, np.random.default_rng(self._seed))
+        return lambda pairs: log_odds(describe(pairs, paths(self.graph, pairs)))
+
+    def _with_edges_hidden(self, number: int, count: int, rng: np.random.Generator) -> Examples:
+        """Half of the absent pairs are the ends of short walks, since few random ones could pass for edges."""
+        hidden, shown = np.split(np.roll(self._edges, -number * self._n_damaged, axis=0), [self._n_damaged])
+        graph, true = self.graph.toggled(hidden), hidden[:count]
+        walks = walks_along(graph, rng.choice(shown, count), 4, rng)
+        drawn = [rng.integers(graph.n_nodes, size=(count, 2)), walks[::2, [0, 2]], walks[1::2, [0, 3]]]
+        pairs = np.vstack([true, self.graph.absent(np.vstack(drawn))])
+        counts = paths(graph, pairs)
+        draws = count * (
+            2 / graph.n_nodes**2 + counts[:, WALKS].sum(axis=1, dtype=float) / (2 * graph.n_edges)
+        )
+        features = self.describer(graph, rng)(pairs, counts)
+        return features, np.arange(len(pairs)) < len(true), np.log(len(true) / len(hidden) / draws)
+
+    @cached_property
+    def _genuine(self) -> LogOdds:
+        n_rounds = -(-_MOST_ROUNDS * _LARGEST_GROUP // max(self._n_damaged, _LARGEST_GROUP))
+        faults: list[Fault] = [_scattered, partial(_grouped, False), partial(_grouped, True)]
+        lessons = [
+            self._taught(number, partial(self._with_edges_added, fault), n_rounds)
+            for number, fault in enumerate(faults, 2)
+        ]
+        # False edges that are there already pass for true ones in a lesson, and make its odds timid. So each
+        # lesson's odds are taken relative to those of its plainest false edges. Groups are never the likelier fault.
+        plainest = np.array([each for _, each in lessons])
+        shifts = np.minimum(plainest - plainest[0] + np.log(_FAULT_WEIGHTS), 0)
+
+        def log_odds(pairs: np.ndarray) -> np.ndarray:
+            features = logarithms(paths(self.graph, pairs))
+            against = shifts - np.column_stack([lesson(features) for lesson, _ in lessons])
+            return -np.logaddexp.reduce(against, axis=1)
+
+        return log_odds
+
+    def _with_edges_added(self, draw: Fault, number: int, count: int, rng: np.random.Generator) -> Examples:
+        false = rng.permutation(self.graph.absent(draw(self.graph.n_nodes, self._n_damaged, number, rng)))
+        true = rng.choice(self._edges, count // 2)
+        pairs = np.vstack([true, false[: len(true)]])
+        offset = np.log(DAMAGE * len(true) / max(len(pairs) - len(true), 1))
+        features = logarithms(paths(self.graph.toggled(false), pairs))
+        return features, np.arange(len(pairs)) < len(true), np.full(len(pairs), offset)
 
 
-@compiled()
-def _erase(patterns: np.ndarray, chains: np.ndarray, pairs: np.ndarray) -> None:
-    size = chains.shape[1]
-    for i in range(len(chains)):
-        for a in range(size):
-            if chains[i, a] == pairs[i, 0]:
-                for b in range(size):
-                    if chains[i, b] == pairs[i, 1]:
-                        patterns[i, a * size + b] = patterns[i, b * size + a] = 0
+def _in_pieces(log_odds: LogOdds, pairs: np.ndarray) -> np.ndarray:
+    pieces = np.split(pairs, range(EXAMPLES, len(pairs), EXAMPLES))
+    return np.concatenate(list(on_threads(log_odds, pieces)))
 
 
-@compiled()
-def _bridge(
-    starts: np.ndarray,
-    neighbours: np.ndarray,
-    pairs: np.ndarray,
-    positions: np.ndarray,
-    strata: np.ndarray,
-    draws: np.ndarray,
-    frequency: np.ndarray,
-    chains: np.ndarray,
-) -> None:
-    closing = np.zeros(len(starts) - 1, np.float32)  # the chance that a step from each node ends at v
-    for i in range(len(pairs)):
-        u, v = pairs[i, 0], pairs[i, 1]
-        if u == v:
-            continue
-        if starts[u + 1] - starts[u] > starts[v + 1] - starts[v]:
-            u, v = v, u
-        near_u, near_v = neighbours[starts[u] : starts[u + 1]], neighbours[starts[v] : starts[v + 1]]
-        for node in near_v:
-            closing[node] = 1 / (starts[node + 1] - starts[node])
-        closing[u] = 0
-        running = np.zeros((2, len(near_u) + 1))
-        for j, node in enumerate(near_u):
-            onward = 0.0
-            if node != v:
-                for other in neighbours[starts[node] : starts[node + 1]]:
-                    onward += float(closing[other])
-            running[0, j + 1] = running[0, j] + closing[node]
-            running[1, j + 1] = running[1, j] + onward / (starts[node + 1] - starts[node])
-        for span in range(2):
-            frequency[i, span] = running[span, -1]
-            for draw in range(DRAWS if running[span, -1] else 0):
-                chain, a = chains[i, span, draw], positions[span, draw]
-                j = np.searchsorted(running[span], strata[span, draw] * running[span, -1], "right") - 1
-                chain[a], chain[a + 1], chain[a + span + 2] = u, near_u[j], v
-                if span:
-                    options = neighbours[starts[near_u[j]] : starts[near_u[j] + 1]]
-                    chain[a + 2] = _choose(options, closing, draws[span, draw, a + 2])
-                for b in range(a - 1, -1, -1):
-                    chain[b] = _step(starts, neighbours, chain[b + 1], u, v, draws[span, draw, b])
-                for b in range(a + span + 3, len(chain)):
-                    chain[b] = _step(starts, neighbours, chain[b - 1], u, v, draws[span, draw, b])
-        for node in near_v:
-            closing[node] = 0
+def _scattered(n_nodes: int, count: int, _number: int, rng: np.random.Generator) -> np.ndarray:
+    return rng.integers(n_nodes, size=(count, 2))
 
 
-@compiled()
-def _choose(options: np.ndarray, weights: np.ndarray, draw: float) -> int:
-    total = 0.0
-    for option in options:
-        total += weights[option]
-    left, chosen = draw * total, options[0]
-    for option in options:
-        if weights[option] and left >= 0:
-            left, chosen = left - weights[option], option
-    return chosen
-
-
-@compiled()
-def _step(starts: np.ndarray, neighbours: np.ndarray, node: int, u: int, v: int, draw: float) -> int:
-    """A random neighbour of `node` in the graph without the edge between u and v."""
-    options = neighbours[starts[node] : starts[node + 1]]
-    if node in (u, v):
-        barred = np.searchsorted(options, v if node == u else u)
-        if barred < len(options) and options[barred] == (v if node == u else u):
-            index = int(draw * (len(options) - 1))
-            return options[index + (index >= barred)]
-    return options[int(draw * len(options))]
+def _grouped(
+    has_two_sides: bool, n_nodes: int, count: int, number: int, rng: np.random.Generator
+) -> np.ndarray:
+    """About `count` pairs in groups of random nodes, of any size and density."""
+    block, pairs = min(count, _LARGEST_GROUP), []
+    for index in number * (count // block) + np.arange(count // block):
+        # Multiples of irrational numbers cover the kinds of group more evenly than random ones.
+        smallness, sparseness = index * np.sqrt([2, 3]) % 1
+        n_groups = int(16**smallness)
+        half = int(np.sqrt(block / n_groups * 32**sparseness / 4)) + 1
+        halves = np.arange(2) if has_two_sides else rng.integers(2, size=(block, 2))
+        ends = rng.integers(half, size=(block, 2)) + half * halves
+        pairs.append(
+            rng.integers(n_nodes, size=(n_groups, 2 * half))[rng.integers(n_groups, size=(block, 1)), ends]
+        )
+    return np.vstack(pairs)

@@ -112,16 +112,30 @@ def test_scores_keep_the_order_and_tell_true_edges_from_false(edges, task):
     false = [tuple(rng.choice(labels, 2, replace=False).tolist()) for _ in true]
     false = [pair for pair in false if pair not in edges and pair[::-1] not in edges]
     shown = [edge for edge in edges if edge not in true] if task == "missing" else edges + false
-    learn(write("graph.csv", shown), "model.zarr", **SMALL)
     pairs = [*true, *false, true[0], ("p1", "p1"), ("p1", "stranger")]
-    outcome = score("model.zarr", "graph.csv", write("pairs.csv", pairs), "out.csv")
+    outcome = score(write("graph.csv", shown), write("pairs.csv", pairs), "out.csv")
     header, *rows = read("out.csv")
     scores = [float(row[2]) for row in rows]
     assert header == ["source", "target", "score"]
     assert [tuple(row[:2]) for row in rows] == pairs
     assert roc_auc_score([1] * len(true) + [0] * len(false), scores[:-3]) > 0.82
-    assert scores[-3:] == pytest.approx([scores[0], 0, 0])
+    assert scores[-3:-1] == pytest.approx([scores[0], 0])
+    assert 0 < scores[-1] < 0.01 and max(scores) < 1
     assert "stranger" in outcome.notes[-1]
+
+
+def test_with_no_list_the_likeliest_missing_edges_and_the_most_suspicious_are_found(model):
+    cliques = [(a, b) for a in range(120) for b in range(a // 10 * 10, a)]
+    missing, false = cliques[::60], [(node, node + 55) for node in range(0, 63, 7)]
+    write("graph.csv", [edge for edge in cliques if edge not in missing] + false)
+    for paths in [(model, "graph.csv", "out.csv"), ("graph.csv", "out.csv")]:
+        score(*paths, top=9)
+        header, *rows = read("out.csv")
+        assert header == ["source", "target", "score", "verdict"]
+        assert {(int(a), int(b), verdict) for a, b, _, verdict in rows} == {
+            *((b, a, "missing") for a, b in missing),
+            *((a, b, "suspicious") for a, b in false),
+        }
 
 
 @pytest.mark.parametrize(
@@ -138,6 +152,8 @@ def test_scores_keep_the_order_and_tell_true_edges_from_false(edges, task):
 def test_unusual_graphs(links):
     learn(write("graph.csv", links), "model.zarr", **SMALL)
     assert reconstruct("model.zarr", "graph.csv", "out.csv").figures["jaccard"] == 1
+    score("graph.csv", "scores.csv")
+    assert all(0 <= float(row[2]) <= 1 for row in read("scores.csv")[1:])
 
 
 def test_refusals_leave_every_file_as_it_was(model, tmp_path):
@@ -160,6 +176,9 @@ def test_refusals_leave_every_file_as_it_was(model, tmp_path):
         (reconstruct, ("matrix.zarr", "graph.csv", "out.csv"), {}, "network learn"),
         (score, (model, "graph.csv", "others.csv", "others.csv"), {}, "in use"),
         (score, (model, "graph.csv", "others.csv", "out.csv"), {}, "No node"),
+        (score, (model, "graph.csv", "others.csv"), {}, "not an earlier output"),
+        (score, (model, "graph.csv"), {}, "name of the output"),
+        (score, ("graph.csv", "out.csv"), {"top": 0}, "--top"),
         (learn, ("graph.csv", "new.zarr"), {"motif_size": 2}, "motif size"),
         (learn, ("graph.csv", "new.zarr"), {"sampler": "gibbs"}, "pivot or glauber"),
         (learn, ("graph.csv", "mine.csv"), {}, "mine.csv"),

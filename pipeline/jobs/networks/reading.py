@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import gzip
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Any
 from unicodedata import normalize
 
 import numpy as np
+import pandas as pd
 import scipy.io
 from scipy import sparse
 
 from ormf.errors import OrmfError
 from ormf.motifs.graph import Graph
-from ormf.pipeline.jobs.networks.edge_lists import EdgeList, read_edge_list
+from ormf.pipeline.jobs.networks.rows import Listed, SizeCheck, read_rows
 from ormf.pipeline.sources.extras import require
 from ormf.pipeline.sources.files import File, locate, opening, redact
 from ormf.pipeline.sources.matching import look_alikes
 from ormf.pipeline.spreadsheet import as_text
-
-SizeCheck = Callable[[int, int], None]
-"""Is told the numbers of nodes and of stored edges, as soon as they are known, and may refuse."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +28,8 @@ class Network:
     labels: list[str]
     name: str
     notes: list[str]
+    groups: sparse.csr_array | None = None
+    """Of a hypergraph: 1 for each member, as (group, node), the oldest group first. Its graph is the pairs that met."""
 
     def nodes_of(self, labels: list[str]) -> np.ndarray:
         """The number of each node, or -1 for a label that the graph lacks."""
@@ -45,45 +44,62 @@ def _key(label: str) -> str:
     return normalize("NFC", label)
 
 
-def _one_file(location: str | os.PathLike[str]) -> File:
-    file, _ = locate(location)
-    if file.is_folder:
-        raise OrmfError(f"{file.label} is not one file; give an edge list, a .mtx or a .mat file")
-    return file
-
-
-def read_pairs(location: str | os.PathLike[str], check_size: SizeCheck) -> EdgeList:
-    with opening(redact(os.fspath(location))):
-        return read_edge_list(_one_file(location), check_size)
-
-
 def read_network(
     location: str | os.PathLike[str], check_size: SizeCheck = lambda nodes, edges: None
 ) -> Network:
     with opening(redact(os.fspath(location))):
-        file = _one_file(location)
-        with file.open() as stored:
-            handle: Any = gzip.GzipFile(fileobj=stored) if file.suffix == ".gz" else stored
-            is_market = handle.read(14).lower() == b"%%matrixmarket"
-            handle.seek(0)
-            if is_market:
-                return _from_matrix(_market(handle, check_size), file.label)
-            if file.suffix == ".mat":
-                return _from_matrix(_matlab(handle, file, check_size), file.label)
-        return _from_list(read_edge_list(file, check_size), file.label)
+        file, _ = locate(location)
+        if not file.is_folder and (matrix := _matrix(file, check_size)) is not None:
+            return _from_matrix(matrix, file.label)
+    found = read_rows(location, check_size)
+    if found.is_grouped:
+        return _from_groups(found, check_size)
+    if found.has_more_columns:
+        found.notes.append(f"Every row of {found.name} counts as one edge; its other columns are not used")
+    labels, ends = numbered(found, found.nodes)
+    return _network(ends[:, 0], ends[:, 1], labels, found.name, found.notes)
 
 
-def _from_list(found: EdgeList, name: str) -> Network:
-    first_spelling = {_key(label): label for label in reversed(found.labels)}
-    # Numbered in the order of their labels, the nodes do not depend on the order of the rows.
+def _matrix(file: File, check_size: SizeCheck) -> sparse.coo_array | None:
+    with file.open() as stored:
+        handle: Any = gzip.GzipFile(fileobj=stored) if file.suffix == ".gz" else stored
+        is_market = handle.read(14).lower() == b"%%matrixmarket"
+        handle.seek(0)
+        if is_market:
+            return _market(handle, check_size)
+        return _matlab(handle, file, check_size) if file.suffix == ".mat" else None
+
+
+def numbered(found: Listed, nodes: np.ndarray) -> tuple[list[str], np.ndarray]:
+    """The labels of some of `found.nodes`, and those nodes in the labels' order, which is not the order of the rows."""
+    used = np.flatnonzero(np.bincount(nodes.ravel(), minlength=1))
+    spellings = [found.labels[at] for at in used.tolist()]
+    first_spelling = {_key(label): label for label in reversed(spellings)}
     keys = sorted(first_spelling, key=lambda key: (len(key), key))
-    numbers = {key: number for number, key in enumerate(keys)}
-    ends = np.array([numbers[_key(label)] for label in found.labels], np.int32)[found.pairs]
+    numbers, renumbered = (
+        {key: number for number, key in enumerate(keys)},
+        np.zeros(len(found.labels), np.int32),
+    )
+    renumbered[used] = [numbers[_key(label)] for label in spellings]
     labels = [first_spelling[key] for key in keys]
     found.notes += look_alikes(labels, "nodes")
-    if found.has_more_columns:
-        found.notes.append(f"Every row of {name} counts as one edge; its other columns are not used")
-    return _network(ends[:, 0], ends[:, 1], labels, name, found.notes)
+    return labels, renumbered[nodes]
+
+
+def _from_groups(found: Listed, check_size: SizeCheck) -> Network:
+    labels, members = numbered(found, found.nodes[:, 1])
+    if found.times is None:
+        found.notes.append(
+            f"{found.name} has no time, so its groups are taken to be listed from the oldest on"
+        )
+    order = np.arange(len(members)) if found.times is None else np.argsort(found.times, kind="stable")
+    ends = pd.factorize(found.nodes[order, 0])[0], members[order]
+    if not len(members):
+        raise OrmfError(f"{found.name} has no rows; give a group and one of its nodes on each line")
+    groups = sparse.csr_array((np.ones(len(members), bool), ends)).astype(np.float32)
+    check_size(len(labels), int((np.diff(groups.indptr).astype(int) ** 2).sum()))
+    met = (groups.T @ groups).tocoo()
+    return replace(_network(met.row, met.col, labels, found.name, found.notes), groups=groups)
 
 
 def _from_matrix(matrix: sparse.coo_array, name: str) -> Network:

@@ -1,4 +1,4 @@
-"""Tables of node pairs with a number each."""
+"""Tables of pairs or triples of nodes, with a number each."""
 
 from __future__ import annotations
 
@@ -14,35 +14,39 @@ from ormf.pipeline.spreadsheet import as_text
 from ormf.pipeline.store.atomic import replacing
 
 _ROWS = 1 << 14
+_ENDS = {2: ("source", "target"), 3: ("node_a", "node_b", "node_c")}
 
 
 @dataclass(frozen=True)
-class PairTable:
-    column: str
+class NodeTable:
+    """Each row has some nodes, a number, and perhaps a word."""
+
+    headers: str
+    """A pattern for those that it may have."""
     number_format: str
     number_pattern: str
 
     def is_ours(self, head: bytes) -> bool:
         """A user's own edge list may well have this header, so the numbers must have our format too."""
-        rows = list(
-            csv.reader(io.StringIO(head[: head.rfind(b"\n") + 1].decode(errors="replace"), newline=""))
-        )
-        if not rows or rows[0] != ["source", "target", self.column] or not head.startswith(b"source,"):
+        text = head[: head.rfind(b"\n") + 1].decode(errors="replace")
+        if not (found := re.match(self.headers + "\r?\n", text)):
             return False
-        return all(len(row) == 3 and re.fullmatch(self.number_pattern, row[2]) for row in rows[1:])
+        header, *rows = csv.reader(io.StringIO(text, newline=""))
+        at = header.index(found["number"])
+        return all(len(row) == len(header) and re.fullmatch(self.number_pattern, row[at]) for row in rows)
 
-    def write(self, path: Path, labels: list[str], pairs: np.ndarray, numbers: np.ndarray) -> None:
-        cells = [_cell(label) for label in labels]
+    def write(self, path: Path, labels: list[str], nodes: np.ndarray, **columns: np.ndarray) -> None:
+        """`nodes` (row, 2 or 3) are positions in `labels`. The first of the `columns` has the numbers."""
+        cells = np.array([_cell(label) for label in labels], object)
+        (numbers, *words), ends = columns.values(), _ENDS[nodes.shape[1]]
+        line = ",".join(["%s"] * len(ends) + [self.number_format] + ["%s"] * len(words)) + "\n"
         with replacing(path) as file:
-            file.write(f"source,target,{self.column}\n".encode())
-            for start in range(0, len(pairs), _ROWS):
-                rows = zip(
-                    pairs[start : start + _ROWS].tolist(),
-                    numbers[start : start + _ROWS].tolist(),
-                    strict=True,
+            file.write(",".join([*ends, *columns]).encode() + b"\n")
+            for rows in (slice(start, start + _ROWS) for start in range(0, len(nodes), _ROWS)):
+                parts = (*cells[nodes[rows].T], numbers[rows], *(each[rows] for each in words))
+                file.write(
+                    "".join(map(line.__mod__, zip(*(each.tolist() for each in parts), strict=True))).encode()
                 )
-                lines = (f"{cells[a]},{cells[b]},{number:{self.number_format}}\n" for (a, b), number in rows)
-                file.write("".join(lines).encode())
 
 
 def _cell(label: str) -> str:
@@ -51,5 +55,7 @@ def _cell(label: str) -> str:
     return '"' + text.replace('"', '""') + '"' if re.search(r'^[#%]|[",;\t\r\n]', text) else text
 
 
-EDGES = PairTable("weight", ".7f", r"\d\.\d{7}")
-SCORES = PairTable("score", ".7e", r"\d\.\d{7}e[+-]\d\d")
+EDGES = NodeTable("source,target,(?P<number>weight)", "%.7f", r"\d\.\d{7}")
+SCORES = NodeTable(
+    "(source,target|node_a,node_b,node_c),(?P<number>score)(,verdict)?", "%.7e", r"\d\.\d{7}e[+-]\d+"
+)
