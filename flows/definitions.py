@@ -84,7 +84,10 @@ def _work(entry: Entry, paths: list[Any], options: dict[str, Any]) -> Outcome:
 def _signature(entry: Entry) -> inspect.Signature:
     parameter, types = inspect.Parameter, get_type_hints(entry.options)
     types |= dict.fromkeys(entry.options.repeatable(), tuple[str, ...] | str | None)
-    paths = [parameter(name, parameter.POSITIONAL_OR_KEYWORD, annotation=str | Path) for name in entry.paths]
+    how: Any = (
+        {"annotation": str | Path | None, "default": None} if entry.optional else {"annotation": str | Path}
+    )
+    paths = [parameter(name, parameter.POSITIONAL_OR_KEYWORD, **how) for name in entry.paths]
     options = [
         parameter(each.name, parameter.KEYWORD_ONLY, default=each.default, annotation=types[each.name])
         for each in fields(entry.options)
@@ -98,7 +101,8 @@ def flow_for(job: str) -> Flow[..., Outcome]:
 
     def run(*arguments: Any, **keywords: Any) -> Outcome:
         options = dict(signature.bind(*arguments, **keywords).arguments)
-        return _work(entry, [options.pop(name) for name in entry.paths], options)
+        paths = [options.pop(name, None) for name in entry.paths]
+        return _work(entry, [path for path in paths if path is not None], options)
 
     # Prefect finds a deployed flow by its module and name, and its parameters by its signature and docstring.
     description = entry.help[0].upper() + entry.help[1:] + "."

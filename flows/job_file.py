@@ -71,10 +71,11 @@ def _parse(values: dict[str, Any], file: Path) -> ScheduledJob:
     if job not in JOBS:
         raise OrmfError(f"job must be one of {', '.join(JOBS)}")
     entry, name, schedule = JOBS[job], str(values.pop("name", file.stem)), _schedule(values)
-    paths = {key: _path(key, values.pop(key, None), file.parent) for key in entry.paths}
+    needed = [key for key in entry.paths if key in values or key not in entry.optional]
+    paths = {key: _path(key, values.pop(key, None), file.parent) for key in needed}
     if values.get("overwrite"):
         raise OrmfError("overwrite would discard the result at every run; remove it")
-    if issubclass(entry.options, StoreOptions):
+    if issubclass(entry.options, StoreOptions) or "period" in values:
         values.setdefault("live", True)
     options = entry.options.parse(values)
     values |= {name: list(getattr(options, name)) for name in options.repeatable() if name in values}

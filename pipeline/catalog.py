@@ -28,6 +28,8 @@ class Entry:
     """Of the store that the engine learns for this job, as its record names it."""
     learner: str | None = None
     """`module:class` of the `engine.job.Job` that learns that kind."""
+    optional: tuple[str, ...] = ()
+    """The paths that may be left out. The function tells which is which of those that it is given."""
 
     @property
     def identifier(self) -> str:
@@ -98,10 +100,16 @@ JOBS = {
         ),
         Entry(
             "network score",
-            "score pairs of nodes, to find missing edges or suspicious ones",
-            _MOTIFS | _GRAPH | {"pairs": "CSV: source,target", "output": "CSV: source,target,score"},
+            "find a network's missing edges and its suspicious ones, or score a list of pairs",
+            {"model": "a store from `ormf network learn`, which is not needed"}
+            | _GRAPH
+            | {
+                "pairs": "CSV: source,target; for a table of groups, three nodes",
+                "output": "the scores, as CSV",
+            },
             ScoreOptions,
-            "ormf.pipeline.jobs.networks.jobs:score",
+            "ormf.pipeline.jobs.networks.scores:score",
+            optional=("model", "pairs"),
         ),
     )
 }

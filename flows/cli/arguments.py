@@ -41,7 +41,9 @@ def _add_entry(commands: Any, entry: Entry) -> None:
     parser = commands.add_parser(entry.name.split()[-1], help=entry.help, description=description)
     parser.set_defaults(entry=entry)
     for name, explanation in entry.paths.items():
-        parser.add_argument(name, metavar=name.upper(), help=explanation)
+        parser.add_argument(
+            name, nargs="?" if name in entry.optional else None, metavar=name.upper(), help=explanation
+        )
     hints = get_type_hints(entry.options)
     for each in fields(entry.options):
         keywords = {key: value for key, value in each.metadata.items() if value} | _how_typed(

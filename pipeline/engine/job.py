@@ -106,6 +106,8 @@ class Job(ABC, Generic[OptionsT]):
     """Whether `read` must be given its ranges in order."""
     scores_along_time = False
     """Whether each score that `encode` gives is to take in those before it."""
+    has_own_scores = False
+    """Whether the scores that `encode` gives know the past already, and are stored as they are."""
     is_watching = False
     """Whether `alerts`, which ends a run, has changed what `save` writes."""
     executor = Executor()
@@ -141,6 +143,9 @@ class Job(ABC, Generic[OptionsT]):
         """Learn on from sample `start` until a segment ends, at `stop` at the latest. Read nothing past `stop`.
 
         After a segment's end, `start` may be any sample, and the input may have lost those before it."""
+
+    has_own_scores = False
+    """Whether the scores that `encode` gives know the past already, and are stored as they are."""
 
     @property
     @abstractmethod

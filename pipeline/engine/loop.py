@@ -173,7 +173,7 @@ class Loop:
         for encoded in self.job.encode_ranges(ranges(), destination, self.saved_state):
             version = np.full(encoded.stop - encoded.start, position.versions - 1, np.int32)
             sums = encoded.values.pop("checksum", self._checksums.take(encoded.start, encoded.stop))
-            if self.job.scores_along_time:
+            if self.job.scores_along_time and not self.job.has_own_scores:
                 own = encoded.values["outlier_score"]
                 encoded.values["outlier_score"] = scores.with_recent_past(
                     self.record, self.view, encoded.start, own

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any
 
@@ -17,7 +17,7 @@ from ormf.pipeline.changes.continuity import input_of
 from ormf.pipeline.events import Outcome
 from ormf.pipeline.exports.frames import Frames
 from ormf.pipeline.output_files import Location, checked_output
-from ormf.pipeline.report import activity, charts, factors, gaps, pictures
+from ormf.pipeline.report import activity, charts, factors, gaps, periods, pictures
 from ormf.pipeline.report.options import ReportOptions
 from ormf.pipeline.report.style import Chart
 from ormf.pipeline.report.templates import render
@@ -228,7 +228,20 @@ def _gaps(view: View) -> Section:
     return section
 
 
+def _periods(stored: Stored, unusual: int) -> list[Section]:
+    scores = series.read_scores(stored, unusual)
+    plate = replace(_plate(charts.draw_scores(stored, scores)), caption=periods.SCORE)
+    return [
+        Section(
+            "Period by period", [plate], table=periods.unusual_table(stored, scores.unusual), is_prose=True
+        ),
+        Section("Motifs over time", [_plate(periods.draw_shares(stored))]),
+    ]
+
+
 def _sections(stored: Stored, unusual: int) -> list[Section]:
+    if stored.record.kind == "periods" and stored.n_samples:
+        return _periods(stored, unusual)
     view, *_ = views = View.of_variables(stored)
     modes = _modes(view)
     codes = series.read_codes(stored, modes)

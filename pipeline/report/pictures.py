@@ -99,7 +99,7 @@ def _bars(panel: Any, view: View, values: np.ndarray, chosen: np.ndarray, colour
     panel.axvline(0, color=style.RULE, linewidth=0.8)
 
 
-def _motif(panel: Any, weights: np.ndarray) -> None:
+def draw_motif(panel: Any, weights: np.ndarray) -> None:
     turns = 2 * np.pi * np.arange(len(weights)) / (len(weights) + 1)
     nodes, weights = np.c_[np.sin(turns), np.cos(turns)], np.nan_to_num(weights)
     pairs = np.argwhere(np.triu(weights, 1) > 0.1 * weights.max())
@@ -155,7 +155,7 @@ def _draw_patterns(view: View, patterns: dict[str, np.ndarray], words: str) -> C
     for panel, (title, values) in zip(panels.flat, patterns.items(), strict=False):
         head(panel, title)
         if view.form == "motif":
-            _motif(panel, values)
+            draw_motif(panel, values)
         elif view.form == "line":
             _line(panel, view, values, BLUE)
         elif view.form == "bars":

@@ -135,6 +135,8 @@ def unfinished(stored: Stored) -> list[str]:
 
 
 def findings(stored: Stored) -> list[Finding]:
+    if stored.record.kind == "periods":  # its factorization only serves the alerts
+        return []
     first = _foreground if stored.record.kind == "video" else _explained
     return [each(stored) for each in (first, _outliers, _learning, _rank)]
 
@@ -167,7 +169,7 @@ def _subject(stored: Stored) -> str:
     name = known.identity.removesuffix(f"#{known.variable}").replace("\\", "/")
     name = name.rstrip("/").rsplit("/", 1)[-1] or "an array in memory"
     what = known.attrs.get("long_name") or known.variable
-    nouns = {"video": "frame", "image": "patch", "network": "chain"}
+    nouns = {"video": "frame", "image": "patch", "network": "chain", "periods": "period"}
     noun = nouns.get(stored.record.kind, "sample")
     plural = "" if stored.n_samples == 1 else "es" if noun == "patch" else "s"
     shape = " × ".join(f"{size:,}" for size in stored.features.values())

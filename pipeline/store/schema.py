@@ -156,7 +156,7 @@ class Schema:
             inner = [(self.stored_name(dim), size, size) for dim, size in list(layout.samples.items())[1:]]
             axes = [(self.stored_name(layout.sample_dim), 0, rows // layout.line), *inner, *axes]
         else:
-            axes = [(variable.along, 0, 1 if is_wide else narrow // 4), *axes]
+            axes = [(variable.along, 0, 1 if is_wide or variable.latest else narrow // 4), *axes]
         attrs: dict[str, Any] = {"long_name": variable.description}
         if variable.in_units and " since " not in str(layout.attrs.get("units", " since ")):
             attrs["units"] = layout.attrs["units"]

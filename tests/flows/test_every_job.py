@@ -107,6 +107,8 @@ def test_networks(job):
     job("network learn edges.csv model.zarr --motif-size 9 --rank 9")
     job("network reconstruct model.zarr edges.csv rebuilt.csv")
     job("network score model.zarr edges.csv pairs.csv scores.csv")
+    job("network score edges.csv likeliest.csv --top 5")
+    assert len(Path("likeliest.csv").read_text().splitlines()) == 11
     edges, scores = pd.read_csv("rebuilt.csv"), pd.read_csv("scores.csv").score
     assert (edges.source // 20 == edges.target // 20).mean() > 0.9
     assert scores[:10].mean() > scores[10:].mean()
