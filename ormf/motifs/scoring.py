@@ -26,11 +26,7 @@ EXAMPLES = 1 << 13
 
 _MOST_ROUNDS = 16  # of damage; a small graph needs several to give enough examples
 _LARGEST_GROUP = 2048  # false edges
-_FAULT_WEIGHTS = (
-    1,
-    0.15,
-    0.15,
-)  # more for the groups finds false groups better, and scattered false edges worse
+_GROUP_WEIGHT = 0.12  # more finds false groups better, and scattered false edges worse
 _PLAINEST = 0.1  # the share of a lesson's false edges that shows how sure it can be
 _WALKS, _WALKS_AT_ONCE = 8, 1 << 19  # that look for candidates: at least so many along each edge
 
@@ -115,9 +111,8 @@ class LinkScores:
         drawn = [rng.integers(graph.n_nodes, size=(count, 2)), walks[::2, [0, 2]], walks[1::2, [0, 3]]]
         pairs = np.vstack([true, self.graph.absent(np.vstack(drawn))])
         counts = paths(graph, pairs)
-        draws = count * (
-            2 / graph.n_nodes**2 + counts[:, WALKS].sum(axis=1, dtype=float) / (2 * graph.n_edges)
-        )
+        walked = counts[:, WALKS].sum(axis=1, dtype=float) / (2 * graph.n_edges)
+        draws = count * (2 / graph.n_nodes**2 + walked)  # how often each pair is drawn, on average
         features = self.describer(graph, rng)(pairs, counts)
         return features, np.arange(len(pairs)) < len(true), np.log(len(true) / len(hidden) / draws)
 
@@ -132,12 +127,15 @@ class LinkScores:
         # False edges that are there already pass for true ones in a lesson, and make its odds timid. So each
         # lesson's odds are taken relative to those of its plainest false edges. Groups are never the likelier fault.
         plainest = np.array([each for _, each in lessons])
-        shifts = np.minimum(plainest - plainest[0] + np.log(_FAULT_WEIGHTS), 0)
+        shifts = np.minimum(plainest - plainest[0] + np.log([1, _GROUP_WEIGHT, _GROUP_WEIGHT]), 0)
 
         def log_odds(pairs: np.ndarray) -> np.ndarray:
             features = logarithms(paths(self.graph, pairs))
             against = shifts - np.column_stack([lesson(features) for lesson, _ in lessons])
-            return -np.logaddexp.reduce(against, axis=1)
+            # Those are the odds x of an added edge against a listed one, which is itself false with a chance of x.
+            # So the odds of a false one are x / (1 − x). Three terms of that series keep the order past x = 1.
+            powers = np.logaddexp.reduce(against, axis=1)[:, None] * [1, 2, 3]
+            return -np.logaddexp.reduce(powers, axis=1)
 
         return log_odds
 
@@ -171,7 +169,6 @@ def _grouped(
         half = int(np.sqrt(block / n_groups * 32**sparseness / 4)) + 1
         halves = np.arange(2) if has_two_sides else rng.integers(2, size=(block, 2))
         ends = rng.integers(half, size=(block, 2)) + half * halves
-        pairs.append(
-            rng.integers(n_nodes, size=(n_groups, 2 * half))[rng.integers(n_groups, size=(block, 1)), ends]
-        )
+        members = rng.integers(n_nodes, size=(n_groups, 2 * half))
+        pairs.append(members[rng.integers(n_groups, size=(block, 1)), ends])
     return np.vstack(pairs)

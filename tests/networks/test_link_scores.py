@@ -77,6 +77,17 @@ def test_the_score_of_an_absent_pair_is_the_chance_that_it_is_missing(n_sides):
     assert scores[scores > 0.03].mean() == pytest.approx(truth[scores > 0.03].mean(), rel=0.25)
 
 
+def test_the_score_of_an_edge_is_the_chance_that_it_is_true():
+    rng = np.random.default_rng(0)
+    edges = communities(600, 20, 12, rng)
+    true = graph_of(edges, 600)
+    graph = graph_of(np.vstack([edges, rng.integers(600, size=(len(edges) // 10, 2))]), 600)
+    scores, truth = LinkScores(graph)(graph.edges()), true.has_edges(graph.edges())
+    for part in (scores < 0.7, scores >= 0.7):
+        assert scores[part].mean() == pytest.approx(truth[part].mean(), abs=0.12)
+    assert roc_auc_score(truth, scores) > 0.9
+
+
 def test_a_lattice_teaches_that_its_missing_edges_are_far_apart():
     """No two nodes of a honeycomb that an edge would join are within four steps."""
     rng, nodes = np.random.default_rng(0), np.arange(31 * 30)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,8 @@ from ormf.pipeline.store.places import place_of
 from ormf.pipeline.store.record import read_record
 from ormf.pipeline.store.schema import Variable
 
-_FACTS = ["surprise", "connections", "nodes"]
+_WATCHED = ["surprise", "connections", "nodes"]
+"""The table's columns. With the motifs' shares among them, alerts follow those and miss attacks."""
 _NAMED_NODES, _FAR = 3, 3.0  # standard deviations
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _DAY = np.timedelta64(1, "D")
@@ -45,6 +46,11 @@ class History:
     labels: list[str]
     name: str
     notes: list[str]
+
+    @cached_property
+    def times(self) -> np.ndarray:
+        """At which the periods start."""
+        return _MONDAY + self.periods.numbers * self.length
 
     @property
     def n_bytes(self) -> int:
@@ -87,40 +93,36 @@ def stored_motifs(model: Location) -> np.ndarray | None:
 
 def run(history: History, motifs: np.ndarray, model: Location, given: LearnOptions) -> Outcome:
     """Take the new periods into the store `model`. `motifs` is the dictionary (motif, node_a, node_b)."""
-    table = PeriodTable(history, Motifs(motifs), given.live)
+    table = PeriodTable(history, given.live)
     shared = {name: getattr(given, name) for name in ("memory", "dry_run", "overwrite", "seed", "live")}
-    options = PeriodOptions(noise="gaussian", period=str(history.length), motifs=motifs, **shared)
+    options = PeriodOptions(noise="gaussian", history=history, motifs=Motifs(motifs), **shared)
     outcome, count = run_job(PeriodJob, table, model, options), table.layout.n_samples
-    if given.dry_run or not (new := outcome.figures["new_samples"]):
+    if given.dry_run:
         return outcome
+    new, alerts = outcome.figures["new_samples"], outcome.alerts
     facts = {
         "New periods": f"{new:,}",
         "Network": f"{len(history.labels):,} nodes, and {history.periods.connections[:count].sum():,} connections "
         f"in {count:,} periods",
         "Dictionary": f"{len(motifs)} motifs of {motifs.shape[1]} nodes",
     }
-    worst, alerts = (
-        max(range(max(count - new, 0), count), key=lambda at: np.nan_to_num(table.surprise(at)[0])),
-        outcome.alerts,
-    )
-    score, nodes = table.surprise(worst)
-    if nodes:
-        (time,) = as_labels(table.sample_coords(worst, worst + 1)["time"].values)
+    scores = {at: np.nan_to_num(table.surprise(at)[0]) for at in range(max(count - new, 0), count)}
+    if scores and table.surprise(worst := max(scores, key=scores.__getitem__))[1]:
+        (time,), (score, nodes) = as_labels(history.times[[worst]]), table.surprise(worst)
         facts["Most unusual"] = f"{time} (score {score:.3g}), when {nodes}"
         alerts = tuple(f"{alert}. The most unusual new period is {facts['Most unusual']}" for alert in alerts)
     return replace(outcome, facts=facts, alerts=alerts, figures=outcome.figures | {"alerts": list(alerts)})
 
 
 class PeriodTable(Source):
-    """A row is worked out when it is first read, so that a later run pays little for the earlier periods."""
+    """If the edges are still being written, the last period is left for later."""
 
-    def __init__(self, history: History, motifs: Motifs, is_live: bool) -> None:
-        self._history, self._periods = history, history.periods
+    def __init__(self, history: History, is_live: bool) -> None:
+        self._history, self._periods, self.surprise = history, history.periods, cache(self._surprise)
         self.identity, self.notes, self.overhead_bytes = history.name, tuple(history.notes), history.n_bytes
-        self._shares, self.surprise = cache(partial(history.periods.shares, motifs)), cache(self._surprise)
-        names = np.array([*_FACTS, *(f"share of motif {number}" for number in range(motifs.rank))], object)
-        sizes = {"time": len(history.periods.numbers) - is_live}, {"feature": len(names)}
-        self.layout = Layout(*sizes, np.dtype(np.float32), {"feature": xr.Variable("feature", names)})
+        sizes = {"time": len(history.periods.numbers) - is_live}, {"feature": len(_WATCHED)}
+        names = xr.Variable("feature", np.array(_WATCHED, object))
+        self.layout = Layout(*sizes, np.dtype(np.float32), {"feature": names})
 
     def _surprise(self, at: int) -> tuple[float, str]:
         """That of a period's most surprising node, and the nodes behind it in words."""
@@ -133,21 +135,19 @@ class PeriodTable(Source):
     def read(self, start: int, stop: int, features: slice = ALL_FEATURES) -> np.ndarray:
         (out, features), periods = self._allocate(start, stop, features), self._periods
         for row, at in zip(out, range(start, stop), strict=True):
-            facts = self.surprise(at)[0], periods.connections[at], periods.n_nodes[at]
-            row[:] = np.r_[facts, self._shares(at)][features]
+            row[:] = (self.surprise(at)[0], periods.connections[at], periods.n_nodes[at])[features]
         return out
 
     def sample_coords(self, start: int, stop: int) -> dict[str, xr.Variable]:
         nodes = np.array([self.surprise(at)[1] for at in range(start, stop)], object)
-        times = _MONDAY + self._periods.numbers[start:stop] * self._history.length
+        times = self._history.times[start:stop]
         return {"time": xr.Variable("time", times), "nodes": xr.Variable("time", nodes)}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PeriodOptions(FactorizeOptions):
-    period: str = ""
-    motifs: Any = None
-    """The dictionary (motif, node_a, node_b) that the table's shares are of."""
+    history: History
+    motifs: Motifs
 
 
 class PeriodJob(MatrixJob):
@@ -158,10 +158,10 @@ class PeriodJob(MatrixJob):
     options: PeriodOptions
 
     def settings(self) -> dict[str, Any]:
-        return super().settings() | {"period": self.options.period}
+        return super().settings() | {"period": str(self.options.history.length)}
 
     def variables(self) -> dict[str, Variable | None]:
-        dims = tuple(zip(("motif", "node_a", "node_b"), self.options.motifs.shape, strict=True))
+        dims = tuple(zip(("motif", "node_a", "node_b"), self.options.motifs.atoms.shape, strict=True))
         return super().variables() | {
             "motif_history": Variable(
                 "version", dims, "float32", "the motifs, as the first run learned them", latest="motifs"
@@ -173,9 +173,14 @@ class PeriodJob(MatrixJob):
 
     def write_version(self, slots: dict[str, Slot]) -> None:
         super().write_version(slots)
-        slots["motif_history"].write(self.options.motifs[None])
+        slots["motif_history"].write(self.options.motifs.atoms[None])
 
     def encode(self, start: int, stop: int, batch: Any) -> Encoded:
-        encoded, rows = super().encode(start, stop, batch), self.source.read(start, stop)
-        own = {"shares": rows[:, len(_FACTS) :], "outlier_score": np.nan_to_num(rows[:, 0])}
+        history, times = self.options.history, self.source.sample_coords(start, stop)["time"].values
+        places = np.searchsorted(history.times, times)
+        own = {
+            "shares": np.array([history.periods.shares(self.options.motifs, at) for at in places]),
+            "outlier_score": np.nan_to_num(self.source.read(start, stop)[:, 0]),
+        }
+        encoded = super().encode(start, stop, batch)
         return replace(encoded, values=encoded.values | own)

@@ -105,7 +105,8 @@ def reconstruct(model: Location, graph: Location, output: Location, **options: A
         )
     path = checked_output(output, (model, graph), EDGES.is_ours)
     LearnerSettings(seed=given.seed)  # refuses a bad seed
-    motifs, budget = Motifs(MotifJob.stored_dictionary(model, "ormf network learn")), Budget(given.memory)
+    atoms, budget = changing.stored_motifs(model), Budget(given.memory)
+    motifs = Motifs(MotifJob.stored_dictionary(model, "ormf network learn") if atoms is None else atoms)
     network = read_within(graph, budget)
     read = network.graph
     chains = chain_count(read.n_edges, motifs.size) * 4 * (2 * motifs.size + motifs.rank)

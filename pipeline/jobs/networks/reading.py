@@ -86,6 +86,11 @@ def numbered(found: Listed, nodes: np.ndarray) -> tuple[list[str], np.ndarray]:
     return labels, renumbered[nodes]
 
 
+def meetings(groups: sparse.csr_array) -> int:
+    """How often two nodes share a group, counted both ways."""
+    return int((np.diff(groups.indptr).astype(int) ** 2).sum())
+
+
 def _from_groups(found: Listed, check_size: SizeCheck) -> Network:
     labels, members = numbered(found, found.nodes[:, 1])
     if found.times is None:
@@ -97,7 +102,7 @@ def _from_groups(found: Listed, check_size: SizeCheck) -> Network:
     if not len(members):
         raise OrmfError(f"{found.name} has no rows; give a group and one of its nodes on each line")
     groups = sparse.csr_array((np.ones(len(members), bool), ends)).astype(np.float32)
-    check_size(len(labels), int((np.diff(groups.indptr).astype(int) ** 2).sum()))
+    check_size(len(labels), meetings(groups))
     met = (groups.T @ groups).tocoo()
     return replace(_network(met.row, met.col, labels, found.name, found.notes), groups=groups)
 

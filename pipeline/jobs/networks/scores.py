@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,9 @@ from ormf.motifs.triples import TripleScores
 from ormf.pipeline.budget import Budget
 from ormf.pipeline.events import Outcome, Stopped, checkpoint, stop_requested
 from ormf.pipeline.jobs.networks.options import ScoreOptions
-from ormf.pipeline.jobs.networks.reading import Network
+from ormf.pipeline.jobs.networks.reading import Network, meetings
 from ormf.pipeline.jobs.networks.rows import Listed, read_rows
-from ormf.pipeline.jobs.networks.sizes import EDGE_BYTES, NODE_BYTES, check_size, described, read_within
+from ormf.pipeline.jobs.networks.sizes import EDGE_BYTES, check_size, described, read_within
 from ormf.pipeline.jobs.networks.writing import SCORES
 from ormf.pipeline.output_files import Location, checked_output
 from ormf.pipeline.sources.files import locate, opening, redact
@@ -42,10 +43,8 @@ def score(
     Without `pairs`, write the likeliest missing links and the most suspicious edges. The graph itself teaches the
     score, so `model` is not read. Either may be left out, also where the paths are given by position.
     """
-    given, paths = (
-        ScoreOptions.parse(options),
-        [each for each in (model, graph, pairs, output) if each is not None],
-    )
+    given = ScoreOptions.parse(options)
+    paths = [each for each in (model, graph, pairs, output) if each is not None]
     LearnerSettings(seed=given.seed)  # refuses a bad seed
     if not (isinstance(given.top, Integral) and given.top >= 1):
         raise OrmfError(f"--top must be a whole number from 1, not {given.top}.")
@@ -55,33 +54,17 @@ def score(
     graph, *lists, output = paths[has_model:]
     path, budget = checked_output(output, paths[:-1], SCORES.is_ours), Budget(given.memory)
     network = read_within(graph, budget)
-    read, groups = network.graph, network.groups
-    budget.held += (
-        _PLACE_BYTES * read.n_nodes + EDGE_BYTES * read.n_edges + _LESSON_BYTES + _LANE_BYTES * thread_count()
-    )
-    budget.held += 0 if groups is None else EDGE_BYTES * int((np.diff(groups.indptr).astype(int) ** 2).sum())
+    budget.held += _scoring_bytes(network)
+    if lists:
+        return _score_list(network, lists[0], path, given, budget)
     budget.require(0)
-    if lists:
-        listed = read_rows(lists[0], partial(check_size, budget), 2 if groups is None else 3)
-        budget.require(NODE_BYTES * len(listed.labels) + EDGE_BYTES * len(listed.nodes))
-        nodes = _nodes_of(listed, network)
     outcome = described(str(path), network, budget, given.dry_run)
-    if lists:
-        outcome.facts["Pairs" if groups is None else "Triples"] = f"{len(nodes):,}"
-        outcome.figures.update(pairs=len(nodes), unknown=int((nodes < 0).any(axis=1).sum()))
     if given.dry_run:
         return outcome
-    scorer = LinkScores(read, given.seed) if groups is None else TripleScores(groups, read, given.seed)
-    if lists:
-        named = np.where(nodes < 0, -1 - listed.nodes, nodes)
-        rows, scores = np.flatnonzero((named != np.roll(named, 1, axis=1)).all(axis=1)), np.zeros(len(nodes))
-        for piece in _pieces(rows):
-            scores[piece] = scorer(nodes[piece])
-        SCORES.write(path, listed.labels, listed.nodes, score=scores)
-        return outcome
-    found = {"missing" if groups is None else "likely": _extremes(scorer, scorer.candidates(), given.top, -1)}
-    if groups is None:
-        found["suspicious"] = _extremes(scorer, _pieces(read.edges()), given.top, 1)
+    scorer, is_grouped = _scorer(network, given.seed), network.groups is not None
+    found = {"likely" if is_grouped else "missing": _extremes(scorer, scorer.candidates(), given.top, -1)}
+    if not is_grouped:
+        found["suspicious"] = _extremes(scorer, _pieces(network.graph.edges()), given.top, 1)
     for verdict, (_, scores) in found.items():
         span = f", with scores from {scores[0]:.2g} to {scores[-1]:.2g}" if len(scores) else ""
         outcome.facts[verdict.capitalize()], outcome.figures[verdict] = f"{len(scores):,}{span}", len(scores)
@@ -89,6 +72,36 @@ def score(
     verdicts = np.repeat(list(found), [len(each) for _, each in found.values()])
     SCORES.write(path, network.labels, nodes, score=scores, verdict=verdicts)
     return outcome
+
+
+def _score_list(
+    network: Network, pairs: Location, path: Path, given: ScoreOptions, budget: Budget
+) -> Outcome:
+    n_ends, noun = (2, "Pairs") if network.groups is None else (3, "Triples")
+    listed = read_rows(pairs, partial(check_size, budget), n_ends)
+    check_size(budget, len(listed.labels), len(listed.nodes))
+    nodes = _nodes_of(listed, network)
+    outcome = described(str(path), network, budget, given.dry_run)
+    outcome.facts[noun] = f"{len(nodes):,}"
+    outcome.figures.update(pairs=len(nodes), unknown=int((nodes < 0).any(axis=1).sum()))
+    if not given.dry_run:
+        scorer, scores = _scorer(network, given.seed), np.zeros(len(nodes))
+        named = np.where(nodes < 0, -1 - listed.nodes, nodes)  # two strangers may differ
+        for rows in _pieces(np.flatnonzero((named != np.roll(named, 1, axis=1)).all(axis=1))):
+            scores[rows] = scorer(nodes[rows])
+        SCORES.write(path, listed.labels, listed.nodes, score=scores)
+    return outcome
+
+
+def _scorer(network: Network, seed: int) -> LinkScores | TripleScores:
+    graph, groups = network.graph, network.groups
+    return LinkScores(graph, seed) if groups is None else TripleScores(groups, graph, seed)
+
+
+def _scoring_bytes(network: Network) -> int:
+    n_meetings = 0 if network.groups is None else meetings(network.groups)
+    graph = _PLACE_BYTES * network.graph.n_nodes + EDGE_BYTES * (network.graph.n_edges + n_meetings)
+    return graph + _LESSON_BYTES + _LANE_BYTES * thread_count()
 
 
 def _is_store(location: Location) -> bool:
