@@ -34,6 +34,7 @@ from ormf.pipeline.store.schema import Variable
 _WATCHED = ["surprise", "connections", "nodes"]
 """The table's columns. With the motifs' shares among them, alerts follow those and miss attacks."""
 _NAMED_NODES, _FAR = 3, 3.0  # standard deviations
+_EDGES_WORTH = 2  # the memory of a connection with its time
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _DAY = np.timedelta64(1, "D")
 _MONDAY = np.datetime64("1969-12-29", "us")  # from which periods are counted, so that weeks start on one
@@ -54,7 +55,7 @@ class History:
 
     @property
     def n_bytes(self) -> int:
-        return NODE_BYTES * len(self.labels) + EDGE_BYTES * int(self.periods.connections.sum())
+        return NODE_BYTES * len(self.labels) + _EDGES_WORTH * EDGE_BYTES * int(self.periods.connections.sum())
 
 
 def read_history(graph: Location, given: LearnOptions, check_size: SizeCheck) -> History:
@@ -68,7 +69,8 @@ def read_history(graph: Location, given: LearnOptions, check_size: SizeCheck) ->
     if given.date_order not in (None, *ORDERS):
         raise OrmfError(f"--date-order must be one of {', '.join(ORDERS)}, not {given.date_order!r}.")
     length = np.timedelta64(int(period[1] or 1) * _SECONDS[period[2][0]], "s")
-    found = read_rows(graph, check_size, dates=Conventions(given.date_order), is_live=given.live)
+    dates = Conventions(given.date_order)
+    found = read_rows(graph, lambda nodes, rows: check_size(nodes, _EDGES_WORTH * rows), 2, dates, given.live)
     (labels, ends), times = numbered(found, found.nodes), found.times
     is_proper = ends[:, 0] != ends[:, 1]
     if times is None or found.is_grouped or not is_proper.any():
