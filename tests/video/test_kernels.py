@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+import video_reference as reference
 from scipy import ndimage
 
-from ormf.video import reference, strips
+from ormf.video import strips
 from ormf.video.background import fitting, noise
 from ormf.video.background.model import Background
 from ormf.video.grid import GAP, STEPS, Grid, read_only, shrink_frames
@@ -177,22 +178,23 @@ def test_kinds_of_region():
     found = set()
     for seed, shape in enumerate(SHAPES + 4 * SHAPES[-1:]):
         picture, background, white = changed_scene(shape, seed)
-        limits = regions.Limits(speck=3, small=10, hole=0, leap=4, dot_contrast=4.0)
+        limits = regions.Limits(speck=3, small=10, hole=0, leap=4, sway=3.0, dot_contrast=4.0)
         mask = np.abs(picture - background).max(axis=0) > 350
         kinds = mask.astype(np.uint8)
-        regions.classify(picture, background, white, limits, kinds)
-        np.testing.assert_array_equal(kinds, reference.classify(picture, background, white, limits, mask))
+        scene = picture, background, white, np.indices(shape)[1] < shape[1] / 2, limits
+        regions.classify(*scene, kinds)
+        np.testing.assert_array_equal(kinds, reference.classify(*scene, mask))
         found |= set(np.unique(kinds).tolist())
     assert found == set(range(regions.OBJECT + 1))
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_objects_that_are_kept(shape):
-    rng, limits = np.random.default_rng(0), regions.Limits(speck=0, small=12, hole=0, leap=2)
+    rng, limits = np.random.default_rng(0), regions.Limits(speck=0, small=12, hole=0, leap=2, sway=1.0)
     labels = [ndimage.label(blobs(rng, shape, 0.25, 1.0), np.ones((3, 3)))[0] for _ in range(4)]
-    kinds = np.stack([(each > 0) * rng.integers(2, 7, each.max() + 1)[each] for each in labels]).astype(
-        np.uint8
-    )
+    kinds = np.stack(
+        [(each > 0) * rng.integers(2, regions.OBJECT + 1, each.max() + 1)[each] for each in labels]
+    ).astype(np.uint8)
     mask = np.zeros(shape, np.uint8)
     for now in range(1, 4):
         regions.keep_objects(kinds, now, limits, mask)

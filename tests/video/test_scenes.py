@@ -77,6 +77,22 @@ def test_leaves_and_their_shadows_do_not_become_the_scene():
     assert np.abs(result.backgrounds[36] - STILL).mean() < 4
 
 
+@pytest.mark.parametrize("planes", [slice(None), 1], ids=["colour", "grey"])
+def test_foliage_in_gusts_is_background(planes):
+    rng = np.random.default_rng(0)
+    leaves = (ndimage.gaussian_filter(rng.normal(size=(HEIGHT, WIDTH)), 1.5) > 0.03) & (Y < 26)
+    sky = np.where(Y[..., None] < 30, (215, 225, 240), STILL)
+    wind = ndimage.gaussian_filter(rng.normal(size=(128, 2, HEIGHT, WIDTH)), (0.7, 0, 12, 12))
+    wind *= (0.3 + 1.5 * np.sin(np.arange(128) / 20) ** 8)[:, None, None, None] / wind.std()
+
+    def tree(time):
+        cover = ndimage.map_coordinates(1.0 * leaves, np.array([Y, X]) + wind[time], order=1)[..., None]
+        return (1 - cover) * sky + cover * (60, 70, 25)
+
+    frames, truth = film(128, tree, lambda time: np.roll(passer_by(time), 14, axis=0))
+    assert separate(frames[..., planes]).f_measure(truth) > 0.95
+
+
 def test_a_lamp_that_is_switched_off():
     dim = (0.3 + 0.7 * np.exp(-((X / 60) ** 2)))[..., None] * (1, 0.95, 0.8)
     frames, truth = film(260, lambda time: STILL * (dim if time > 170 else 1), colour=BLUE)

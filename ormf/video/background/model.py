@@ -5,10 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import cv2
 import numpy as np
 
 from ormf.video.background import fitting, noise
 from ormf.video.grid import STEPS, Grid
+
+_DISTRICT = 0.2  # of the picture's size
+RESTLESS = 7 * STEPS
+"""The noise level above which scenery is taken to move, as leaves and water do."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,15 @@ class Background:
     def per_noise(self) -> np.ndarray:
         """One over each cell's noise level, in working values."""
         return self.white[6]
+
+    @cached_property
+    def is_restless(self) -> np.ndarray:
+        """(y, x): whether the scenery moves all around a cell. Someone who lingers raises only a patch of noise.
+
+        Grey values match by chance far more often than colours, so they need twice the noise.
+        """
+        side = self.grid.length(_DISTRICT) | 1
+        return cv2.blur(1 / self.per_noise, (side, side)) > RESTLESS * (1 + self.is_grey)
 
     @cached_property
     def regression(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import cv2
 import numpy as np
 
-from ormf.kernels.compiling import kernel
+from ormf.kernels.compiling import kernel, leaf
 from ormf.video.grid import STEPS
 
 PAIRS = ((0, 0), (0, 1), (0, 2), (1, 1), (1, 2), (2, 2))
@@ -26,6 +26,7 @@ PATCH_FLOOR = 5.0 * STEPS
 PATCH_REACH = 3
 
 _ZERO = np.float32(0)
+_Triple = tuple[np.float32, np.float32, np.float32]
 
 
 def isotropic(levels: np.ndarray, patch_levels: np.ndarray) -> np.ndarray:
@@ -53,6 +54,20 @@ def whitening(covariance: np.ndarray, plate: np.ndarray) -> np.ndarray:
     level = np.sqrt((covariance[0] + covariance[3] + covariance[5]) / 3) + BRIGHTNESS_FLOOR
     per_patch = 1 / np.sqrt(covariance[6] + PATCH_FLOOR**2 + gain[1] ** 2)
     return np.stack([per_0, l10, per_1, l20, l21, per_2, 1 / level, per_patch])
+
+
+@leaf
+def colour(planes: np.ndarray, j: int) -> _Triple:
+    """Return cell `j` of (3, cell) planes."""
+    return np.float32(planes[0, j]), np.float32(planes[1, j]), np.float32(planes[2, j])
+
+
+@leaf
+def whiten(white: np.ndarray, j: int, v0: np.float32, v1: np.float32, v2: np.float32) -> _Triple:
+    """Return a colour in the noise levels of cell `j`, where `white` is `whitening` as (8, cell)."""
+    z0 = v0 * white[0, j]
+    z1 = (v1 - white[1, j] * z0) * white[2, j]
+    return z0, z1, (v2 - white[3, j] * z0 - white[4, j] * z1) * white[5, j]
 
 
 @kernel

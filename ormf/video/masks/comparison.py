@@ -39,6 +39,7 @@ def _label(
     bias: float,
     ceiling: float,
     white: np.ndarray,
+    is_restless: np.ndarray,
     rules: labelling.Rules,
     limits: regions.Limits,
     scratch: np.ndarray,
@@ -72,7 +73,7 @@ def _label(
             labelling.bind(picture, background, rules, bonds)
             labelling.settle(evidence, bonds, rules, labels)
             regions.fill_holes(labels, limits.hole)
-            regions.classify(picture, background, noise, limits, labels)
+            regions.classify(picture, background, noise, is_restless[top:bottom, left:right], limits, labels)
             for y in range(shape[0]):
                 strips.copy(labels[y], kinds[i, top + y, left:], shape[1])
 
@@ -88,11 +89,13 @@ def compare(
     codes, scores = np.empty((n_frames, len(background.usual)), np.float32), np.empty(n_frames, np.float32)
     empty = (recycler or Recycler()).empty
     kinds = empty((n_frames, *grid.shape), np.uint8, "kinds")
-    white, _ = background.white, background.regression  # worked out once, not on each thread
-    rules = (
-        labelling.GREY_RULES if background.is_grey else labelling.RULES,
-        regions.Limits.for_cells(grid.n_cells),
-    )
+    noise, _ = (
+        (background.white, background.is_restless),
+        background.regression,
+    )  # worked out once, not on each thread
+    rules = labelling.RULES, regions.Limits.for_cells(grid.n_cells)
+    if background.is_grey:  # a distance then has one dimension, and not three
+        rules = labelling.GREY_RULES, rules[1]._replace(sway_match=rules[1].sway_match / 3**0.5)
     group = -(-n_frames // max(thread_count(), -(-n_frames // GROUP)))
 
     def work(first: int, last: int) -> None:
@@ -107,7 +110,7 @@ def compare(
             if transforms is not None:
                 views.stabilise(picture, transforms[i])
         codes[here] = background.code(pictures)
-        model = strips.padded(codes[here]), background.atoms, grid.bias, grid.ceiling, white
+        model = strips.padded(codes[here]), background.atoms, grid.bias, grid.ceiling, *noise
         _label(pictures, *model, *rules, scratch, kinds[here], scores[here])
 
     share_out(work, n_frames, group, n_frames * 3 * grid.n_cells)

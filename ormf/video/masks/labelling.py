@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ormf.kernels.compiling import kernel, leaf
-from ormf.video.background.noise import patch_means
+from ormf.video.background.model import RESTLESS
+from ormf.video.background.noise import colour, patch_means, whiten
 from ormf.video.grid import STEPS
 
 _ZERO, _ONE, _THREE = np.float32(0), np.float32(1), np.float32(3)
@@ -30,7 +31,7 @@ class Rules(NamedTuple):
     """The distance from the background, in noise levels, at which the evidence is zero."""
     patch_threshold: np.float32 = np.float32(4.0)
     backed_threshold: np.float32 = np.float32(2.0)
-    grainy: np.float32 = np.float32(7 * STEPS)
+    grainy: np.float32 = np.float32(RESTLESS)
     """Above this noise level, a patch past its threshold lowers `threshold` towards `backed_threshold`."""
     slope: np.float32 = np.float32(0.5)
     most_against: np.float32 = np.float32(0.25)
@@ -57,7 +58,6 @@ class Rules(NamedTuple):
 RULES = Rules()
 GREY_RULES = Rules(shade=np.float32(0.15))
 """Without hue, a plain dark object looks like a shadow."""
-_Triple = tuple[np.float32, np.float32, np.float32]
 
 
 @leaf
@@ -69,21 +69,9 @@ def _gains(picture: np.ndarray, background: np.ndarray, gains: np.ndarray) -> No
 
 
 @leaf
-def _whitened(white: np.ndarray, j: int, v0: np.float32, v1: np.float32, v2: np.float32) -> _Triple:
-    z0 = v0 * white[0, j]
-    z1 = (v1 - white[1, j] * z0) * white[2, j]
-    return z0, z1, (v2 - white[3, j] * z0 - white[4, j] * z1) * white[5, j]
-
-
-@leaf
 def least_distance(per_noise: np.float32, rules: Rules) -> np.float32:
     """The distance at which the evidence is zero in a patch that has changed."""
     return max(rules.threshold * rules.grainy * per_noise, rules.backed_threshold)
-
-
-@leaf
-def _colour(planes: np.ndarray, j: int) -> _Triple:
-    return np.float32(planes[0, j]), np.float32(planes[1, j]), np.float32(planes[2, j])
 
 
 @leaf
@@ -92,8 +80,8 @@ def _change(
 ) -> None:
     """The evidence of any change, in place of the patch means."""
     for j in range(len(out)):
-        (p0, p1, p2), (b0, b1, b2) = _colour(picture, j), _colour(background, j)
-        z0, z1, z2 = _whitened(white, j, p0 - b0, p1 - b1, p2 - b2)
+        (p0, p1, p2), (b0, b1, b2) = colour(picture, j), colour(background, j)
+        z0, z1, z2 = whiten(white, j, p0 - b0, p1 - b1, p2 - b2)
         distance, backed = np.sqrt(z0 * z0 + z1 * z1 + z2 * z2), least_distance(white[6, j], rules)
         with_patch = min(abs(out[j]) * white[7, j] - rules.patch_threshold, distance - backed)
         changed = max(distance - rules.threshold, with_patch) * rules.slope
@@ -113,9 +101,9 @@ def _discount_light(
     """Lower the evidence of cells from `start` that keep their hue and texture, and are not too dark."""
     for k in range(len(out)):
         j = np.uint64(start + k)
-        (p0, p1, p2), (b0, b1, b2) = _colour(picture, j), _colour(background, j)
-        z0, z1, z2 = _whitened(white, j, p0 - b0, p1 - b1, p2 - b2)
-        y0, y1, y2 = _whitened(white, j, b0, b1, b2)
+        (p0, p1, p2), (b0, b1, b2) = colour(picture, j), colour(background, j)
+        z0, z1, z2 = whiten(white, j, p0 - b0, p1 - b1, p2 - b2)
+        y0, y1, y2 = whiten(white, j, b0, b1, b2)
         zz, zy = z0 * z0 + z1 * z1 + z2 * z2, z0 * y0 + z1 * y1 + z2 * y2
         light = zy / (y0 * y0 + y1 * y1 + y2 * y2 + np.float32(1e-3))
         tint = rules.tint * light

@@ -7,14 +7,25 @@ from typing import NamedTuple
 import numpy as np
 
 from ormf.kernels.compiling import kernel, leaf
+from ormf.video.background.noise import colour, whiten
 from ormf.video.grid import STEPS
 
-SPECK, LIGHT, GHOST, DOUBTFUL, DOT, OBJECT = 1, 2, 3, 4, 5, 6
-"""Too small; scenery in other light, or uncovered; an object that is faint, tiny or clear."""
+SPECK, SWAY, LIGHT, GHOST, DOUBTFUL, DOT, OBJECT = range(1, 8)
+"""The kinds of region: too small; scenery that is displaced, relit or uncovered; a faint, tiny or clear object."""
 
 N_OBJECTS = 256
 OBJECT_FIELDS = ("top", "left", "bottom", "right", "area")
 
+
+def _sunflower(count: int) -> np.ndarray:
+    """Return (count, 2) points that are spread evenly over the unit disc."""
+    steps = np.arange(count) + 0.5
+    points = np.sqrt(steps / count) * np.exp(1j * np.pi * (3 - np.sqrt(5)) * steps)
+    return np.stack([points.imag, points.real], axis=1)
+
+
+SWAY_OFFSETS = _sunflower(24)
+SWAY_STRIDE = 4  # cells of a run that share one search
 FAINT_EDGE = 12.0 * STEPS  # summed over the planes: contrast below this says little either way
 
 
@@ -26,6 +37,10 @@ class Limits(NamedTuple):
     hole: int
     leap: int
     """How far a dot may move from one frame to the next."""
+    sway: float
+    """How far wind displaces the scenery."""
+    sway_match: float = 3.0
+    """The Mahalanobis distance within which a colour matches that of a nearby background cell."""
     smallest_dot: int = 3
     dot_contrast: float = 12.0
     """In noise levels."""
@@ -40,6 +55,7 @@ class Limits(NamedTuple):
             small=n_cells // 800,
             hole=n_cells // 250,
             leap=max(round(0.08 * n_cells**0.5), 24),
+            sway=0.025 * n_cells**0.5,
         )
 
 
@@ -188,27 +204,63 @@ def measure(
 
 
 @leaf
-def _distance(picture: np.ndarray, background: np.ndarray, white: np.ndarray, y: int, x: int) -> float:
-    """Of a cell from the background, in noise levels."""
-    z0 = (picture[0, y, x] - background[0, y, x]) * white[0, y, x]
-    z1 = (picture[1, y, x] - background[1, y, x] - white[1, y, x] * z0) * white[2, y, x]
-    z2 = picture[2, y, x] - background[2, y, x] - white[3, y, x] * z0 - white[4, y, x] * z1
-    return np.sqrt(z0 * z0 + z1 * z1 + (z2 * white[5, y, x]) ** 2)
+def _distance(picture: np.ndarray, background: np.ndarray, white: np.ndarray, cell: int, other: int) -> float:
+    """Return the Mahalanobis distance of the picture's `cell` from the background's `other`. Arrays are flat."""
+    (p0, p1, p2), (b0, b1, b2) = colour(picture, cell), colour(background, other)
+    z0, z1, z2 = whiten(white, other, p0 - b0, p1 - b1, p2 - b2)
+    return float(np.sqrt(z0 * z0 + z1 * z1 + z2 * z2))
+
+
+@kernel
+def _displaced_areas(
+    picture: np.ndarray,
+    background: np.ndarray,
+    white: np.ndarray,
+    is_restless: np.ndarray,
+    limits: Limits,
+    runs: np.ndarray,
+    n_regions: int,
+) -> np.ndarray:
+    """Count each region's restless cells whose colour the background has nearby, as when a branch sways."""
+    (height, width), areas = is_restless.shape, np.zeros(n_regions)
+    seen, usual, white = picture.reshape(3, -1), background.reshape(3, -1), white.reshape(8, -1)
+    offsets = np.rint(SWAY_OFFSETS * limits.sway).astype(np.int64)
+    for i in range(len(runs)):
+        y, start, stop, region = runs[i, 0], runs[i, 1], runs[i, 2], runs[i, 3]
+        for first in range(start, stop, SWAY_STRIDE):
+            count = min(SWAY_STRIDE, stop - first)
+            x = first + count // 2
+            for k in range(len(offsets) if is_restless[y, x] else 0):
+                v, u = min(max(y + offsets[k, 0], 0), height - 1), min(max(x + offsets[k, 1], 0), width - 1)
+                if _distance(seen, usual, white, y * width + x, v * width + u) < limits.sway_match:
+                    areas[region] += count
+                    break
+    return areas
 
 
 @kernel
 def classify(
-    picture: np.ndarray, background: np.ndarray, white: np.ndarray, limits: Limits, labels: np.ndarray
+    picture: np.ndarray,
+    background: np.ndarray,
+    white: np.ndarray,
+    is_restless: np.ndarray,
+    limits: Limits,
+    labels: np.ndarray,
 ) -> None:
     """See `reference.classify`."""
     runs = find_runs(labels, np.bool_(True))
     boxes = boxes_of(runs)
     scores = measure(picture, background, labels, runs, len(boxes))
-    contrast = np.zeros(len(boxes))
+    displaced = _displaced_areas(picture, background, white, is_restless, limits, runs, len(boxes))
+    contrast, flat = (
+        np.zeros(len(boxes)),
+        (picture.reshape(3, -1), background.reshape(3, -1), white.reshape(8, -1)),
+    )
     for i in range(len(runs)):
         y, start, stop, region = runs[i, 0], runs[i, 1], runs[i, 2], runs[i, 3]
         if boxes[region, 4] < limits.small + limits.leap:  # the middle of a run speaks for the run
-            contrast[region] += (stop - start) * _distance(picture, background, white, y, (start + stop) // 2)
+            middle = y * labels.shape[1] + (start + stop) // 2
+            contrast[region] += (stop - start) * _distance(*flat, middle, middle)
     for i in range(len(runs)):
         region = runs[i, 3]
         area, outline, texture = boxes[region, 4], scores[region, 0], scores[region, 1]
@@ -219,6 +271,8 @@ def classify(
             kind = SPECK
         elif outline < limits.ghost_outline:
             kind = GHOST
+        elif 2 * displaced[region] > area:
+            kind = SWAY
         elif texture > limits.same_texture and area >= limits.small:
             kind = LIGHT
         else:

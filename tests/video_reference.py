@@ -170,14 +170,29 @@ def measure(picture: np.ndarray, background: np.ndarray, region: np.ndarray) -> 
     )
 
 
-def _middles(region: np.ndarray) -> Iterator[tuple[int, int, int]]:
-    """The y, middle x and length of each run. The middle speaks for the run."""
+def _middles(region: np.ndarray, longest: int = 2**16) -> Iterator[tuple[int, int, int]]:
+    """The y, middle x and length of each run, or of each piece of a longer one."""
     for rows, columns in ndimage.find_objects(ndimage.label(region, [[0, 0, 0], [1, 1, 1], [0, 0, 0]])[0]):
-        yield rows.start, (columns.start + columns.stop) // 2, columns.stop - columns.start
+        for first in range(columns.start, columns.stop, longest):
+            length = min(longest, columns.stop - first)
+            yield rows.start, first + length // 2, length
+
+
+def _is_nearby(colour, background, white, limits, y, x):
+    """Whether a colour is usual for one of the cells around (y, x)."""
+    offsets = np.rint(regions.SWAY_OFFSETS * limits.sway).astype(int)
+    v, u = np.clip(np.array([y, x]) + offsets, 0, np.array(background.shape[1:]) - 1).T
+    distances = np.linalg.norm(whiten(colour[:, None] - 1.0 * background[:, v, u], white[:, v, u]), axis=0)
+    return distances.min() < limits.sway_match
 
 
 def classify(
-    picture: np.ndarray, background: np.ndarray, white: np.ndarray, limits: Limits, mask: np.ndarray
+    picture: np.ndarray,
+    background: np.ndarray,
+    white: np.ndarray,
+    is_restless: np.ndarray,
+    limits: Limits,
+    mask: np.ndarray,
 ) -> np.ndarray:
     """The kind of region that each cell of the mask lies in."""
     labels, n_regions = ndimage.label(mask, _CORNERS)
@@ -189,10 +204,15 @@ def classify(
         (outline, texture), area = measure(picture, background, region), region.sum()
         contrast = sum(length * distances[y, x] for y, x, length in _middles(region)) / area
         is_dot = limits.smallest_dot <= area < limits.small + limits.leap and contrast >= limits.dot_contrast
+        displaced = sum(
+            length * (is_restless[y, x] and _is_nearby(picture[:, y, x], background, white, limits, y, x))
+            for y, x, length in _middles(region, regions.SWAY_STRIDE)
+        )
         tests = {
             regions.DOT: is_dot and outline >= limits.object_outline,
             regions.SPECK: area < limits.speck,
             regions.GHOST: outline < limits.ghost_outline,
+            regions.SWAY: displaced > area / 2,
             regions.LIGHT: texture > limits.same_texture and area >= limits.small,
             regions.DOUBTFUL: outline < limits.object_outline,
         }
