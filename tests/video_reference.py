@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import ndimage
 
-from ormf.video.background import fitting, noise
+from ormf.video.background import fitting, noise, update
 from ormf.video.grid import GAP
 from ormf.video.masks import regions
 from ormf.video.masks.labelling import DARK, Rules
@@ -50,23 +50,29 @@ def fit_code(values: np.ndarray, atoms: np.ndarray, usual: np.ndarray) -> np.nda
     best, agreement = reweight(usual, fitting.NARROW)
     if agreement >= fitting.GOOD_FIT:
         return best
-    gain = max(
-        fitting.GAINS, key=lambda gain: np.maximum(fitting.NARROW[-1] ** 2 - squares(gain * usual), 0).sum()
+    other, other_agreement = reweight(usual, fitting.WIDE)
+    strain = np.sum((stiffness * (other - usual) ** 2)[1:])
+    return (
+        other
+        if other_agreement > agreement + fitting.WIDE_HANDICAP and strain < fitting.MOST_STRAIN
+        else best
     )
-    starts = (
-        (gain * usual, fitting.NARROW, fitting.GAIN_HANDICAP),
-        (usual, fitting.WIDE, fitting.WIDE_HANDICAP),
-    )
-    for start, thresholds, handicap in starts:
-        other, other_agreement = reweight(start, thresholds)
-        strain = np.sum((stiffness * (other - usual) ** 2)[1:])
-        if other_agreement > agreement + handicap and strain < fitting.MOST_STRAIN:
-            best, agreement = other, other_agreement
-    return best
 
 
 def render(codes: np.ndarray, atoms: np.ndarray, bias: float, ceiling: float) -> np.ndarray:
     return np.clip(np.tensordot(codes, atoms, 1) - bias, GAP + 1, ceiling)
+
+
+def residual_sums(pictures, hidden, bias, atoms, per_noise, codes, clips, factors):
+    """(factor, 3, cell): sums of the weighted residuals, and last of the weights."""
+    residuals = pictures + np.float64(bias) - (codes @ atoms).reshape(pictures.shape)
+    sizes = np.abs(residuals) * per_noise / clips[:, None, None]
+    weights = (
+        np.clip(update.TAIL - sizes, 0, 1) / np.maximum(sizes, 1) * ~(hidden[:, None] | (pictures == GAP))
+    )
+    return np.r_[
+        np.tensordot(factors[:, :-1].T, weights * residuals, 1), np.tensordot(factors[:, -1:].T, weights, 1)
+    ]
 
 
 def whiten(colours: np.ndarray, white: np.ndarray) -> np.ndarray:
@@ -214,7 +220,6 @@ def classify(
             regions.GHOST: outline < limits.ghost_outline,
             regions.SWAY: displaced > area / 2,
             regions.LIGHT: texture > limits.same_texture and area >= limits.small,
-            regions.DOUBTFUL: outline < limits.object_outline,
         }
         kinds[region] = next((kind for kind, holds in tests.items() if holds), regions.OBJECT)
     return kinds
@@ -223,7 +228,7 @@ def classify(
 def keep_objects(kinds: np.ndarray, now: int, limits: Limits) -> np.ndarray:
     """The mask of one frame: regions that are large and clear, in both frames beside it, or dots near one there."""
     beside = kinds[[max(now - 1, 0), min(now + 1, len(kinds) - 1)]]
-    labels, _ = ndimage.label(kinds[now] >= regions.DOUBTFUL, _CORNERS)
+    labels, _ = ndimage.label(kinds[now] >= regions.DOT, _CORNERS)
     mask = np.zeros(labels.shape, bool)
     for label, box in enumerate(ndimage.find_objects(labels), 1):
         region, near = (
@@ -231,9 +236,9 @@ def keep_objects(kinds: np.ndarray, now: int, limits: Limits) -> np.ndarray:
             (slice(max(side.start - limits.leap, 0), side.stop + limits.leap) for side in box),
         )
         kind = kinds[now][region][0]
-        is_clear = region.sum() >= limits.small and kind >= regions.DOT
+        is_clear = region.sum() >= limits.small
         has_leapt = kind == regions.DOT and (beside[:, *near] >= regions.DOT).any()
-        if is_clear or has_leapt or (beside[:, region] >= regions.DOUBTFUL).any(axis=1).all():
+        if is_clear or has_leapt or (beside[:, region] >= regions.DOT).any(axis=1).all():
             mask |= region
     return mask
 

@@ -6,7 +6,7 @@ import video_reference as reference
 from scipy import ndimage
 
 from ormf.video import strips
-from ormf.video.background import fitting, noise
+from ormf.video.background import fitting, noise, update
 from ormf.video.background.model import Background
 from ormf.video.grid import GAP, STEPS, Grid, read_only, shrink_frames
 from ormf.video.masks import labelling, pixels, regions, windows
@@ -104,6 +104,20 @@ def test_whitening_gives_the_mahalanobis_distance():
     assert z @ z == pytest.approx(colour @ np.linalg.solve(covariance + floor, colour), rel=1e-2)
 
 
+def test_residual_sums():
+    rng, (picture, background, white) = np.random.default_rng(0), changed_scene((20, 70))
+    pictures, atoms = (
+        np.stack([picture, picture[::-1]]).reshape(2, 3, -1),
+        background.reshape(1, -1) / np.float32(2),
+    )
+    pictures[0, 1, 50:60], hidden = GAP, rng.random((2, 1400)) < 0.2
+    codes, clips, factors = np.float32([[2], [2.1]]), np.float32([2, 3]), rng.random((2, 3), np.float32)
+    inputs = pictures, hidden, np.float32(5), atoms, white[6].ravel(), codes, clips, factors
+    sums = np.zeros((3, 3, 1000), np.float32)
+    update.residual_sums(*inputs, 30, sums)
+    np.testing.assert_allclose(sums, reference.residual_sums(*inputs)[..., 30:1030], atol=0.01, rtol=1e-4)
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 def test_noise_products(shape):
     picture, background, white = changed_scene(shape)
@@ -143,7 +157,9 @@ def test_windows_label_as_the_whole_picture_does(seed):
     assert np.count_nonzero((kinds > 0) != whole) < 0.03 * whole.sum()
 
     covered = np.zeros(shape, int)
-    for top, left, bottom, right in windows.find_windows((evidence > 0).view(np.uint8)):
+    for top, left, bottom, right in windows.find_windows(
+        np.uint8(windows.ENOUGH_VOTES // 4) * (evidence > 0)
+    ):
         covered[top:bottom, left:right] += 1
     assert covered.max() == 1
     assert seed > 0 or covered.mean() < 0.3

@@ -95,8 +95,18 @@ def test_foliage_in_gusts_is_background(planes):
 
 def test_a_lamp_that_is_switched_off():
     dim = (0.3 + 0.7 * np.exp(-((X / 60) ** 2)))[..., None] * (1, 0.95, 0.8)
-    frames, truth = film(260, lambda time: STILL * (dim if time > 170 else 1), colour=BLUE)
+    frames, truth = film(
+        260, lambda time: STILL * (dim if time > 170 else 1), lambda time: disc(36, 70) & (time > 140), BLUE
+    )
     assert separate(frames).f_measure(truth, slice(160, None)) > 0.95
+
+
+def test_a_patch_of_sun_that_comes_and_goes():
+    shade = np.where((abs(X - 45) < 25) & (Y < 50), 0.35, 1)[..., None]
+    frames, truth = film(
+        300, lambda time: STILL * (shade if time > 150 and time % 60 < 30 else 1), colour=BLUE
+    )
+    assert separate(frames).f_measure(truth) > 0.95
 
 
 def test_soft_shadows_are_not_foreground():

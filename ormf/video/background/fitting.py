@@ -1,8 +1,8 @@
 """Codes of frames from a few of their cells, and the backgrounds that the codes give.
 
 The learner's coder assumes that most of a sample is clean. A bus or a branch can hide most of a frame, so this
-one starts from the usual background and trusts only the cells that agree with it. If few do, it tries
-another exposure and a wide threshold, and keeps the fit that explains the most cells.
+one starts from the usual background and trusts only the cells that agree with it. If few do, it starts
+again from a wide threshold, and keeps the fit that explains more cells.
 """
 
 from __future__ import annotations
@@ -20,11 +20,9 @@ WIDE = np.array([300, 60, 30, 16, 10, 6, 4, 4], np.float32)
 GOOD_FIT = 0.7
 """The mean weight above which no second start is tried. A clean frame has about 0.9."""
 
-GAINS = np.geomspace(1 / 2, 2, 33).astype(np.float32)
-# A free fit can find agreement in the very object that hides the scene, so it has to win clearly,
-# and keep the codes after the first, which is the gain, within about 15 of their usual spreads.
-GAIN_HANDICAP, WIDE_HANDICAP = 0.05, 0.2
-MOST_STRAIN = 900.0
+WIDE_HANDICAP, MOST_STRAIN = 0.2, 900.0
+"""A free fit can agree with the very object that hides the scene. So it must win by this much mean weight, and
+keep the codes after the first, which is the gain, within about 15 of their standard deviations."""
 
 PRIOR_WEIGHT = 4.0
 """Of the usual code. Neighbouring cells err together, so the probes hold less evidence than their number says."""
@@ -82,27 +80,6 @@ def _reweight(
 
 
 @kernel
-def _best_gain(values: np.ndarray, atoms: np.ndarray, usual: np.ndarray) -> np.float32:
-    """The one of `GAINS` at which the usual background agrees with the most cells."""
-    plate = np.zeros_like(values)
-    for plane in range(3):
-        for k in range(len(usual)):
-            for j in range(values.shape[1]):
-                plate[plane, j] += np.float32(usual[k]) * atoms[plane, k, j]
-    best, most, limit = _ONE, _ZERO, np.float32(3) * NARROW[-1] * NARROW[-1]
-    for gain in GAINS:
-        count = _ZERO
-        for j in range(values.shape[1]):
-            red, green = values[0, j] - gain * plate[0, j], values[1, j] - gain * plate[1, j]
-            blue = values[2, j] - gain * plate[2, j]
-            left = limit - (red * red + green * green + blue * blue)
-            count += left if left > _ZERO else _ZERO
-        if count > most:
-            best, most = gain, count
-    return best
-
-
-@kernel
 def fit_codes(
     pictures: np.ndarray,
     bias: float,
@@ -123,15 +100,12 @@ def fit_codes(
         best = usual.copy()
         agreement = _reweight(values, atoms, usual, NARROW, best)
         if agreement < GOOD_FIT:
-            for wide in (False, True):
-                other = usual * (1.0 if wide else _best_gain(values, atoms, usual))
-                other_agreement = _reweight(values, atoms, usual, WIDE if wide else NARROW, other)
-                strain = 0.0
-                for k in range(1, len(usual)):
-                    strain += PRIOR_WEIGHT * (other[k] - usual[k]) ** 2
-                handicap = WIDE_HANDICAP if wide else GAIN_HANDICAP
-                if other_agreement > agreement + handicap and strain < MOST_STRAIN:
-                    best, agreement = other, other_agreement
+            other, strain = usual.copy(), 0.0
+            other_agreement = _reweight(values, atoms, usual, WIDE, other)
+            for k in range(1, len(usual)):
+                strain += PRIOR_WEIGHT * (other[k] - usual[k]) ** 2
+            if other_agreement > agreement + WIDE_HANDICAP and strain < MOST_STRAIN:
+                best = other
         for k in range(len(best)):
             codes[i, k] = best[k]
 

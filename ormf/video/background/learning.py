@@ -14,7 +14,7 @@ from ormf.video.background.model import Background
 from ormf.video.background.sampling import Footage, Path, ReadRows, Sample
 from ormf.video.grid import GAP, Grid, widen
 from ormf.video.masks.comparison import Comparison, compare
-from ormf.video.masks.regions import DOT, GHOST, LIGHT
+from ormf.video.masks.regions import DOT, GHOST
 from ormf.video.settings import VideoSettings
 
 State = dict[str, np.ndarray]
@@ -22,10 +22,8 @@ State = dict[str, np.ndarray]
 _MARGIN = 0.011  # around an object, for its blur and its contact shadow
 _SHADOW, _FAINT = 0.2, 1.3  # further around it, patches that differ by so many noise levels are left out too
 _LARGE = 0.2  # of the picture
-_CROWDED, _CLEAREST = (
-    0.3,
-    0.1,
-)  # a frame that is hidden by more is not learned, unless it is among the clearest
+_CROWDED = 0.3  # a frame of which more is covered is not learned
+_CLEAREST = 0.1  # but this share of the frames always is
 _FIRST_ROUNDS = 2
 _FIRST_MEMORY = 2.0
 _FIRST_VOTES = 2  # frames that must show a ghost; later it takes half of a segment
@@ -117,7 +115,7 @@ class SegmentLearner:
         opening = footage.opening(start, stop, horizon, count, before.path if before else None)
         sample, stop, dissolves = opening.sample, opening.stop, opening.dissolves
         grid, unseen = sample.grid, (sample.pictures[:, 0] == GAP).all(axis=0)
-        background = plate.first_background(grid, sample.pictures, sample.moments_later)
+        background = plate.first_background(grid, sample.pictures)
         for _ in range(_FIRST_ROUNDS):
             background, seen = self._look(background, sample, _FIRST_VOTES)
             background, codes, hidden = self._step(background, sample, seen, _FIRST_MEMORY, 0)
@@ -147,7 +145,7 @@ class SegmentLearner:
                 grid.gain / old.grid.gain
             )
         new = replace(new, atoms=new.atoms[:n_kept], usual=new.usual[:n_kept])
-        new = new.with_atom(fading - grid.bias - new.plate)
+        new = new.with_atoms((fading - grid.bias - new.plate)[None])
         scene = replace(
             segment.scene, background=new, thumbnail=thumbnails.of(last[None])[0], has_ended=False
         )
@@ -185,9 +183,6 @@ class SegmentLearner:
 
         # A short run has few frames to tell, and must not outweigh the past by sampling them densely.
         memory = _MEMORY * max(1.0, len(pictures) / settings.samples * settings.segment_frames / n_frames)
-        if _relit(seen).any():
-            background = self._step(background, sample, seen, memory)[0]
-            seen = compare(background, pictures)
         return self._finish(
             background, scene.detail, sample, seen, memory, age, background is not scene.background
         )
@@ -213,8 +208,7 @@ class SegmentLearner:
     ) -> tuple[Background, np.ndarray, np.ndarray]:
         """The new background, the sample's codes under it, and the cells that were left out."""
         hidden = _hidden(background, sample.pictures, seen, least)
-        inputs = sample.pictures, hidden, bool(_relit(seen).any()), memory, self.settings.rank
-        return *update.step(background, *inputs), hidden
+        return *update.step(background, sample.pictures, hidden, memory, self.settings.rank), hidden
 
     def _finish(
         self,
@@ -256,14 +250,14 @@ def _hidden(background: Background, pictures: np.ndarray, seen: Comparison, leas
     an atom, so that more of the object is missed next time. But the light around someone who stays must be
     followed, so once a scene has its first background this is only for large objects.
     """
-    grid, hidden, relit = background.grid, seen.kinds >= GHOST, _relit(seen)
+    grid, hidden = background.grid, seen.kinds >= GHOST
     faint, size = _FAINT / background.white[7], grid.length(_SHADOW)
 
     def work(first: int, last: int) -> None:
         scratch, patches = np.empty((2, *grid.shape), np.float32)
         for i in range(first, last):
             objects = seen.kinds[i] > DOT
-            if np.count_nonzero(objects) > least * grid.n_cells and not relit[i]:
+            if np.count_nonzero(objects) > least * grid.n_cells:
                 noise.patch_means(*background.render(seen.codes[i], pictures[i]), scratch, patches)
                 changed = (np.abs(patches) > faint) & widen(objects, size) | objects
                 count, labels = cv2.connectedComponents(changed.view(np.uint8))
@@ -272,10 +266,5 @@ def _hidden(background: Background, pictures: np.ndarray, seen: Comparison, leas
 
     run_ranges(work, len(pictures), pictures.size)
     shares = np.array([np.count_nonzero(cells) for cells in hidden]) / grid.n_cells
-    hidden[(shares > max(_CROWDED, np.quantile(shares, _CLEAREST))) & ~relit] = True
+    hidden[shares > max(_CROWDED, np.quantile(shares, _CLEAREST))] = True
     return hidden
-
-
-def _relit(seen: Comparison) -> np.ndarray:
-    """The frames in which the light has changed over a good part of the picture."""
-    return np.array([np.count_nonzero(kinds == LIGHT) > 0.02 * kinds.size for kinds in seen.kinds])

@@ -80,5 +80,5 @@ def add_light(background: Background, pictures: np.ndarray, codes: np.ndarray) -
             square = np.zeros(_TERMS.shape)
             square[_TERMS] = coefficients
             field = _basis(grid.shape[0]) @ square @ _basis(grid.shape[1]).T + colour[:, None, None]
-            return background.with_atom(_SPREAD * background.plate * np.expm1(field.clip(-4, 4)))
+            return background.with_atoms(_SPREAD * background.plate[None] * np.expm1(field.clip(-4, 4)))
     return None

@@ -12,8 +12,9 @@ from ormf.video.background import fitting, noise
 from ormf.video.grid import STEPS, Grid
 
 _DISTRICT = 0.2  # of the picture's size
-RESTLESS = 7 * STEPS
-"""The noise level above which scenery is taken to move, as leaves and water do."""
+RESTLESS, GREY_RESTLESS = 10 * STEPS, 14 * STEPS
+"""The noise level above which scenery is taken to move, as leaves and water do. Grey values match others by
+chance more often than colours do, so their test begins later."""
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,10 @@ class Background:
         grid = Grid(*shape, *arrays["scale"].tolist())
         return cls(grid, arrays["atoms"], arrays["usual"], arrays["covariance"])
 
-    def with_atom(self, atom: np.ndarray) -> Background:
-        atoms = np.concatenate([self.atoms, atom[None]], dtype=np.float32)
-        return replace(self, atoms=atoms, usual=np.append(self.usual, 0))
+    def with_atoms(self, atoms: np.ndarray) -> Background:
+        """Append (atom, 3, y, x), with mean codes of 0."""
+        joined = np.concatenate([self.atoms, atoms], dtype=np.float32)
+        return replace(self, atoms=joined, usual=np.pad(self.usual, (0, len(atoms))))
 
     @cached_property
     def white(self) -> np.ndarray:
@@ -59,12 +61,9 @@ class Background:
 
     @cached_property
     def is_restless(self) -> np.ndarray:
-        """(y, x): whether the scenery moves all around a cell. Someone who lingers raises only a patch of noise.
-
-        Grey values match by chance far more often than colours, so they need twice the noise.
-        """
+        """(y, x): whether the scenery moves all around a cell. Someone who lingers raises only a patch of noise."""
         side = self.grid.length(_DISTRICT) | 1
-        return cv2.blur(1 / self.per_noise, (side, side)) > RESTLESS * (1 + self.is_grey)
+        return cv2.blur(1 / self.per_noise, (side, side)) > (GREY_RESTLESS if self.is_grey else RESTLESS)
 
     @cached_property
     def regression(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:

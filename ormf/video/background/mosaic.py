@@ -1,6 +1,6 @@
 """Which frames show the bare scene in each tile of the picture, when it may be hidden most of the time.
 
-Three things mark the scene. It looks the same whenever it is seen; little moves around it; and when it is
+Two things mark the scene. It looks the same whenever it is seen, and when it is
 seen in one tile, it is likely to be seen in the next. So the choice starts at the clearest tile and grows
 outwards, each tile going by the frames in which its settled neighbours were bare. It is then made again,
 with less trust in the colours that were mostly found in front of the scene.
@@ -8,7 +8,6 @@ with less trust in the colours that were mostly found in front of the scene.
 
 from __future__ import annotations
 
-import cv2
 import numpy as np
 from scipy import ndimage
 from scipy.spatial.distance import pdist, squareform
@@ -17,12 +16,11 @@ from ormf.kernels.compiling import kernel, leaf
 from ormf.kernels.threads import map_pieces
 from ormf.video.grid import GAP, STEPS, Grid
 
-_TILE, _SURROUNDINGS = 0.036, 3  # a share of the picture's size, and a number of tiles
+_TILE = 0.036  # of the picture's size
 _SMALLEST_TILE, _DISTRICT = 6, 7
 _DARK = 30.0 * STEPS  # added before the logarithm, which would otherwise magnify the noise of dark cells
 _ALIKE = 0.025  # the mean difference of logarithms at which two tiles count as half the same
 _LIGHT_TOLERANCE = 0.7  # the share of a difference in brightness that is overlooked
-_MOTION_NOISE, _FULL_MOTION, _LEAST_MOTION = 12 * STEPS, 48 * STEPS, 1.0 * STEPS
 _BRIGHTNESS_BIN, _HUE_BIN = 0.35, 0.12
 _SECOND_THOUGHTS = 2
 _UNSEEN = 0.02  # the say of a frame in which no neighbour is bare
@@ -37,26 +35,6 @@ def _tiles(image: np.ndarray, side: int) -> np.ndarray:
 
 def _tile_means(image: np.ndarray, side: int) -> np.ndarray:
     return _tiles(image, side).sum(axis=-3, dtype=np.float32).mean(axis=-1) / side
-
-
-def _district(values: np.ndarray) -> np.ndarray:
-    """What is usual around each tile. A slow boat is stiller than its lake, and must not win by that."""
-    return ndimage.percentile_filter(values, 70, _DISTRICT)
-
-
-def _stillness(pictures: np.ndarray, moments_later: np.ndarray, side: int, shown: np.ndarray) -> np.ndarray:
-    """(row, column, frame), from 0 to 1: how little moves around a tile, beside its stillest frames."""
-
-    def moving(i: int) -> np.ndarray:
-        red, green, blue = map(cv2.absdiff, pictures[i], moments_later[i])
-        change = cv2.add(cv2.add(red, green), blue).clip(_MOTION_NOISE, _MOTION_NOISE + _FULL_MOTION)
-        return _tile_means(change, side) - _MOTION_NOISE
-
-    tiles = map_pieces(moving, range(len(pictures)))
-    motion = ndimage.uniform_filter(np.stack(tiles, axis=-1), _SURROUNDINGS, axes=(0, 1)) + _LEAST_MOTION
-    ranked = np.sort(np.where(shown > 0.5, motion, motion.max()))
-    quiet = np.take_along_axis(ranked, (shown > 0.5).sum(axis=2, keepdims=True) // 8, 2)[..., 0]
-    return np.minimum(_district(quiet)[..., None] / motion, 1) * shown
 
 
 def _likeness(pictures: np.ndarray, side: int, shown: np.ndarray) -> np.ndarray:
@@ -79,7 +57,8 @@ def _likeness(pictures: np.ndarray, side: int, shown: np.ndarray) -> np.ndarray:
                 closest[row, column] = np.partition(distances, len(distances) // 50)[len(distances) // 50]
 
     map_pieces(compare, range(len(looks)))
-    apart /= np.maximum(_district(closest), _ALIKE)[..., None, None]
+    # The scale is that of a whole district, since a slow boat is stiller than its lake and must not win by that.
+    apart /= np.maximum(ndimage.percentile_filter(closest, 70, _DISTRICT), _ALIKE)[..., None, None]
     apart *= apart
     apart += 1
     apart[..., range(len(pictures)), range(len(pictures))] = np.inf  # no frame is its own witness
@@ -137,13 +116,7 @@ def _colour_bins(pictures: np.ndarray, side: int) -> np.ndarray:
     return np.unique(numbers, return_inverse=True)[1].reshape(green.shape)
 
 
-def _without_gaps(pictures: np.ndarray, filling: np.ndarray) -> np.ndarray:
-    return np.where(pictures == GAP, filling, pictures)
-
-
-def bare_cells(
-    grid: Grid, pictures: np.ndarray, moments_later: np.ndarray, in_view: np.ndarray
-) -> np.ndarray:
+def bare_cells(grid: Grid, pictures: np.ndarray, in_view: np.ndarray) -> np.ndarray:
     """(frame, y, x): where each picture is likely to show the scene."""
     side, (height, width) = max(grid.length(_TILE), _SMALLEST_TILE), grid.shape
     shown = np.ones((1, 1, len(pictures)), np.float32)
@@ -151,15 +124,16 @@ def bare_cells(
         total = sum(
             picture * cells.astype(np.float32) for picture, cells in zip(pictures, in_view, strict=True)
         )
-        pictures = _without_gaps(pictures, (total / np.maximum(in_view.sum(axis=0), 1)).astype(np.int16))
-        moments_later = _without_gaps(moments_later, pictures)
+        pictures = np.where(
+            pictures == GAP, (total / np.maximum(in_view.sum(axis=0), 1)).astype(np.int16), pictures
+        )
         shown = _tile_means(in_view, side).transpose(1, 2, 0)
         shown = (shown / np.maximum(shown.max(axis=2, keepdims=True), 1e-9)) ** 8
-    alike, still = _likeness(pictures, side, shown), _stillness(pictures, moments_later, side, shown)
-    still = np.ascontiguousarray(still, np.float32)
-    bare, colours = _grow(alike, still) >= 0.5, _colour_bins(pictures, side)
+    alike = _likeness(pictures, side, shown)
+    shown = np.ascontiguousarray(np.broadcast_to(shown, alike.shape[:3]), np.float32)
+    bare, colours = _grow(alike, shown) >= 0.5, _colour_bins(pictures, side)
     for _ in range(_SECOND_THOUGHTS):
         trust = (np.bincount(colours.ravel(), bare.ravel()) + 1) / (np.bincount(colours.ravel()) + 2)
-        bare = _grow(alike, still * trust.astype(np.float32)[colours]) >= 0.5
+        bare = _grow(alike, shown * trust.astype(np.float32)[colours]) >= 0.5
     cells = bare.transpose(2, 0, 1).repeat(side, 2).repeat(side, 1)[:, :height, :width]
     return in_view & (cells | ~(in_view & cells).any(axis=0))

@@ -38,40 +38,17 @@ def _median_look(grid: Grid, pictures: np.ndarray, gains: np.ndarray, allowed: n
     return np.concatenate(map_pieces(look, range(0, allowed.shape[1] or 1, _BLOCK_CELLS)), axis=1)
 
 
-def _usual_gains(grid: Grid, pictures: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    """Each picture's commonest ratio to the chosen ones, which holds even where most of it is hidden."""
-    step = 1 + grid.n_cells // 4001
-    green = pictures[:, 1].reshape(len(pictures), -1)[:, ::step].astype(np.float64)
-    chosen = chosen.reshape(len(pictures), -1)[:, ::step]
-    gains = np.ones(len(pictures))
-    for _ in range(3):  # the plate starts as a patchwork of the frames' lights
-        plate = ((green + grid.bias) / gains[:, None] * chosen).sum(axis=0) / np.maximum(
-            chosen.sum(axis=0), 1
-        )
-        for i, values in enumerate(green):
-            lit = (values != GAP) & (np.minimum(values + grid.bias, plate) > 16 * STEPS)
-            if lit.mean() > 0.2:
-                logs = np.sort(np.log((values[lit] + grid.bias) / plate[lit]))
-                span = len(logs) // 5
-                gains[i] = np.exp(logs[np.argmin(logs[span:] - logs[: len(logs) - span]) + span // 2])
-    return gains
-
-
 def _first_atoms(grid: Grid, plate: np.ndarray) -> np.ndarray:
-    """The plate, and the ways in which any scene changes: colour, contrast, slopes of light, shifts and gamma."""
-    atoms, (height, width) = np.zeros((9, *plate.shape), np.float32), grid.shape
+    """The plate, and the ways in which any scene changes: colour, contrast, slopes of light and gamma."""
+    atoms, (height, width) = np.zeros((7, *plate.shape), np.float32), grid.shape
     atoms[0] = plate + np.float32(grid.bias)
     for k, plane in enumerate((0, 2) if grid.channels >= 3 else (), start=1):
         atoms[k, plane] = 0.02 * plate[plane]
     atoms[3] = 0.03 * (plate - np.float32(plate.mean(dtype=np.float64)))
     atoms[4] = plate * np.linspace(-0.03, 0.03, height, dtype=np.float32)[:, None]
     atoms[5] = plate * np.linspace(-0.03, 0.03, width, dtype=np.float32)
-    atoms[6, :, 1:-1] = 0.1 * (plate[:, 2:] - plate[:, :-2])
-    atoms[7, ..., 1:-1] = 0.1 * (plate[..., 2:] - plate[..., :-2])
     tones = (plate - plate.min()) / (np.ptp(plate) or 1)
-    atoms[8] = (
-        0.08 * (plate - plate.min()) * np.log(tones + 1e-6)
-    )  # gamma, which may change with the exposure
+    atoms[6] = 0.08 * (plate - plate.min()) * np.log(tones + 1e-6)  # gamma changes with the exposure
     return atoms
 
 
@@ -93,12 +70,11 @@ def _quiet_levels(background: Background, pictures: np.ndarray, in_view: np.ndar
     return np.minimum(levels / (3 * _QUIET_PATCH), _MOST_FIRST_NOISE)
 
 
-def first_background(grid: Grid, pictures: np.ndarray, moments_later: np.ndarray) -> Background:
+def first_background(grid: Grid, pictures: np.ndarray) -> Background:
     """A background to start learning from."""
     in_view, count = pictures.min(axis=1) != GAP, len(pictures)
-    bare = mosaic.bare_cells(grid, pictures, moments_later, in_view)
-    gains = _usual_gains(grid, pictures, bare)
-    look = _median_look(grid, pictures.reshape(count, 3, -1), gains, bare.reshape(count, -1))
+    bare = mosaic.bare_cells(grid, pictures, in_view)
+    look = _median_look(grid, pictures.reshape(count, 3, -1), np.ones(count), bare.reshape(count, -1))
     plate = look.reshape(3, *grid.shape) - np.float32(grid.bias)
     if not (known := in_view.any(axis=0)).all() and known.any():
         plate = plate[:, *ndimage.distance_transform_edt(~known, None, False, True)]

@@ -80,7 +80,6 @@ class Sample:
     indices: np.ndarray
     stop: int
     pictures: np.ndarray
-    moments_later: np.ndarray
     whole: np.ndarray
     """Which of the pictures are in `frames` too."""
     frames: list[np.ndarray]
@@ -116,30 +115,24 @@ class Footage:
     def pictures(self, grid: Grid, indices: np.ndarray) -> np.ndarray:
         return grid.pictures(self.read_rows(indices))
 
-    def sample(
-        self, grid: Grid, start: int, stop: int, count: int, path: Path | None = None, moments: bool = False
-    ) -> Sample:
+    def sample(self, grid: Grid, start: int, stop: int, count: int, path: Path | None = None) -> Sample:
         """Frames are read once and in order, since going back costs a video decoder a seek."""
         indices = _spread(start, stop, count)
-        later = np.where(indices + _MOMENT < stop, indices + _MOMENT, np.maximum(indices - _MOMENT, start))
-        wanted = np.concatenate([indices, later]) if moments else indices
         whole = _spread(0, len(indices), WHOLE_FRAMES if grid.has_detail else 0)
-        pictures, frames = np.empty((len(wanted), 3, *grid.shape), np.int16), []
-        for piece in np.array_split(np.argsort(wanted, kind="stable"), -(-len(wanted) // PIECE)):
-            rows = self.read_rows(wanted[piece])
-            grid.shrink(rows, [pictures[place] for place in piece])
-            frames += [row for row, place in zip(rows, piece, strict=True) if place in whole]
-        now, moments_later = np.split(pictures, [len(indices)])
-        overlay = np.full(now.shape[1:] if path else 0, GAP, np.int16)
+        pictures, frames = np.empty((len(indices), 3, *grid.shape), np.int16), []
+        for first in range(0, len(indices), PIECE):
+            rows = self.read_rows(indices[first : first + PIECE])
+            grid.shrink(rows, pictures[first:])
+            frames += [row for place, row in enumerate(rows, first) if place in whole]
+        overlay = np.full(pictures.shape[1:] if path else 0, GAP, np.int16)
         if path:
-            transforms = path.transforms[wanted - path.start]
-            from_middle = np.linalg.inv(transforms[len(now) // 2]) @ transforms[: len(now)]
-            if (
-                np.median(camera.distance(from_middle, grid.shape)) >= camera.MOVED
-            ):  # or all would seem to stay put
-                overlay = views.find_overlay(now)
+            transforms = path.transforms[indices - path.start]
+            from_middle = np.linalg.inv(transforms[len(indices) // 2]) @ transforms
+            # While the camera hardly moves, everything would seem to be an overlay.
+            if np.median(camera.distance(from_middle, grid.shape)) >= camera.MOVED:
+                overlay = views.find_overlay(pictures)
             views.stabilise_all(pictures, transforms, overlay)
-        return Sample(grid, indices, stop, now, moments_later, whole, frames, overlay, path)
+        return Sample(grid, indices, stop, pictures, whole, frames, overlay, path)
 
     def _count_still(self, sample: Sample, first: np.ndarray) -> int:
         """How many of the pictures were taken before the camera moved from where it took `first`."""
@@ -152,8 +145,7 @@ class Footage:
                 own, later = camera.Key(pictures[i], _FEW_CORNERS), sample.indices[i : i + 1] + _MOMENT
                 moved = own.has_moved(pictures[i - 1]) if i else None
                 if moved is None and later[0] < self.n_frames:
-                    moments = sample.moments_later[i:]
-                    moved = own.has_moved((moments if len(moments) else self.pictures(sample.grid, later))[0])
+                    moved = own.has_moved(self.pictures(sample.grid, later)[0])
             return bool(moved)
 
         for i in range((count - 1) % _GLANCE, count, _GLANCE):
@@ -201,7 +193,7 @@ class Footage:
         first, furthest, is_fixed = start, horizon, False
         while True:
             grid = self._fit_grid(first, horizon)
-            sample = self.sample(grid, first, horizon, count, moments=True)
+            sample = self.sample(grid, first, horizon, count)
             n_still = len(sample.indices) if is_fixed else self._count_still(sample, sample.pictures[0])
             if before and not is_fixed and furthest - start < _SHORTEST:  # too few to tell that it stopped
                 n_still = 0
@@ -252,7 +244,7 @@ class Footage:
         ahead = path.between(start, path.stop).transforms
         n_held = int(np.count_nonzero(camera.widths(ahead, grid.shape) <= camera.MOST_WIDTH))
         path = replace(path, transforms=camera.canvas_for(ahead[:n_held], grid.shape) @ path.transforms)
-        return Opening(self.sample(grid, path.start, path.stop, count, path, True), min(stop, start + n_held))
+        return Opening(self.sample(grid, path.start, path.stop, count, path), min(stop, start + n_held))
 
     def continuation(
         self,

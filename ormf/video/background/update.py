@@ -1,107 +1,168 @@
-"""One step of the learner on some pictures, with what is hidden as gaps.
+"""One step of learning from some pictures, with their foreground as gaps.
 
-The pictures are coded on the grid's probes, and those codes are carried to each block of cells in turn.
+The learner's coder fits the pictures on the grid's probes, and its test for recurring residuals proposes atoms.
+With the codes known, each cell's atoms are a small ridge regression, and its noise is what that leaves.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import numpy as np
 
 from ormf.kernels.compiling import kernel
 from ormf.kernels.threads import map_pieces
+from ormf.kernels.tiles import combine
 from ormf.learner.coder import code
 from ormf.learner.coding import Coding
-from ormf.learner.constraints import FREE
 from ormf.learner.model import Model
 from ormf.learner.rank.directions import CLEAR, Residual
-from ormf.learner.summaries import Summaries, summarise
 from ormf.video.background import noise
 from ormf.video.background.model import Background
 from ormf.video.grid import GAP
 
 _LENIENCE = 1.5  # times a cell's noise level, since what is clearly an object has been left out already
+_CLIP, TAIL = (
+    2.5,
+    np.float32(2.5),
+)  # a residual's influence is capped at so many levels, and 0 at so many caps
 _LEAST_VARIANCE = 0.02  # of a code, so that the gain stays free
 _NEW_ATOMS = 2
 _FAINTEST = 0.5  # times the atom that noise alone would give, which is less than the levels' floors suggest
 _OFF_CENTRE, _QUIET, _LOUD = 0.5, 0.5, 1.5  # in noise levels
-_MOST_OFF = 0.01  # the share of the probes that may be
+_MOST_OFF = 0.01  # the share of the probes that may be off centre, quiet or loud
 _FEW = 8  # pictures, which say little of a probe
 _BLOCK_CELLS, _FEWEST_BLOCKS = 5120, 4
-_BAND = 60  # rows whose noise is summed together, in the cache
+_STRIP = 512  # cells whose sums stay in the first-level cache
+_BAND = 32  # rows whose noise is summed together, in the second-level cache
+
+_ZERO, _ONE = np.float32(0), np.float32(1)
+
+
+def _code_variances(usual: np.ndarray) -> np.ndarray:
+    return np.maximum(1 - usual**2, _LEAST_VARIANCE)
+
+
+def _code_probes(background: Background, pictures: np.ndarray, hidden: np.ndarray) -> Coding:
+    """Code (picture, 3, y, x) with the learner, to which each plane of each probe is a feature."""
+    grid, values = background.grid, background.grid.probed(pictures)
+    batch = np.where(grid.probed(hidden)[:, None] | (values == GAP), np.nan, values + np.float32(grid.bias))
+    levels = np.tile(_LENIENCE / grid.probed(background.per_noise).astype(np.float64), 3)
+    atoms = grid.probed(background.atoms).astype(np.float64).reshape(-1, len(levels))
+    model = Model.certain(atoms, levels, levels, np.ones(len(levels), bool))
+    prior = background.usual, np.diag(_code_variances(background.usual))
+    return code(model.with_codes(*prior), batch.reshape(len(pictures), -1))
+
+
+def _recurring_patterns(coding: Coding) -> np.ndarray:
+    """Return the orthonormal (picture, pattern) codes of what recurs in the residuals."""
+    if np.count_nonzero(coding.row_weight) < 3:
+        return np.empty((len(coding.codes), 0))
+    codes, strengths = Residual.of(coding).recurring(False, _NEW_ATOMS, np.random.default_rng(0))
+    return np.linalg.qr(codes[:, strengths > CLEAR])[0]
 
 
 @kernel
-def _batch(pictures: np.ndarray, hidden: np.ndarray, bias: float, first: int, count: int) -> np.ndarray:
-    """Some cells of (picture, plane, cell) as a minibatch. Each plane of a cell is a feature."""
-    batch, offset = np.empty((len(pictures), 3, count), np.float32), np.float32(bias)
-    for i in range(len(pictures)):
-        for plane in range(3):
-            values, left_out, out = pictures[i, plane, first:], hidden[i, first:], batch[i, plane]
-            for j in range(count):
-                is_gap = left_out[j] | (values[j] == GAP)
-                out[j] = np.float32(np.nan) if is_gap else np.float32(values[j]) + offset
-    return batch.reshape(len(pictures), -1)
+def residual_sums(
+    pictures: np.ndarray,
+    hidden: np.ndarray,
+    bias: np.float32,
+    atoms: np.ndarray,
+    per_noise: np.ndarray,
+    codes: np.ndarray,
+    clips: np.ndarray,
+    factors: np.ndarray,
+    first: int,
+    out: np.ndarray,
+) -> None:
+    """Sum each picture's robust residuals times its `factors`, and its weights times the last, from cell `first`.
+
+    `pictures` is (picture, 3, cell), `atoms` is (atom, 3 · cell), and `out` is (factor, 3, some cells) of zeros.
+    """
+    influences, weights = np.empty(_STRIP, np.float32), np.empty(_STRIP, np.float32)
+    for plane in range(3):
+        for at in range(0, out.shape[2], _STRIP):
+            count, cell = min(_STRIP, out.shape[2] - at), first + at
+            scales = per_noise[cell:]
+            for i in range(len(pictures)):
+                values, left_out, clip = pictures[i, plane, cell:], hidden[i, cell:], clips[i]
+                combine(influences[:count], -bias, codes[i], atoms, plane * len(per_noise) + cell)
+                for j in range(count):
+                    residual = np.float32(values[j]) - influences[j]
+                    size = abs(residual) * scales[j] / clip
+                    weight = max(min(_ONE, TAIL - size), _ZERO) / max(size, _ONE)
+                    weights[j] = _ZERO if left_out[j] | (values[j] == GAP) else weight
+                    influences[j] = weights[j] * residual
+                for k in range(len(out)):
+                    sums, terms = out[k, plane, at:], influences if k < len(out) - 1 else weights
+                    for j in range(count):
+                        sums[j] += factors[i, k] * terms[j]
 
 
-@dataclass(frozen=True)
-class _Cells:
-    """Part of the background as the learner's model, and the same part of some pictures as a minibatch."""
+class _Regression:
+    """The cells of some pictures, against a background at given codes."""
 
-    model: Model
-    batch: np.ndarray
-
-    @classmethod
-    def of(
-        cls, background: Background, pictures: np.ndarray, hidden: np.ndarray, block: slice | None
-    ) -> _Cells:
-        """Without a `block`, the probes."""
-        grid, arrays = background.grid, (background.atoms, background.per_noise, pictures, hidden)
-        flat = (each.reshape(*each.shape[:-2], -1) if block else grid.probed(each) for each in arrays)
-        (atoms, per_noise, pictures, hidden), block = flat, block or slice(0, None)
-        levels = np.tile(_LENIENCE / per_noise[block].astype(np.float64), 3)
-        atoms = atoms[..., block].astype(np.float64).reshape(len(atoms), -1)
-        model = Model.certain(atoms, levels, levels, np.ones(len(levels), bool))
-        variances = np.maximum(1 - background.usual**2, _LEAST_VARIANCE)
-        batch = _batch(pictures, hidden, grid.bias, block.start, len(levels) // 3)
-        return cls(model.with_codes(background.usual, np.diag(variances)), batch)
-
-    def grown(self, codes: np.ndarray, patterns: np.ndarray) -> _Cells:
-        """With an atom for each pattern in what `codes` leave."""
-        if not patterns.size:
-            return self
-        residuals = self.batch - codes.astype(np.float32) @ self.model.atoms.astype(np.float32)
-        atoms = patterns.T.astype(np.float32) @ (np.fmax(residuals, 0) + np.fmin(residuals, 0))
-        return _Cells(self.model.extended(atoms / np.sqrt(len(codes)), np.ones(len(atoms))), self.batch)
-
-    def coded(self) -> Coding:
-        return code(self.model, self.batch)
-
-    def fitted(self, coding: Coding, memory: float) -> tuple[np.ndarray, Summaries]:
-        """The atoms as (atom, plane, cell), under the codes of other cells, and the summaries."""
-        model, counts = self.model, np.full(len(self.model.noise), memory)
-        past = Summaries(
-            memory,
-            model.mean,
-            memory * model.covariance,
-            counts,
-            counts,
-            np.zeros_like(model.atoms),
-            counts,
-            counts,
+    def __init__(
+        self, background: Background, pictures: np.ndarray, hidden: np.ndarray, codes: np.ndarray
+    ) -> None:
+        n_cells, self.shape = background.grid.n_cells, background.atoms.shape[1:]
+        self.atoms, self.per_noise = background.atoms.reshape(-1, 3, n_cells), background.per_noise.ravel()
+        flat = pictures.reshape(-1, 3, n_cells), hidden.reshape(-1, n_cells), np.float32(background.grid.bias)
+        self._inputs = (
+            *flat,
+            self.atoms.reshape(len(self.atoms), -1),
+            self.per_noise,
+            codes.astype(np.float32),
         )
-        summaries = past + summarise(coding.carried_to(model, self.batch))
-        atoms = FREE.fit_atoms(model, summaries, None).atoms
-        return atoms.astype(np.float32).reshape(len(atoms), 3, -1), summaries
+        self.blocks = range(0, n_cells, min(_BLOCK_CELLS, -(-n_cells // _FEWEST_BLOCKS)))
+
+    def sums(self, first: int, clips: np.ndarray, factors: np.ndarray) -> np.ndarray:
+        """Return `residual_sums` for the block that begins at cell `first`."""
+        out = np.zeros((factors.shape[1], 3, min(self.blocks.step, self.blocks.stop - first)), np.float32)
+        residual_sums(*self._inputs, clips.astype(np.float32), factors.astype(np.float32), first, out)
+        return out
+
+    def each_block(self, work: Callable[[int], np.ndarray]) -> np.ndarray:
+        """Join each block's (atom, 3, cell) into (atom, 3, y, x)."""
+        return np.concatenate(map_pieces(work, self.blocks), axis=2).reshape(-1, *self.shape)
 
 
-def _patterns(coding: Coding, is_relit: bool) -> np.ndarray:
-    """Orthonormal codes of the patterns that recur in the residuals. New light counts however strong it is."""
-    if np.count_nonzero(coding.row_weight) < 3:
-        return np.empty((len(coding.codes), 0))
-    codes, strengths = Residual.of(coding).recurring(is_relit, _NEW_ATOMS, np.random.default_rng(0))
-    return np.linalg.qr(codes[:, strengths > CLEAR])[0]
+def _grown(old: Background, cells: _Regression, patterns: np.ndarray) -> Background:
+    """Add an atom for each of the (picture, pattern) codes, from all that the old atoms leave."""
+    count = len(patterns)
+    factors = np.c_[patterns / np.sqrt(count), np.zeros(count)]
+    return old.with_atoms(
+        cells.each_block(lambda first: cells.sums(first, np.full(count, np.inf), factors)[:-1])
+    )
+
+
+def _refitted(cells: _Regression, coding: Coding, moments: np.ndarray, memory: float) -> np.ndarray:
+    """Take a Newton step for the atoms. `moments` are the codes' mean second moments, the past's included.
+
+    Each block's atoms have their own second moments as a prior, which switches off those that are absent from
+    that part of the picture. A cell's Gram matrix is taken to be `moments` times the cell's weight.
+    """
+    root, weights = np.linalg.cholesky(moments).T, coding.row_weight
+    factors = np.c_[coding.codes @ np.linalg.inv(root) * weights[:, None], weights]
+    clips = _CLIP * _LENIENCE / np.sqrt(np.maximum(weights, 1e-30))
+
+    def fit(first: int) -> np.ndarray:
+        here, sums = slice(first, first + cells.blocks.step), cells.sums(first, clips, factors)
+        atoms = root.astype(np.float32) @ cells.atoms[..., here].reshape(len(root), -1)
+        sums, per_level = (
+            sums.reshape(len(sums), -1),
+            np.tile(cells.per_noise[here] / np.float32(_LENIENCE), 3),
+        )
+        counts = sums[-1] + np.float32(memory)
+        scaled = atoms * (per_level * np.sqrt(counts / counts.sum()))
+        variances, axes = np.linalg.eigh(scaled @ scaled.T.astype(np.float64))
+        precisions = (1 / np.maximum(variances, 1e-6)).astype(np.float32)[:, None]
+        axes = axes.astype(np.float32)
+        return (axes @ (axes.T @ (atoms * counts + sums[:-1]) / (counts + precisions))).reshape(
+            len(root), 3, -1
+        )
+
+    return cells.each_block(fit)
 
 
 def _noise_sums(
@@ -128,48 +189,41 @@ def _noise_sums(
 
 def is_settled(background: Background, pictures: np.ndarray, hidden: np.ndarray) -> bool:
     """Whether a step has nothing to learn: the residuals are centred, the size of the noise, and do not recur."""
-    coding = _Cells.of(background, pictures, hidden, None).coded()
+    coding = _code_probes(background, pictures, hidden)
     residuals = _LENIENCE * np.nan_to_num(coding.z - coding.fit())
     counts = np.count_nonzero(coding.z == coding.z, axis=0)
     means, squares = (each.sum(axis=0) / np.maximum(counts, _FEW) for each in (residuals, residuals**2))
     floors = np.tile(noise.BRIGHTNESS_FLOOR * background.grid.probed(background.per_noise), 3)
     is_quiet = (np.sqrt(squares) + floors < _QUIET) & (counts >= _FEW)
     is_off = (np.abs(means) > _OFF_CENTRE) | (squares > _LOUD**2)
-    return max(is_off.mean(), is_quiet.mean()) < _MOST_OFF and not _patterns(coding, False).size
+    return max(is_off.mean(), is_quiet.mean()) < _MOST_OFF and not _recurring_patterns(coding).size
 
 
 def step(
-    old: Background, pictures: np.ndarray, hidden: np.ndarray, is_relit: bool, memory: float, most: int
+    old: Background, pictures: np.ndarray, hidden: np.ndarray, memory: float, most: int
 ) -> tuple[Background, np.ndarray]:
     """Learn from pictures with their `hidden` cells left out, and return their new codes too.
 
     The old background counts as `memory` pictures. The new one has the atoms that stand out from the noise, up
     to `most`, the strongest first.
     """
-    grid, probes = old.grid, _Cells.of(old, pictures, hidden, None)
-    coding = probes.coded()
-    growth = coding.codes, _patterns(coding, is_relit)
-    coding = probes.grown(*growth).coded() if growth[1].size else coding
-
-    # Each block has its own prior, which switches off the atoms that are absent from that part of the picture.
-    block = min(_BLOCK_CELLS, -(-grid.n_cells // _FEWEST_BLOCKS))
-
-    def fit(first: int) -> tuple[np.ndarray, np.ndarray]:
-        cells = _Cells.of(old, pictures, hidden, slice(first, first + block))
-        atoms, summaries = cells.grown(*growth).fitted(coding, memory)
-        return atoms, summaries.moments / summaries.count
-
-    blocks, (moments, *_) = zip(*map_pieces(fit, range(0, grid.n_cells, block)), strict=True)
-    atoms = np.concatenate(blocks, axis=2).reshape(-1, 3, *grid.shape)
+    grid, grown, coding = old.grid, old, _code_probes(old, pictures, hidden)
+    if (patterns := _recurring_patterns(coding)).size:
+        grown = _grown(old, _Regression(old, pictures, hidden, coding.codes), patterns)
+        coding = _code_probes(grown, pictures, hidden)
+    past = np.diag(_code_variances(grown.usual)) + np.outer(grown.usual, grown.usual)
+    moments = memory * past + (coding.codes.T * coding.row_weight) @ coding.codes
+    moments /= memory + coding.row_weight.sum()
+    atoms = _refitted(_Regression(grown, pictures, hidden, coding.codes), coding, moments, memory)
 
     root, count = np.linalg.cholesky(moments).T, memory + len(pictures)
-    probed = root @ (grid.probed(atoms) * grid.probed(old.per_noise)).reshape(len(atoms), -1)
+    probed = (grid.probed(atoms) * grid.probed(old.per_noise).astype(np.float64)).reshape(len(atoms), -1)
     energies, axes = np.linalg.eigh(probed @ probed.T)
     rank = np.clip(np.sum(energies > _FAINTEST**2 * probed.shape[1] / count), 1, most)
     axes = axes[:, ::-1][:, :rank]
     axes = axes * np.where(np.linalg.solve(root.T, coding.codes.sum(axis=0)) @ axes < 0, -1, 1)
     codes = np.ascontiguousarray(coding.codes @ np.linalg.solve(root, axes), np.float32)
-    atoms = np.tensordot((axes.T @ root).astype(np.float32), atoms, 1)
+    atoms = np.tensordot(axes.T.astype(np.float32), atoms, 1)
     new = Background(grid, atoms, codes.mean(axis=0, dtype=np.float64), old.covariance.copy())
 
     # A picture that an atom was fitted to shows less than its share of the noise.

@@ -13,7 +13,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ormf.kernels.compiling import kernel, leaf
-from ormf.video.background.model import RESTLESS
 from ormf.video.background.noise import colour, patch_means, whiten
 from ormf.video.grid import STEPS
 
@@ -31,7 +30,7 @@ class Rules(NamedTuple):
     """The distance from the background, in noise levels, at which the evidence is zero."""
     patch_threshold: np.float32 = np.float32(4.0)
     backed_threshold: np.float32 = np.float32(2.0)
-    grainy: np.float32 = np.float32(RESTLESS)
+    grainy: np.float32 = np.float32(7 * STEPS)
     """Above this noise level, a patch past its threshold lowers `threshold` towards `backed_threshold`."""
     slope: np.float32 = np.float32(0.5)
     most_against: np.float32 = np.float32(0.25)

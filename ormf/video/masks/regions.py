@@ -10,8 +10,8 @@ from ormf.kernels.compiling import kernel, leaf
 from ormf.video.background.noise import colour, whiten
 from ormf.video.grid import STEPS
 
-SPECK, SWAY, LIGHT, GHOST, DOUBTFUL, DOT, OBJECT = range(1, 8)
-"""The kinds of region: too small; scenery that is displaced, relit or uncovered; a faint, tiny or clear object."""
+SPECK, SWAY, LIGHT, GHOST, DOT, OBJECT = range(1, 7)
+"""The kinds of region: too small; scenery that is displaced, relit or uncovered; a tiny object, or a larger one."""
 
 N_OBJECTS = 256
 OBJECT_FIELDS = ("top", "left", "bottom", "right", "area")
@@ -276,7 +276,7 @@ def classify(
         elif texture > limits.same_texture and area >= limits.small:
             kind = LIGHT
         else:
-            kind = DOUBTFUL if outline < limits.object_outline else OBJECT
+            kind = OBJECT
         _paint(labels, runs[i], kind)
 
 
@@ -294,7 +294,7 @@ def keep_objects(kinds: np.ndarray, now: int, limits: Limits, mask: np.ndarray) 
     """See `reference.keep_objects`."""
     cells, kind = mask.reshape(-1), kinds[now].reshape(-1)
     for j in range(len(cells)):
-        cells[j] = kind[j] >= DOUBTFUL
+        cells[j] = kind[j] >= DOT
     runs = find_runs(mask, np.bool_(True))
     boxes = boxes_of(runs)
     beside = kinds[max(now - 1, 0)], kinds[min(now + 1, len(kinds) - 1)]
@@ -302,10 +302,10 @@ def keep_objects(kinds: np.ndarray, now: int, limits: Limits, mask: np.ndarray) 
     for r in range(len(runs)):
         y, start, stop, region = runs[r, 0], runs[r, 1], runs[r, 2], runs[r, 3]
         own, box = kinds[now, y, start], boxes[region]
-        is_kept[region] |= own >= DOT and box[4] >= limits.small
+        is_kept[region] |= box[4] >= limits.small
         for side in range(0 if is_kept[region] else 2):
             for x in range(start, stop):
-                overlaps[region, side] |= beside[side][y, x] >= DOUBTFUL
+                overlaps[region, side] |= beside[side][y, x] >= DOT
             is_kept[region] |= own == DOT and y == box[0] and _has_object_near(beside[side], box, limits.leap)
     for r in range(len(runs)):
         region = runs[r, 3]

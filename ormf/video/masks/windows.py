@@ -13,8 +13,11 @@ from ormf.video import strips
 from ormf.video.grid import GAP
 from ormf.video.masks.labelling import Rules, least_distance
 
-TILE = (8, 16)
-"""Rows and columns of cells. A window holds the tiles that have changed, and those next to them."""
+TILE = 8
+"""The side of a tile, in cells. A window holds the tiles that have changed, and those next to them."""
+VOTES, ENOUGH_VOTES = (1, 3, 16), 32
+"""A cell votes for its tile once for each limit that it passes: the least at which its evidence can be positive,
+the threshold, and twice that. So a tile has changed with 32 faint cells, 8 clear ones, or 2 of a dot."""
 
 _ZERO = np.float32(0)
 _NOISE = 3 * strips.SIZE  # where a strip's noise begins, after the atoms of its three planes
@@ -28,6 +31,7 @@ def _screen_strip(
     bias: np.float32,
     ceiling: np.float32,
     near: np.ndarray,
+    clear: np.float32,
     start: int,
     changed: np.ndarray,
 ) -> np.float32:
@@ -48,7 +52,11 @@ def _screen_strip(
         z1 = (residual(1, j) - noise(1, j) * z0) * noise(2, j)
         z2 = (residual(2, j) - noise(3, j) * z0 - noise(4, j) * z1) * noise(5, j)
         square = z0 * z0 + z1 * z1 + z2 * z2
-        changed[j] = square > noise(6, j)
+        changed[j] = (
+            VOTES[0] * (square > noise(6, j))
+            + VOTES[1] * (square > clear)
+            + VOTES[2] * (square > np.float32(4) * clear)
+        )
         total += square
     return total
 
@@ -82,7 +90,9 @@ def _screen(
             for plane in range(3):
                 prefetch(seen[i, plane, later])
             prefetch(changed[i, later])
-            totals[i] += _screen_strip(seen[i], codes[i], atoms, bias, ceiling, near, start, marks)
+            totals[i] += _screen_strip(
+                seen[i], codes[i], atoms, bias, ceiling, near, rules.threshold * rules.threshold, start, marks
+            )
 
 
 @kernel
@@ -108,21 +118,21 @@ def screen(
 
 @kernel
 def _wanted_tiles(changed: np.ndarray) -> np.ndarray:
-    """Those in which two cells that touch have changed, and the tiles around. A lone cell is no object."""
+    """Mark the tiles that have enough votes, and the tiles around them."""
     height, width = changed.shape
-    tiles = np.zeros((-(-height // TILE[0]), -(-width // TILE[1])), np.bool_)
+    tiles = np.zeros((-(-height // TILE), -(-width // TILE)), np.bool_)
+    votes = np.zeros(tiles.shape[1] * TILE, np.uint8)
     for row in range(len(tiles)):
-        pairs = np.zeros(width, np.uint8)
-        for y in range(row * TILE[0], min((row + 1) * TILE[0], height)):
-            here, right = changed[y], changed[y, 1:]
-            for x in range(width - 1):
-                pairs[x] |= here[x] & right[x]
-            below = changed[min(y + 1, height - 1)]
-            for x in range(width if y + 1 < height else 0):
-                pairs[x] |= here[x] & below[x]
-        for x in range(width):
-            if pairs[x]:
-                column = x // TILE[1]
+        votes[:] = 0
+        for y in range(row * TILE, min((row + 1) * TILE, height)):
+            here = changed[y]
+            for x in range(width):
+                votes[x] += here[x]
+        for column in range(tiles.shape[1]):
+            total = 0
+            for x in range(TILE):
+                total += votes[np.uint64(column * TILE + x)]
+            if total >= ENOUGH_VOTES:
                 tiles[max(row - 1, 0) : row + 2, max(column - 1, 0) : column + 2] = True
     return tiles
 
@@ -155,10 +165,7 @@ def find_windows(changed: np.ndarray) -> list[tuple[int, int, int, int]]:
         near, far = _first_run(tiles[top + first : top + last, left:right].T)
         inner = top + first, left + near, top + last, left + far
         if inner == box:
-            rows, columns = TILE
-            windows.append(
-                (top * rows, left * columns, min(bottom * rows, height), min(right * columns, width))
-            )
+            windows.append((top * TILE, left * TILE, min(bottom * TILE, height), min(right * TILE, width)))
         else:
             pending += [(inner[2], left, bottom, right), (inner[0], inner[3], inner[2], right), inner]
     return windows
