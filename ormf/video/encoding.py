@@ -38,6 +38,8 @@ class Separation:
     mask: np.ndarray
     objects: np.ndarray
     """(frame, object, field): `regions.OBJECT_FIELDS` in pixels, the largest first, then rows of zeros."""
+    object_colours: np.ndarray
+    """(frame, object, field): `regions.COLOUR_FIELDS`, in grey levels."""
     transform: np.ndarray
     trusted: np.ndarray
 
@@ -90,14 +92,16 @@ class Encoder:
         transforms, is_located = self._locate(rows)
         seen = compare(self.scene.background, rows, transforms if self.scene.path else None, self.recycler)
         images = read_only(self.grid.images(frames))
-        masks, objects = self._masks(images, seen, here, transforms[here])
+        masks, objects, colours = self._masks(images, seen, here, transforms[here])
         codes = (seen.codes[here] @ self.translation).astype(np.float32)
         transforms = views.in_pixels(transforms[here], self.grid)
         outliers, count = self._outliers(images, codes, masks, transforms)
         in_view = np.prod(np.ptp(camera.corners(transforms, images.shape[1:3]), axis=2) + 1, axis=1)
         changed = np.array([np.count_nonzero(kinds) for kinds in seen.kinds[here]]) * self.grid.cell**2
         trusted = is_located[here] & (changed <= _MOST_CHANGED * in_view)
-        return Separation(codes, outliers, seen.scores[here], masks, objects, transforms, trusted), count
+        return Separation(
+            codes, outliers, seen.scores[here], masks, objects, colours, transforms, trusted
+        ), count
 
     def _locate(self, rows: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """Each frame's transform, in cells, and whether it was found.
@@ -127,11 +131,12 @@ class Encoder:
 
     def _masks(
         self, images: np.ndarray, seen: Comparison, here: slice, transforms: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         grid, scene = self.grid, self.scene
         limits = regions.Limits.for_cells(grid.n_cells)
         masks = self.recycler.empty(images.shape[:3], bool, "masks")
         objects = np.zeros((len(images), regions.N_OBJECTS, len(regions.OBJECT_FIELDS)), np.int32)
+        colours = np.zeros((*objects.shape[:2], len(regions.COLOUR_FIELDS)), np.uint8)
 
         def work(first: int, last: int) -> None:
             for i in range(first, last):
@@ -143,7 +148,9 @@ class Encoder:
                     cells = (smooth > 127).view(np.uint8)
                 if self.region is not None:
                     cells &= self._watched
-                regions.list_objects(cells, objects[i])
+                regions.list_objects(
+                    cells, images[i], grid.cell, grid.gain, grid.bias, objects[i], colours[i]
+                )
                 if grid.cell == 1:
                     mask[:] = cells
                 elif scene.path:
@@ -159,7 +166,7 @@ class Encoder:
         share_out(work, len(images), _FRAMES_A_TURN, masks.size)
         objects *= np.array([*[grid.cell] * 4, grid.cell**2], np.int32)
         np.minimum(objects[..., 2:4], (grid.height, grid.width), out=objects[..., 2:4], casting="unsafe")
-        return masks, objects
+        return masks, objects, colours
 
     def _outliers(
         self, images: np.ndarray, codes: np.ndarray, masks: np.ndarray, transforms: np.ndarray

@@ -12,7 +12,7 @@ from ormf.video.tracks import link_tracks
 
 @dataclass
 class Event:
-    """Something that moved."""
+    """One thing that came, moved and went."""
 
     start: int
     end: int
@@ -24,6 +24,14 @@ class Event:
     """The box around its whole path, in pixels. As in a slice, `bottom` and `right` lie just outside."""
     size: int
     """The most pixels that it covered in one frame."""
+
+    def overlaps(self, other: Event) -> bool:
+        """Tell whether two events share frames, and the boxes around their paths share pixels."""
+        return (
+            max(self.start, other.start) <= min(self.end, other.end)
+            and max(self.top, other.top) < min(self.bottom, other.bottom)
+            and max(self.left, other.left) < min(self.right, other.right)
+        )
 
     @classmethod
     def of(cls, track: np.ndarray) -> Event:

@@ -21,7 +21,8 @@ from ormf.pipeline.exports.frames import Frames
 from ormf.pipeline.exports.options import FOLDER, TABLE, ExportOptions
 from ormf.pipeline.exports.overlay import overlay
 from ormf.pipeline.output_files import Location, checked_output
-from ormf.pipeline.results.footage import USUAL_RATE
+from ormf.pipeline.results import footage
+from ormf.pipeline.results.crossings import Tally, find_crossings, parse_lines
 from ormf.pipeline.results.stored import Stored
 from ormf.pipeline.results.summary import unfinished
 from ormf.pipeline.store.atomic import replacing
@@ -41,7 +42,12 @@ def export(result: Location, output: Location, **options: Any) -> Outcome:
     if not stored.n_samples:
         raise OrmfError(f"{stored.place.label} has no encoded samples yet; run its job again until it ends.")
     write = _export_table if suffix in TABLE else _export_pictures
-    write = {"cleaned": _export_cleaned, "filled": _export_cleaned, "clips": _export_clips}.get(what, write)
+    own = {"cleaned": _export_cleaned, "filled": _export_cleaned, "clips": _export_clips}
+    write = (own | {"crossings": _export_crossings}).get(what, write)
+    if given.line and what not in ("crossings", "overlay"):
+        raise OrmfError(
+            f"--line has no effect on the {what}; export crossings.csv or overlay.mp4, or leave it out."
+        )
     if what in ("outliers", "cleaned", "filled") and "outliers" not in stored:
         raise OrmfError(
             f"{stored.place.label} was made with --keep masks and has no outliers; export its events or tracks."
@@ -99,7 +105,7 @@ def _export_pictures(
     facts = {"Frames": f"{len(every):,}"}
     with _frames(stored, what) as frames:
         pictures = (
-            overlay(frames)
+            overlay(frames, parse_lines(stored, given.line))
             if what == "overlay"
             else map(getattr(frames, what.replace("-", "_")), frames.walk(every))
         )
@@ -117,7 +123,7 @@ def _export_pictures(
             )
             times, rate = movies.timing(stored, given.fps, every)
             size = movies.write_movie(path, pictures, times, rate)
-            facts["Frames"] += f" of {size}, at {rate or USUAL_RATE:.4g} a second"
+            facts["Frames"] += f" of {size}, at {rate or footage.USUAL_RATE:.4g} a second"
             notes += ["The source has no frame rate of its own; give --fps to set one"] * (rate is None)
     if what == "side-by-side":
         first = "background + outliers" if frames.n_stand_ins == len(every) else "input"
@@ -133,7 +139,7 @@ def _export_clips(stored: Stored, output: Location, suffix: str, what: str, give
     with _frames(stored, what) as frames:
         counts = write_clips(path, frames, given.fps)
     facts = {"Clips": f"{counts['written']:,} written, {counts['kept']:,} kept from before"}
-    notes = [f"{counts['gone']:,} event(s) have no clip, since their input is gone"] * bool(counts["gone"])
+    notes = [f"{counts['gone']:,} visit(s) have no clip, since their input is gone"] * bool(counts["gone"])
     return path, facts, counts["written"] + counts["kept"], notes + _stand_ins(frames)
 
 
@@ -155,6 +161,18 @@ def _export_table(stored: Stored, output: Location, suffix: str, what: str, give
     total = int(stored.record.totals.outliers) if what == "outliers" else 0
     more = f"These are the largest of {total:,} outliers; give --top for more"
     return path, {"Rows": f"{rows:,}"}, rows, [more] * (given.top == rows < total)
+
+
+def _export_crossings(
+    stored: Stored, output: Location, suffix: str, what: str, given: ExportOptions
+) -> _Written:
+    footage.require_objects(stored)
+    if not (lines := parse_lines(stored, given.line)):
+        raise OrmfError("Crossings need a line to cross; give --line NAME:X1,Y1,X2,Y2 in pixels.")
+    found = find_crossings(tables.walk_tracks(stored), lines)
+    path, rows = _write_table(stored, output, suffix, tables.crossings(stored, found))
+    tally = Tally().add(found)
+    return path, {"Rows": f"{rows:,}"} | {f"Line {line.name}": tally.words(line) for line in lines}, rows, []
 
 
 def _export_cleaned(

@@ -31,8 +31,8 @@ _SYNONYMS = {
     "low-rank": "background",
     "lowrank": "background",
 }
-# People call a recording a clip or an event, and film race tracks.
-_ORDINARY_WORDS = ("clip", "event", "track")
+# People call a recording a clip or an event, and film race tracks and level crossings.
+_ORDINARY_WORDS = ("clip", "event", "track", "crossing")
 _ASKS_FOR_NOTHING = re.compile(r"(-(out|output|export|results?|table))*-")
 _NOT_EXPORTED = ("noise", "loss", "residual", "residuals", "modes", "eofs", "activity")
 

@@ -1,6 +1,7 @@
 """The options of `ormf export`, and what it can write."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from ormf.pipeline.options import NoOptions, option
 
@@ -20,10 +21,17 @@ FORMATS = {
     "outliers": TABLE,
     "events": TABLE,
     "tracks": TABLE,
+    "crossings": TABLE,
     "forecast": TABLE,
     "filled": (".nc", ".zarr", *TABLE),
     "cleaned": (".nc", ".zarr", *TABLE),
 }
+
+
+def line_option() -> Any:
+    return option(
+        (), "count what crosses this line of a video, in pixels; may be repeated", "NAME:X1,Y1,X2,Y2"
+    )
 
 
 @dataclass(frozen=True)
@@ -32,3 +40,4 @@ class ExportOptions(NoOptions):
     top: int = option(10_000, "how many of the largest outliers to list (default: 10000)", "N")
     steps: int = option(24, "how many samples to forecast (default: 24)", "N")
     fps: float | None = option(None, "frames a second (default: the source's own timing, else 25)", "X")
+    line: tuple[str, ...] = line_option()

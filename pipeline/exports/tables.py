@@ -10,6 +10,7 @@ import numpy as np
 
 from ormf.pipeline.events import checkpoint
 from ormf.pipeline.results import footage, forecasts
+from ormf.pipeline.results.crossings import Crossing
 from ormf.pipeline.results.stored import Stored
 from ormf.pipeline.sources.ranges import batches
 from ormf.video.tracks import TRACK_FIELDS
@@ -77,12 +78,18 @@ def events(stored: Stored) -> Iterator[Columns]:
     yield footage.event_table(stored)
 
 
+def walk_tracks(stored: Stored) -> Iterator[np.ndarray]:
+    """Yield all tracks, telling the progress, and stop when asked to."""
+    for track in footage.tracks(stored):
+        checkpoint("exporting", int(track[0, 0]), stored.n_samples, "frames")
+        yield track
+
+
 def tracks(stored: Stored) -> Iterator[Columns]:
     """Track by track. The centre is that of the box, with the middle of the first pixel at 0."""
     empty = np.empty((0, 1 + len(TRACK_FIELDS)), np.int64)
     held, count = [empty], 0
-    for number, track in enumerate(footage.tracks(stored), 1):
-        checkpoint("exporting", int(track[0, 0]), stored.n_samples, "frames")
+    for number, track in enumerate(walk_tracks(stored), 1):
         held.append(np.c_[np.full(len(track), number), track])
         if (count := count + len(track)) >= _MOST_ROWS:
             yield _track_columns(stored, np.vstack(held))
@@ -95,9 +102,18 @@ def _track_columns(stored: Stored, rows: np.ndarray) -> Columns:
     found = {"track": track, "frame": frame, "x": (left + right - 1) / 2, "y": (top + bottom - 1) / 2}
     found |= {"left": left, "top": top, "width": right - left, "height": bottom - top, "area": area}
     found["touching"] = touching.astype(bool)
-    return found | joined(
-        {name: stored.coordinate(name, frame) for name in footage.frame_labels(stored)}, found
-    )
+    return _with_frame_labels(stored, found)
+
+
+def _with_frame_labels(stored: Stored, columns: Columns) -> Columns:
+    labels = {name: stored.coordinate(name, columns["frame"]) for name in footage.frame_labels(stored)}
+    return columns | joined(labels, columns)
+
+
+def crossings(stored: Stored, found: list[Crossing]) -> Iterator[Columns]:
+    kinds = {"line": object, "direction": object, "track": np.int64, "frame": np.int64}
+    columns = {name: np.array([getattr(each, name) for each in found], kind) for name, kind in kinds.items()}
+    yield _with_frame_labels(stored, columns)
 
 
 def outliers(stored: Stored, top: int) -> Iterator[Columns]:

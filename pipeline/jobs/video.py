@@ -35,7 +35,7 @@ from ormf.video import memory
 from ormf.video.background.learning import Scene, Segment, SegmentLearner
 from ormf.video.background.versions import Version
 from ormf.video.encoding import HALO, Encoder, outlier_dtype
-from ormf.video.masks.regions import N_OBJECTS, OBJECT_FIELDS
+from ormf.video.masks.regions import COLOUR_FIELDS, N_OBJECTS, OBJECT_FIELDS
 from ormf.video.settings import DEFAULT_ABSORB_AFTER, DEFAULT_RANK, SAMPLES, SEGMENT_FRAMES, VideoSettings
 
 _MOST_CHANNELS = 4
@@ -209,6 +209,8 @@ class VideoJob(Job[SeparateOptions]):
         outliers = "the residual in the mask and wherever it is large, else 0"
         objects = f"the largest objects: {', '.join(OBJECT_FIELDS)}, in pixels; then rows of 0"
         object_dims = ("object", N_OBJECTS), ("object_field", len(OBJECT_FIELDS))
+        colours = f"the mean colour of each half of those objects: {', '.join(COLOUR_FIELDS)}"
+        colour_dims = object_dims[0], ("colour_field", len(COLOUR_FIELDS))
         transform = "the homography from a frame's (x, y, 1) to the dictionary's pixels"
         matrix, identity = (("transform_row", 3), ("transform_column", 3)), ((1, 0, 0), (0, 1, 0), (0, 0, 1))
         plane, codec = tuple(self.axes[:2]), _TIGHT if layout.n_features <= _SMALL_FRAME else _FAST
@@ -221,6 +223,7 @@ class VideoJob(Job[SeparateOptions]):
             ),
             "mask": Variable("sample", plane, "bool", "the foreground", codec=codec),
             "objects": Variable("sample", object_dims, "int32", objects),
+            "object_colours": Variable("sample", colour_dims, "uint8", colours),
             "transform": Variable("sample", matrix, "float32", transform, earlier=identity),
             "trusted": Variable("sample", (), "bool", "whether the mask can be trusted", earlier=True),
         }

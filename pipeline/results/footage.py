@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from ormf.errors import OrmfError
-from ormf.pipeline.results.stored import Rows, Stored
+from ormf.pipeline.results.stored import Stored
 from ormf.video.events import Event
 from ormf.video.tracks import link_tracks
 
@@ -45,6 +45,12 @@ def seconds(stored: Stored, frames: slice | np.ndarray) -> np.ndarray:
     return np.r_[frames] / frame_rate(stored)
 
 
+def seconds_or_frames(stored: Stored, frames: np.ndarray) -> np.ndarray:
+    """Return `seconds`, except that a clip that does not tell its time is timed by its frames."""
+    found = seconds(stored, frames)
+    return np.where(np.isnan(found), frames / frame_rate(stored), found)
+
+
 def frame_rate(stored: Stored) -> float:
     return float(stored.record.input.attrs.get("frame_rate") or USUAL_RATE)
 
@@ -62,8 +68,11 @@ def moment(stored: Stored, frame: int) -> str:
     words = clock_time(stored, frame) or f"frame {frame}"
     for name in files[:1]:
         words += f", in {stored.coordinate(name, slice(frame, frame + 1))[0]}"
-    if "clip_frame" in frame_labels(stored):
-        words += f" after {stored['clip_frame'][frame] / frame_rate(stored):.1f} s"
+    is_clip = "clip_frame" in frame_labels(stored)
+    if "time" in frame_labels(stored) and (is_clip or not (files or clock_time(stored, frame))):
+        opening = frame - int(stored["clip_frame"][frame]) if is_clip else 0
+        if (times := seconds_by(stored, "time", np.array([max(opening, 0), frame]))) is not None:
+            words += f" after {times[1] - times[0]:.1f} s"
     return words
 
 
@@ -80,33 +89,35 @@ def recordings(stored: Stored, first: int = 0, stop: int | None = None) -> list[
     return [range(*each) for each in pairwise([*starts, stop])]
 
 
-def tracks(
-    stored: Stored, first: int = 0, stop: int | None = None, uses_masks: bool = True
-) -> Iterator[np.ndarray]:
-    """As `link_tracks`, with the frames numbered as in the result. No track spans two recordings."""
+def require_objects(stored: Stored) -> None:
     if "objects" not in stored:
         raise OrmfError(
             f"{stored.place.label} has no events or tracks, which come from `ormf separate`; use its scores instead."
         )
-    return _tracks(stored, first, stop, uses_masks)
 
 
-def _tracks(stored: Stored, first: int, stop: int | None, uses_masks: bool) -> Iterator[np.ndarray]:
+def tracks(
+    stored: Stored, first: int = 0, stop: int | None = None, least_area: float = 0
+) -> Iterator[np.ndarray]:
+    """Yield the tracks of `link_tracks`, with the frames numbered as in the result. None spans two recordings."""
+    require_objects(stored)
     # A chunk is read once, however many short recordings it holds.
-    blocks, objects = iter(stored.blocks("objects", first, stop)), stored["objects"]
-    held, masks = objects[:0], Rows(stored, "mask")
+    arrays = [stored[name] for name in ("objects", "object_colours") if name in stored]
+    blocks = (np.dstack([each[lines] for each in arrays]) for lines in stored.blocks("objects", first, stop))
+    held = np.empty(0)
 
     def chunks(count: int) -> Iterator[np.ndarray]:
         nonlocal held
         while count:
-            held = held if len(held) else objects[next(blocks)]
+            if not len(held):
+                held = next(blocks)
+                held[held[..., 4] < least_area, 4] = 0
             piece, held = held[:count], held[count:]
             count -= len(piece)
             yield piece
 
     for recording in recordings(stored, first, stop):
-        masks.first = recording.start
-        for track in link_tracks(chunks(len(recording)), masks if uses_masks else None):
+        for track in link_tracks(chunks(len(recording))):
             track[:, 0] += recording.start
             yield track
 

@@ -1,4 +1,4 @@
-"""A video's alerts: something has entered a quiet scene, or the region of interest."""
+"""Visits: events with no pause between them. One that enters a quiet scene, or the region of interest, is an alert."""
 
 from __future__ import annotations
 
@@ -9,13 +9,38 @@ import numpy as np
 from ormf.pipeline.results import footage
 from ormf.pipeline.results.stored import Stored
 from ormf.pipeline.store.record import Record
-from ormf.video.tracks import LONGEST_GAP, SHORTEST
+from ormf.video.events import Event
+from ormf.video.tracking.counts import LONGEST_GAP
+from ormf.video.tracking.tracklets import SHORTEST
+from ormf.video.tracks import SLIGHT
 
 _LOOKING_BACK = 4096  # frames: over a minute at 60 a second
 _PAUSE = 2.0  # seconds with nothing in view that end a visit
 _BUSY_SECONDS, _BUSY_EVENTS = 60.0, 5
 _SUDDEN = 0.4  # of the frame. Nothing but a change of light covers this much from its first frames
+_CROWD, _GLANCE = 16, 64  # events, in so many frames
 _MOST_ALERTS = 100
+
+
+def _timed_events(
+    stored: Stored, first: int, stop: int, least_area: float = 0
+) -> tuple[list[Event], np.ndarray, np.ndarray]:
+    """Return the events in some frames, and the seconds at which they began and ended."""
+    events = list(map(Event.of, footage.tracks(stored, first, stop, least_area)))
+    starts, ends = np.array([(event.start, event.end) for event in events], int).reshape(-1, 2).T
+    return events, footage.seconds_or_frames(stored, starts), footage.seconds_or_frames(stored, ends)
+
+
+def visits(stored: Stored) -> Iterator[tuple[range, range]]:
+    """Yield the frames of each visit, and those of its recording."""
+    events, began, ended = _timed_events(stored, 0, stored.n_samples)
+    recordings = footage.recordings(stored)
+    places = np.searchsorted([each.stop for each in recordings], [event.start for event in events], "right")
+    for place in np.unique(places).tolist():
+        numbers = np.flatnonzero(places == place)
+        pauses = began[numbers[1:]] - np.maximum.accumulate(ended[numbers[:-1]])
+        for some in np.split(numbers, np.flatnonzero(pauses >= _PAUSE) + 1):
+            yield range(events[some[0]].start, max(events[k].end for k in some) + 1), recordings[place]
 
 
 def _is_light(stored: Stored, frame: int) -> bool:
@@ -25,43 +50,49 @@ def _is_light(stored: Stored, frame: int) -> bool:
     return bool(stored["objects"][frames][..., 4].sum(axis=1).max() > _SUDDEN * height * width)
 
 
-def _is_never_quiet(stored: Stored, first: int, stop: int) -> bool:
-    """Whether something is in view throughout one recording, which spares a busy scene the tracking."""
-    areas = (stored["objects"][lines, 0, 4] for lines in stored.blocks("objects", first, stop))
-    return all(each.all() for each in areas) and len(footage.recordings(stored, first, stop)) == 1
+def _crowd_area(stored: Stored, first: int, stop: int) -> float:
+    """Return the usual area of a crowd, such as of particles, that is there at both ends of some frames, or 0.
+
+    Following a crowd takes long, and only something far larger could be news in it.
+    """
+    areas = []
+    for start in first, max(stop - _GLANCE, first):
+        tracks = list(footage.tracks(stored, start, min(start + _GLANCE, stop)))
+        areas.append(np.median([rows[0, 5] for rows in tracks]) if len(tracks) >= _CROWD else 0)
+    return float(min(areas))
 
 
-def visits(stored: Stored, new: range) -> list[int]:
-    """The frames at which visits began. Each is found by the one run whose `new` frames made it certain."""
-    is_watched, first = bool(stored.record.settings.get("roi")), max(new.start - _LOOKING_BACK, 0)
-    if not is_watched and _is_never_quiet(stored, max(new.start - SHORTEST * LONGEST_GAP, 0), new.stop):
-        return []
-    found = [
-        track[[0, SHORTEST - 1, -1], 0] for track in footage.tracks(stored, first, new.stop, uses_masks=False)
-    ]
-    starts, certain, ends = np.array(found, int).reshape(-1, 3).T
+def _entries(stored: Stored, first: int, stop: int) -> list[Event]:
+    """Return the events in some frames that entered a quiet scene. What is far smaller does not disturb it."""
+    is_watched = bool(stored.record.settings.get("roi"))
+    least_area = 0 if is_watched else _crowd_area(stored, first, stop) / SLIGHT
+    events, began, ended = _timed_events(stored, first, stop, least_area)
     # What is there as a recording begins comes into the scene as the recording before left it.
-    before = np.maximum(starts - SHORTEST, 0)
-    began, ended, earlier = (_seconds(stored, frames) for frames in (starts, ends, before))
-    entered: list[int] = []
+    earlier = footage.seconds_or_frames(
+        stored, np.array([max(each.start - SHORTEST, 0) for each in events], int)
+    )
+    entered: list[Event] = []
     recent: list[int] = []
-    for number, start in enumerate(starts.tolist()):
+    for number, event in enumerate(events):
         recent = [each for each in recent if earlier[number] - ended[each] < _BUSY_SECONDS]
+        peers = [each for each in recent if events[each].size >= SLIGHT * event.size]
         # A region may be entered while something else is in it; a scene is then not quiet.
-        others = np.r_[began[recent], ended[recent]] if is_watched else ended[recent].clip(max=began[number])
+        others = np.r_[began[peers], ended[peers]] if is_watched else ended[peers].clip(max=began[number])
         is_followed = (np.abs(began[number] - others) < _PAUSE).any()
-        is_news = start > 0 and not is_followed and (is_watched or len(recent) < _BUSY_EVENTS)
-        if is_news and _is_light(stored, start):
+        is_news = event.start > 0 and not is_followed and (is_watched or len(peers) < _BUSY_EVENTS)
+        if is_news and _is_light(stored, event.start):
             continue
         recent.append(number)
-        entered += [start] * bool(is_news and certain[number] >= new.start)
+        entered += [event] * is_news
     return entered
 
 
-def _seconds(stored: Stored, frames: np.ndarray) -> np.ndarray:
-    """A clip that does not tell its time is timed by its frames."""
-    seconds = footage.seconds(stored, frames)
-    return np.where(np.isnan(seconds), frames / footage.frame_rate(stored), seconds)
+def new_entries(stored: Stored, new: range) -> list[int]:
+    """Return the frames at which something entered, and which the frames before `new` did not yet show."""
+    first = max(new.start - _LOOKING_BACK, 0)
+    found = [event for event in _entries(stored, first, new.stop) if event.end >= new.start - LONGEST_GAP]
+    told = _entries(stored, first, new.start) if any(event.start < new.start for event in found) else []
+    return [event.start for event in found if event.start >= new.start or not any(map(event.overlaps, told))]
 
 
 def _new_frames(record: Record) -> Iterator[range]:
@@ -76,7 +107,7 @@ def _new_frames(record: Record) -> Iterator[range]:
 def visit_alerts(stored: Stored) -> list[str]:
     """A sentence for each visit that the run under way has found."""
     place = "the region" if stored.record.settings.get("roi") else "the scene"
-    frames = [frame for new in _new_frames(stored.record) for frame in visits(stored, new)]
+    frames = [frame for new in _new_frames(stored.record) for frame in new_entries(stored, new)]
     alerts = [
         f"something entered {place} at {footage.moment(stored, frame)}" for frame in frames[:_MOST_ALERTS]
     ]

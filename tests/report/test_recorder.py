@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 import av
+import cv2
 import numpy as np
 import pandas as pd
 import pytest
+from known_paths import particles
 from PIL import Image
 from report.report_data import drawn_words, play
 from scipy import ndimage
@@ -24,13 +26,15 @@ YARD = 120 + ndimage.gaussian_filter(np.random.default_rng(0).normal(0, 150, (*S
 NIGHT = 0.4 * YARD.mean(axis=2, keepdims=True)
 
 
-def write_clip(path, frames):
+def write_clip(path, frames, times=None):
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(path, "w") as movie:
         options = {"crf": "16", "preset": "ultrafast"}
         stream = movie.add_stream("libx264", RATE, options, height=SHAPE[0], width=SHAPE[1])
-        for pixels in frames:
-            movie.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+        for number, pixels in enumerate(frames):
+            frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
+            frame.pts = number if times is None else times[number]
+            movie.mux(stream.encode(frame))
         movie.mux(stream.encode())
 
 
@@ -112,7 +116,7 @@ def test_clips_outlive_the_recordings_and_stop_at_gaps(recorder, tmp_path):
     is_red = (np.abs(movies[1] - [240, 30, 30]).max(axis=3) < 40).any(axis=(1, 2))
     assert np.flatnonzero(is_red).tolist() == list(range(20, 50))
     again = export(recorder[0] / "yard.zarr", tmp_path / "clips")
-    assert again.facts["Clips"].startswith("3 written") and "2 event(s) have no clip" in again.notes[0]
+    assert again.facts["Clips"].startswith("3 written") and "2 visit(s) have no clip" in again.notes[0]
     (tmp_path / "clips" / paths[-1].name).write_text("mine")
     with pytest.raises(OrmfError, match="not an exported clip"):
         export(recorder[0] / "yard.zarr", tmp_path / "clips")
@@ -177,6 +181,95 @@ def test_a_clip_that_comes_late_alerts_and_takes_its_place_in_time(tmp_path):
     first = play(min((tmp_path / "clips").iterdir()))[0]
     assert np.abs(first[20, 33:41, 13:21] - [240, 30, 30]).mean() < 10
     write_report(tmp_path / "yard.zarr", tmp_path / "report.html", unusual=1)
+
+
+def cluttered(n_frames, *visitors):
+    """The yard with a recorder's clock, rain and a fluttering leaf. Visitors are ranges of frames."""
+    rng = np.random.default_rng(0)
+    frames = (YARD + rng.normal(0, 1.5, (n_frames, *YARD.shape))).clip(0, 255).astype(np.uint8)
+    for time, pixels in enumerate(frames):
+        minutes, seconds = divmod(9 * 60 + 52 + time // RATE, 60)
+        cv2.putText(pixels, f"{minutes:02}:{seconds:02}", (2, 11), cv2.FONT_HERSHEY_SIMPLEX, 0.4, (255,) * 3)
+        for y, x in rng.integers(0, SHAPE, (3, 2)):
+            pixels[y : y + 8, x : x + 2] = 235
+        if time % 15 < 6:
+            pixels[60 + time % 2 : 65, 80 : 84 + time % 3] = 10
+        for lane, visitor in enumerate(visitors):
+            if time in visitor:
+                top, left = 22 + 20 * (lane % 2), 4 + 2 * (time - visitor.start)
+                pixels[top : top + 14, left : left + 14] = (240, 30, 30)
+                pixels[top + 4 : top + 8, left + 17 : left + 20] = (
+                    240,
+                    30,
+                    30,
+                )  # a hand, apart from the rest
+    return frames
+
+
+def test_clutter_is_no_event_and_silences_no_visit(tmp_path):
+    visitors = range(50, 85), range(70, 105), range(150, 185)
+    write_clip(tmp_path / "camera/yard_20240501_090000.mp4", cluttered(210, *visitors))
+    alerts = separate(tmp_path / "camera", tmp_path / "yard.zarr").alerts
+    assert [alert.rpartition("after ")[2] for alert in alerts] == ["5.0 s", "15.0 s"]
+    events = open_result(tmp_path / "yard.zarr").events()
+    assert events["first_frame"].tolist() == [each.start for each in visitors]
+    export(tmp_path / "yard.zarr", tmp_path / "clips")
+    assert [len(play(path)[0]) for path in sorted((tmp_path / "clips").iterdir())] == [95, 75]
+
+
+def test_a_visit_that_has_barely_begun_alerts_once_in_the_next_run(tmp_path):
+    frames, alerts = cluttered(110, range(58, 93)), []
+    for second, part in zip((0, 6, 8), np.split(frames, [60, 80]), strict=True):
+        write_clip(tmp_path / f"camera/yard_20240501_09000{second}.mp4", part)
+        alerts.append(len(separate(tmp_path / "camera", tmp_path / "yard.zarr").alerts))
+    assert alerts == [0, 1, 0]
+
+
+def test_an_alert_has_the_true_time_when_the_frame_rate_drops(tmp_path):
+    times = np.r_[np.arange(40), 40 + 4 * np.arange(40)].tolist()
+    write_clip(tmp_path / "camera/yard.mkv", cluttered(80, range(45, 75)), times)
+    for input in "camera", "camera/yard.mkv":
+        (alert,) = separate(tmp_path / input, tmp_path / "yard.zarr", overwrite=True).alerts
+        assert alert.endswith("after 6.0 s")
+
+
+def test_crossings_are_listed_and_counted(recorder, tmp_path):
+    lines = ["gate: 40,72, 40,0", "=door:0,60,96,60"]
+    outcome = export(recorder[0] / "yard.zarr", tmp_path / "crossings.csv", line=lines)
+    assert outcome.facts["Line gate"] == "0 left, 4 right" and outcome.facts["Line =door"] == "0 up, 0 down"
+    found = pd.read_csv(tmp_path / "crossings.csv", parse_dates=["clock"])
+    assert list(found)[:4] == ["line", "direction", "track", "frame"]
+    assert found["track"].tolist() == [1, 2, 3, 4] and set(found["direction"]) == {"right"}
+    assert found["clock"].tolist() == [time + timedelta(seconds=1.2) for time, _ in VISITS[:4]]
+    assert export(recorder[0] / "yard.zarr", tmp_path / "crossings.csv", line=lines[1]).figures["rows"] == 0
+
+    export(recorder[0] / "yard.zarr", tmp_path / "overlay.mp4", line="g:40,40,40,72")
+    pixels = play(tmp_path / "overlay.mp4")[0].astype(int)
+    assert (pixels[0, 45:, 40, 0] - pixels[0, 45:, 40, 2]).mean() > 60  # the line is yellow
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "message"),
+    [
+        ("crossings.csv", (), "give --line"),
+        ("crossings.csv", "0,0,5,5", "NAME:X1,Y1,X2,Y2"),
+        ("crossings.csv", "a:5,5,5,5", "two different points"),
+        ("overlay.mp4", "a:0,80,90,80", "outside the 96×72 frames"),
+        ("crossings.csv", ["a:0,0,5,5", "a:1,1,9,9"], "name of its own"),
+        ("events.csv", "a:0,0,5,5", "no effect"),
+    ],
+)
+def test_lines_that_are_refused(recorder, tmp_path, name, line, message):
+    with pytest.raises(OrmfError, match=message):
+        export(recorder[0] / "yard.zarr", tmp_path / name, line=line)
+    assert not list(tmp_path.iterdir())
+
+
+def test_only_something_far_larger_is_news_in_a_crowd(tmp_path):
+    frames = particles(0, 90, 120, 160, radius=2)[0]
+    for time in range(40, 70):
+        frames[time, 40:70, 4 * time - 150 :][:, :30] = 0
+    assert separate(frames, tmp_path / "out.zarr").alerts == ("something entered the scene at frame 40",)
 
 
 def test_a_busy_street_does_not_alert(tmp_path):

@@ -217,7 +217,14 @@ def test_objects_that_are_kept(shape):
         np.testing.assert_array_equal(mask, reference.keep_objects(kinds, now, limits))
 
     objects, found = np.zeros((5, 5), np.int32), ndimage.label(mask, np.ones((3, 3)))[0]
-    regions.list_objects(mask, objects)
+    image, colours = read_only(rng.integers(0, 256, (*shape, 3), np.uint8)), np.zeros((5, 6), np.uint8)
+    regions.list_objects(mask, image, 1, 8.0, 0.0, objects, colours)
+    for (top, left, bottom, _, area), colour in zip(objects, colours, strict=True):
+        regions_here = (found == each for each in found[top, left:] if each)
+        region = next((each for each in regions_here if each.sum() == area), None)
+        rows = np.indices(shape)[0] * 2 + 1 - top - bottom
+        means = [image[region & half].mean(axis=0) for half in (rows <= 0, rows >= 0) if area]
+        np.testing.assert_allclose(colour, np.ravel(means) if area else 0, atol=0.51)
     boxes = [
         [y.start, x.start, y.stop, x.stop, np.sum(found == label)]
         for label, (y, x) in enumerate(ndimage.find_objects(found), 1)

@@ -15,6 +15,7 @@ SPECK, SWAY, LIGHT, GHOST, DOT, OBJECT = range(1, 7)
 
 N_OBJECTS = 256
 OBJECT_FIELDS = ("top", "left", "bottom", "right", "area")
+COLOUR_FIELDS = tuple(f"{half} {plane}" for half in ("upper", "lower") for plane in ("red", "green", "blue"))
 
 
 def _sunflower(count: int) -> np.ndarray:
@@ -314,11 +315,39 @@ def keep_objects(kinds: np.ndarray, now: int, limits: Limits, mask: np.ndarray) 
 
 
 @kernel
-def list_objects(mask: np.ndarray, objects: np.ndarray) -> None:
-    """`OBJECT_FIELDS` of the largest regions. `objects` is zero on entry."""
-    boxes = boxes_of(find_runs(mask, np.bool_(True)))
+def list_objects(
+    mask: np.ndarray,
+    image: np.ndarray,
+    cell: int,
+    gain: float,
+    bias: float,
+    objects: np.ndarray,
+    colours: np.ndarray,
+) -> None:
+    """Fill in `OBJECT_FIELDS`, in cells, and `COLOUR_FIELDS`, in grey levels, for the largest regions of a mask.
+
+    `image` is the (y, x, channel) frame, of which one pixel stands for each cell. The results are zero on entry.
+    """
+    runs = find_runs(mask, np.bool_(True))
+    boxes = boxes_of(runs)
+    sums = np.zeros((len(boxes), 2, 4))
+    for i in range(len(runs)):
+        y, start, stop, region = runs[i, 0], runs[i, 1], runs[i, 2], runs[i, 3]
+        # The middle row of a box belongs to both halves.
+        twice, middle = 2 * y + 1, boxes[region, 0] + boxes[region, 2]
+        for half in range(twice > middle, 1 + (twice >= middle)):
+            sums[region, half, 3] += stop - start
+            for plane in range(3):
+                values, total = image[y * cell, :, plane if plane < image.shape[2] else 0], np.float32(0)
+                for x in range(start, stop):
+                    value = np.float32(values[np.uint64(x * cell)])
+                    total += value if abs(value) < np.inf else np.float32(bias / gain)
+                sums[region, half, plane] += total
     for place in range(min(len(boxes), len(objects))):
         largest = np.argmax(boxes[:, 4])
-        for field in range(5):
+        for field in range(len(OBJECT_FIELDS)):
             objects[place, field] = boxes[largest, field]
+        for half, plane in np.ndindex(2, 3):
+            mean = sums[largest, half, plane] / sums[largest, half, 3]
+            colours[place, 3 * half + plane] = min(max(np.rint((mean * gain - bias) / STEPS), 0), 255)
         boxes[largest, 4] = 0
