@@ -146,7 +146,9 @@ TOOLS = {
             "export",
             "write part of a result for other programs",
             _RESULT
-            | {"output": "such as events.csv, tracks.csv, overlay.mp4, clips/, background.png or cleaned.nc"},
+            | {
+                "output": "such as events.csv, crossings.csv, overlay.mp4, clips/, background.png or cleaned.nc"
+            },
             ExportOptions,
             "ormf.pipeline.exports.export:export",
         ),

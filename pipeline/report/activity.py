@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import math
+from dataclasses import astuple
 
 import numpy as np
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from ormf.pipeline.exports.frames import Frames
+from ormf.pipeline.exports.overlay import draw_lines
 from ormf.pipeline.report import style
 from ormf.pipeline.report.charts import date_axis
 from ormf.pipeline.report.pictures import colour_bar, draw_plane
 from ormf.pipeline.report.style import BLUE, RED, Chart, head
 from ormf.pipeline.results import footage
+from ormf.pipeline.results.crossings import Tally
 from ormf.pipeline.results.series import spread
 from ormf.pipeline.results.stored import Stored
+from ormf.video.crossings import Line
 
 _MOST_FRAMES, _MOST_OBJECTS = 2**21, 100_000
 _MASK_VALUES, _MAP_SIDE = 2**31, 640
@@ -91,6 +95,16 @@ def draw_thumbnails(frames: Frames, tracks: dict[int, np.ndarray]) -> Chart:
     chart.caption = "Where the input is gone or slow to read, these are rebuilt from the result." * bool(
         frames.n_stand_ins
     )
+    return chart
+
+
+def draw_counts(frames: Frames, lines: list[Line], tally: Tally) -> Chart:
+    background = frames.background(frames.typical())
+    zoom = math.ceil(_MAP_SIDE / max(background.shape))  # so that the labels are sharp and fit
+    larger = [Line(each.name, *(zoom * at for at in astuple(each)[1:])) for each in lines]
+    chart = Chart(6 * np.clip(background.shape[0] / background.shape[1], 0.25, 1))
+    chart.is_dense, pixels = True, draw_lines(background.repeat(zoom, 0).repeat(zoom, 1), larger, tally)
+    draw_plane(chart.grid(1)[0, 0], pixels, [], None, 0, 255)
     return chart
 
 

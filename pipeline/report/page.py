@@ -23,11 +23,13 @@ from ormf.pipeline.report.style import Chart
 from ormf.pipeline.report.templates import render
 from ormf.pipeline.report.views import Split, View
 from ormf.pipeline.results import footage, series, summary
+from ormf.pipeline.results.crossings import Tally, find_crossings, parse_lines
 from ormf.pipeline.results.modes import Modes, find_modes
 from ormf.pipeline.results.stored import Stored, as_labels, largest
 from ormf.pipeline.results.summary import percent
 from ormf.pipeline.sources import Source
 from ormf.pipeline.store.atomic import replacing
+from ormf.video.crossings import Line
 
 _MARK = b'<meta name="generator" content="ormf report">'
 _MOST_UNUSUAL = 50
@@ -127,7 +129,7 @@ def _events(stored: Stored) -> Section:
     found = footage.event_table(stored, iter(tracks))
     rows = np.sort(largest(found["pixels"], _EVENT_ROWS)).tolist()
     words = f"{len(tracks):,} in {f'the last {stored.n_samples - first:,} frames' if first else 'all'}. "
-    words += "An event is one object, from when it appears until it is gone. Its box holds its whole path, "
+    words += "An event is one thing that came, moved and went. Its box holds its whole path, "
     words += "and pixels are the most that it covered at once."
     if len(tracks) > _EVENT_ROWS or first:
         words += f" The largest are shown here, and “ormf export {stored.name} events.csv” lists all."
@@ -152,6 +154,15 @@ def _events(stored: Stored) -> Section:
     ]
     cells = zip(*(as_labels(values[rows]) for values in columns.values()), strict=True)
     section.table = [header, *map(list, cells)] if tracks else []
+    return section
+
+
+def _lines(stored: Stored, lines: list[Line]) -> Section:
+    tally = Tally().add(find_crossings(footage.tracks(stored), lines))
+    section = Section("Crossings", [_plate(activity.draw_counts(Frames(stored, None), lines, tally))])
+    section.words = "An object crosses a line when the middle of its box does."
+    rows = ([line.name, way, f"{tally[line.name, way]:,}"] for line in lines for way in line.directions)
+    section.table = [["line", "direction", "crossings"], *rows]
     return section
 
 
@@ -239,7 +250,7 @@ def _periods(stored: Stored, unusual: int) -> list[Section]:
     ]
 
 
-def _sections(stored: Stored, unusual: int) -> list[Section]:
+def _sections(stored: Stored, unusual: int, lines: list[Line]) -> list[Section]:
     if stored.record.kind == "periods" and stored.n_samples:
         return _periods(stored, unusual)
     view, *_ = views = View.of_variables(stored)
@@ -264,6 +275,7 @@ def _sections(stored: Stored, unusual: int) -> list[Section]:
             sections.append(sections.pop(0))
         sections.append(_gaps(view))
         sections[:0] = [_events(stored)] if "objects" in stored else []
+        sections[:0] = [_lines(stored, lines)] if lines else []
     events.progress("drawing", 3, 4, "parts")
     sections.append(_learning(stored))
     events.progress("drawing", 4, 4, "parts")
@@ -282,7 +294,7 @@ def write_report(result: Location, output: Location, **options: Any) -> Outcome:
         raise OrmfError(f"A report is a web page; end the name of {path.name} in .html.")
     events.progress("drawing", 0, 4, "parts")
     with matplotlib.style.context(_STYLE):
-        sections = _sections(stored, given.unusual)
+        sections = _sections(stored, given.unusual, parse_lines(stored, given.line))
     headline = summary.headline(stored)
     with replacing(path) as file:
         file.write(render("page.html", sections=sections, **headline).encode(errors="replace"))

@@ -166,14 +166,14 @@ class Stored(Commit):
 
 
 class Rows:
-    """A variable that is read row by row, with one chunk of it held. Row 0 is the variable's `first`."""
+    """A variable that is read row by row, with one chunk of it held."""
 
     def __init__(self, stored: Stored, name: str) -> None:
         self._array, self._step = stored[name], stored.record.array(stored.place, name).chunks[0]
-        self.first, self._start, self._held = 0, -1, np.empty(0)
+        self._start, self._held = -1, np.empty(0)
 
     def __getitem__(self, row: int) -> np.ndarray:
-        number, row = divmod(self.first + row, self._step)
+        number, row = divmod(row, self._step)
         if (start := number * self._step) != self._start:
             self._held = np.empty(0)  # so that two are never held
             self._start, self._held = start, self._array[start : start + self._step]

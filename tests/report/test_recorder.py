@@ -140,8 +140,9 @@ def test_the_background_is_the_empty_yard_by_day(recorder, tmp_path):
 
 
 def test_the_report_shows_when_and_where(recorder, tmp_path):
-    write_report(recorder[0] / "yard.zarr", tmp_path / "report.html", unusual=1)
+    write_report(recorder[0] / "yard.zarr", tmp_path / "report.html", unusual=1, line="<b>$gate:40,0,40,72")
     page = (tmp_path / "report.html").read_text("utf-8")
+    assert "<td>&lt;b&gt;$gate</td><td>right</td><td>4</td>" in page
     stored = Stored.at(recorder[0] / "yard.zarr")
     with stored.input() as source:
         assert [View(stored).split(frame, source).is_true_input for frame in (90, 470)] == [False, True]
