@@ -72,7 +72,9 @@ class Encoder:
             .repeat(grid.cell, 1)[:, : grid.width]
             .repeat(grid.channels, 1)
         )
-        return (np.sqrt(levels**2 + grain) if len(grain) else levels) * np.float32(OUTLIER_CUTOFF / grid.gain)
+        return (np.sqrt(levels**2 + grain**2) if len(grain) else levels) * np.float32(
+            OUTLIER_CUTOFF / grid.gain
+        )
 
     @property
     def mean_error_limit(self) -> float:

@@ -34,6 +34,13 @@ def cell_size(height: int, width: int) -> int:
     return math.ceil(math.sqrt(height * width / _MOST_CELLS))
 
 
+def rounded(values: np.ndarray, step: float | np.ndarray = STEPS / 4) -> np.ndarray:
+    """Round to multiples of `step`, by default an eighth of the least noise. What is learned then compresses well."""
+    return np.asarray(
+        np.rint(values / np.float32(step)) * np.float32(step) + np.float32(0)
+    )  # with no negative zero
+
+
 def read_only(array: np.ndarray) -> np.ndarray:
     """numba compiles again for a read-only array, so frames and atoms are always passed as one."""
     view = np.ascontiguousarray(array).view()
@@ -168,6 +175,11 @@ class Grid:
     @property
     def is_8_bit(self) -> bool:
         return self.ceiling == 255 * STEPS
+
+    @property
+    def finest_step(self) -> float:
+        """The working values to which atoms are rounded: a quarter of a grey level in 8 bits, else an eighth."""
+        return STEPS / 4 if self.is_8_bit else 1
 
     @property
     def gain(self) -> float:

@@ -39,8 +39,7 @@ from ormf.video.masks.regions import COLOUR_FIELDS, N_OBJECTS, OBJECT_FIELDS
 from ormf.video.settings import DEFAULT_ABSORB_AFTER, DEFAULT_RANK, SAMPLES, SEGMENT_FRAMES, VideoSettings
 
 _MOST_CHANNELS = 4
-_TIGHT, _FAST = ("zstd", 1, "shuffle"), ("lz4", 5, "shuffle")
-_SMALL_FRAME = 2**19  # values. In larger frames, zstd takes longer over the zeros than all the other work
+_TIGHT = "zstd", 1, "shuffle"
 _DOUBT_FRAMES = 12  # fewer are not worth an alert, and do not part two ranges
 _RANGES_NAMED = 5
 _CHUNK_VALUES = 2**25  # in whole frames, which are written without a copy. Each file costs a millisecond
@@ -124,6 +123,7 @@ class VideoJob(Job[SeparateOptions]):
         self.region = None if options.roi is None else _region(str(options.roi), *self.shape[:2])
         self._settings(SAMPLES)
         self._encoder: Encoder | None = None
+        self._mean_error_limit = 0.0
         self._held_until = 0
         """The end of the segment that was learned last, if its frames are held."""
         self._foreseen: dict[tuple[int, int], tuple[Segment, Version]] = {}
@@ -213,15 +213,15 @@ class VideoJob(Job[SeparateOptions]):
         colour_dims = object_dims[0], ("colour_field", len(COLOUR_FIELDS))
         transform = "the homography from a frame's (x, y, 1) to the dictionary's pixels"
         matrix, identity = (("transform_row", 3), ("transform_column", 3)), ((1, 0, 0), (0, 1, 0), (0, 0, 1))
-        plane, codec = tuple(self.axes[:2]), _TIGHT if layout.n_features <= _SMALL_FRAME else _FAST
+        plane = tuple(self.axes[:2])
         return {
             "dictionary_history": replace(USUAL_VARIABLES["dictionary_history"], codec=_TIGHT),
             "outliers": None
             if self.is_plain
             else Variable(
-                "sample", (FEATURES,), outlier_dtype(layout.dtype).name, outliers, True, codec=codec
+                "sample", (FEATURES,), outlier_dtype(layout.dtype).name, outliers, True, codec=_TIGHT
             ),
-            "mask": Variable("sample", plane, "bool", "the foreground", codec=codec),
+            "mask": Variable("sample", plane, "bool", "the foreground", codec=_TIGHT),
             "objects": Variable("sample", object_dims, "int32", objects),
             "object_colours": Variable("sample", colour_dims, "uint8", colours),
             "transform": Variable("sample", matrix, "float32", transform, earlier=identity),
@@ -229,7 +229,7 @@ class VideoJob(Job[SeparateOptions]):
         }
 
     def describe(self, details: Details) -> None:
-        details.mean_error_limit = float(self.state["mean_error_limit"])
+        details.mean_error_limit = self._mean_error_limit
 
     def alerts(self, place: Place, record: Record) -> list[str]:
         first = record.run_under_way.first
@@ -262,22 +262,22 @@ class VideoJob(Job[SeparateOptions]):
         translation = version.translation(segment.scene.background)
         self._freeze(segment.scene, version, translation)
         self._held_until = segment.stop if self.plan.pilot > SAMPLES else 0
-        limit = np.maximum(self.state.get("mean_error_limit", 0.0), self.encoder.mean_error_limit)
-        own = {"translation": translation, "mean_error_limit": np.array(limit)}
-        self.state = segment.scene.arrays() | version.arrays() | own
+        self._mean_error_limit = max(self._mean_error_limit, self.encoder.mean_error_limit)
         yield Learned(segment.stop, True, segment.misfit, segment.covered, segment.change, new_version=is_new)
 
     def _freeze(self, scene: Scene, version: Version, translation: np.ndarray) -> None:
         self._encoder = Encoder(scene, version, translation, self.region, not self.is_plain, self._recycler)
         self._foreseen = {}
 
+    def save(self, folder: StateFolder) -> None:
+        encoder = self.encoder
+        own = {"translation": encoder.translation, "mean_error_limit": np.array(self._mean_error_limit)}
+        folder.write("state", video_states.pack(encoder.scene.arrays() | encoder.version.arrays() | own))
+
     def load(self, folder: StateFolder) -> None:
-        super().load(folder)
-        if folder.format == 1:
-            self.state = video_states.migrate(self.shape, self.state)
-        state, scene = self.state, Scene.from_arrays(self.shape, self.state)
-        version = Version(scene.background.grid, state["version_cells"], state["version_pixels"])
-        self._freeze(scene, version, state["translation"])
+        state = video_states.unpack(self.shape, folder.read("state"))
+        scene, self._mean_error_limit = Scene.from_arrays(self.shape, state), float(state["mean_error_limit"])
+        self._freeze(scene, Version.from_arrays(scene.background.grid, state), state["translation"])
 
     def write_version(self, slots: dict[str, Slot]) -> None:
         slots["dictionary_history"].write(self.encoder.version.dictionary()[None])

@@ -215,7 +215,9 @@ def test_clutter_is_no_event_and_silences_no_visit(tmp_path):
     events = open_result(tmp_path / "yard.zarr").events()
     assert events["first_frame"].tolist() == pytest.approx([each.start for each in visitors], abs=1)
     export(tmp_path / "yard.zarr", tmp_path / "clips")
-    assert [len(play(path)[0]) for path in sorted((tmp_path / "clips").iterdir())] == pytest.approx([95, 75], abs=2)
+    assert [len(play(path)[0]) for path in sorted((tmp_path / "clips").iterdir())] == pytest.approx(
+        [95, 75], abs=2
+    )
 
 
 def test_a_visit_that_has_barely_begun_alerts_once_in_the_next_run(tmp_path):

@@ -31,7 +31,9 @@ def changed_scene(shape, seed=0):
     picture[:, blobs(rng, shape, 0.1, 2)] = [[1800], [300], [200]]
     background[:, blobs(rng, shape, 0.05, 2)] = 50
     levels = rng.uniform(1, 20, shape) * STEPS
-    white = noise.whitening(noise.isotropic(levels, levels / 4), background.astype(np.float32))
+    white = noise.whitening(
+        noise.covariance_of(noise.isotropic(levels, levels / 4)), background.astype(np.float32)
+    )
     return picture.astype(np.int16), background.astype(np.int16), white
 
 
@@ -147,8 +149,8 @@ def test_the_screen_passes_all_positive_evidence(shape, rank):
 def test_windows_label_as_the_whole_picture_does(seed):
     rng, shape = np.random.default_rng(seed), (150, 250)
     changed, plain, _ = changed_scene(shape, seed)
-    covariance = noise.isotropic(*np.full((2, *shape), 3.0 * STEPS))
-    background = Background(Grid(*shape, 3), plain[None].astype(np.float32), np.ones(1), covariance)
+    root = noise.isotropic(*np.full((2, *shape), 3.0 * STEPS))
+    background = Background(Grid(*shape, 3), plain[None].astype(np.float32), np.ones(1), root)
     picture = np.where(blobs(rng, shape, 0.01 * 2**seed, 6), changed, plain)
     (kinds,) = compare(background, picture[None]).kinds
     evidence = reference.weigh(picture, plain, background.white, RULES)

@@ -10,7 +10,7 @@ from ormf.kernels.compiling import kernel
 from ormf.kernels.threads import run_ranges
 from ormf.video.background import views
 from ormf.video.background.sampling import Sample
-from ormf.video.grid import GAP, Grid, read_only
+from ormf.video.grid import GAP, Grid, read_only, rounded
 
 _ZERO, _ONE = np.float32(0), np.float32(1)
 _KEPT = np.float32(0.5)  # the old detail counts as so many frames, which holds it where it is hidden
@@ -85,7 +85,7 @@ class Detail:
     texture: np.ndarray
     """(y, value): each pixel less its cell, at a first code of one."""
     grain: np.ndarray
-    """(row of cells, value): the variance of that."""
+    """(row of cells, value): the standard deviation of that."""
 
     @classmethod
     def none(cls, grid: Grid) -> Detail:
@@ -102,11 +102,11 @@ class Detail:
             transforms = views.in_pixels(path.transforms[sample.indices[whole] - path.start], grid)
             for image, transform in zip(images, transforms, strict=True):
                 image[:] = views.onto_canvas(image, transform)
-        new = Detail(self.texture.copy(), self.grain.copy())
+        texture, grain = self.texture.copy(), self.grain**2
         seen = read_only(images), sample.pictures[whole], hidden[whole], codes[whole, 0]
         run_ranges(
-            lambda *rows: learn_rows(*seen, grid.cell, grid.gain, grid.bias, new.texture, new.grain, *rows),
+            lambda *rows: learn_rows(*seen, grid.cell, grid.gain, grid.bias, texture, grain, *rows),
             grid.shape[0],
             images.size,
         )
-        return new
+        return Detail(rounded(texture, grid.finest_step), rounded(np.sqrt(grain)))

@@ -56,12 +56,20 @@ class Scene:
             "overlay": self.overlay,
         }
         path = {name: getattr(self.path, name) for name in ("transforms", "found", "checksums") if self.path}
-        return self.background.arrays() | vars(self.detail) | own | path
+        return (
+            self.background.arrays()
+            | {"texture": self.detail.texture, "grain_level": self.detail.grain}
+            | own
+            | path
+        )
 
     @classmethod
     def from_arrays(cls, shape: tuple[int, int, int], state: State) -> Scene:
         path = Path(0, state["transforms"], state["found"], state["checksums"]) if "found" in state else None
-        background, detail = Background.from_arrays(shape, state), Detail(state["texture"], state["grain"])
+        background, detail = (
+            Background.from_arrays(shape, state),
+            Detail(state["texture"], state["grain_level"]),
+        )
         return cls(
             background,
             detail,

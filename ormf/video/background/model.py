@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 
 from ormf.video.background import fitting, noise
-from ormf.video.grid import STEPS, Grid
+from ormf.video.grid import STEPS, Grid, rounded
 
 _DISTRICT = 0.2  # of the picture's size
 RESTLESS, GREY_RESTLESS = 10 * STEPS, 14 * STEPS
@@ -24,26 +24,26 @@ class Background:
     """(atom, 3, y, x), scaled so that codes have a mean square of one. Their sum, less `bias`, is a picture."""
     usual: np.ndarray
     """The mean code."""
-    covariance: np.ndarray
-    """(7, y, x): the noise of each cell, as `noise.PAIRS` of the working planes, and that of its patch."""
+    noise_root: np.ndarray
+    """(7, y, x): the noise of each cell and of its patch, as `noise.root_of` gives it."""
 
     def arrays(self) -> dict[str, np.ndarray]:
         scale = np.array([self.grid.black, self.grid.level, self.grid.ceiling])
-        return {"scale": scale, "atoms": self.atoms, "usual": self.usual, "covariance": self.covariance}
+        return {"scale": scale, "atoms": self.atoms, "usual": self.usual, "noise_root": self.noise_root}
 
     @classmethod
     def from_arrays(cls, shape: tuple[int, int, int], arrays: dict[str, np.ndarray]) -> Background:
         grid = Grid(*shape, *arrays["scale"].tolist())
-        return cls(grid, arrays["atoms"], arrays["usual"], arrays["covariance"])
+        return cls(grid, arrays["atoms"], arrays["usual"], arrays["noise_root"])
 
     def with_atoms(self, atoms: np.ndarray) -> Background:
         """Append (atom, 3, y, x), with mean codes of 0."""
-        joined = np.concatenate([self.atoms, atoms], dtype=np.float32)
+        joined = np.concatenate([self.atoms, rounded(atoms, self.grid.finest_step)], dtype=np.float32)
         return replace(self, atoms=joined, usual=np.pad(self.usual, (0, len(atoms))))
 
     @cached_property
     def white(self) -> np.ndarray:
-        return noise.whitening(self.covariance, self.plate)
+        return noise.whitening(noise.covariance_of(self.noise_root), self.plate)
 
     @cached_property
     def plate(self) -> np.ndarray:

@@ -7,13 +7,15 @@ not, so a seventh number is the variance of the mean brightness of the patch aro
 
 from __future__ import annotations
 
+from itertools import combinations_with_replacement
+
 import cv2
 import numpy as np
 
 from ormf.kernels.compiling import kernel, leaf
-from ormf.video.grid import STEPS
+from ormf.video.grid import STEPS, rounded
 
-PAIRS = ((0, 0), (0, 1), (0, 2), (1, 1), (1, 2), (2, 2))
+PAIRS = tuple(combinations_with_replacement(range(3), 2))
 
 # Floors, for what a few dozen frames do not show: compression, soft shadows and reflections.
 BRIGHTNESS_FLOOR = 2.0 * STEPS
@@ -30,30 +32,53 @@ _Triple = tuple[np.float32, np.float32, np.float32]
 
 
 def isotropic(levels: np.ndarray, patch_levels: np.ndarray) -> np.ndarray:
-    """The covariance of noise that is mostly in the brightness."""
-    return np.stack([levels**2 * (1.0 if a == b else 0.8) for a, b in PAIRS] + [patch_levels**2]).astype(
-        np.float32
+    """Return the `root_of` noise that is mostly in the brightness."""
+    pairs = [levels**2 * (1.0 if a == b else 0.8) for a, b in PAIRS]
+    return root_of(np.stack([*pairs, patch_levels**2], dtype=np.float32))
+
+
+def root_of(covariance: np.ndarray) -> np.ndarray:
+    """Return the (7, y, x) Cholesky factor as `PAIRS`, and the patch's noise level, both `rounded`.
+
+    A factor stays valid however it is rounded, whereas a covariance would not.
+    """
+    l00, l10, l20, l11, l21, l22 = _cholesky(
+        *(covariance[k] + np.float32(a == b) for k, (a, b) in enumerate(PAIRS))
     )
+    return rounded(np.stack([l00, l10, l20, l11, l21, l22, np.sqrt(covariance[6])]))
+
+
+def covariance_of(root: np.ndarray) -> np.ndarray:
+    """Undo `root_of`."""
+    l00, l10, l20, l11, l21, l22, patch = root
+    pairs = l00**2, l00 * l10, l00 * l20, l10**2 + l11**2, l10 * l20 + l11 * l21, l20**2 + l21**2 + l22**2
+    return np.stack([*pairs, patch**2])
+
+
+def _cholesky(*pairs: np.ndarray) -> tuple[np.ndarray, ...]:
+    # The share of the diagonal keeps the factor real in float32 when the planes are copies.
+    c00, c01, c02, c11, c12, c22 = (
+        c * np.float32(1.0001) if a == b else c for c, (a, b) in zip(pairs, PAIRS, strict=True)
+    )
+    l00 = np.sqrt(c00)
+    l10, l20 = c01 / l00, c02 / l00
+    l11 = np.sqrt(c11 - l10**2)
+    l21 = (c12 - l20 * l10) / l11
+    return l00, l10, l20, l11, l21, np.sqrt(c22 - l20**2 - l21**2)
 
 
 def whitening(covariance: np.ndarray, plate: np.ndarray) -> np.ndarray:
     """(8, y, x): the Cholesky factor, its diagonal inverted, then one over the cell and patch noise."""
     gain = np.float32(GAIN_FLOOR) * plate
-    c00, c01, c02, c11, c12, c22 = (
-        # The share of the diagonal keeps the factor real in float32 when the planes are copies.
-        pair * np.float32(1.0001 if a == b else 1)
-        + gain[a] * gain[b]
-        + (BRIGHTNESS_FLOOR**2 + (a == b) * COLOUR_FLOOR**2)
-        for pair, (a, b) in zip(covariance[:6], PAIRS, strict=True)
+    l00, l10, l20, l11, l21, l22 = _cholesky(
+        *(
+            covariance[k] + gain[a] * gain[b] + (BRIGHTNESS_FLOOR**2 + (a == b) * COLOUR_FLOOR**2)
+            for k, (a, b) in enumerate(PAIRS)
+        )
     )
-    per_0 = 1 / np.sqrt(c00)
-    l10, l20 = c01 * per_0, c02 * per_0
-    per_1 = 1 / np.sqrt(c11 - l10**2)
-    l21 = (c12 - l20 * l10) * per_1
-    per_2 = 1 / np.sqrt(c22 - l20**2 - l21**2)
     level = np.sqrt((covariance[0] + covariance[3] + covariance[5]) / 3) + BRIGHTNESS_FLOOR
     per_patch = 1 / np.sqrt(covariance[6] + PATCH_FLOOR**2 + gain[1] ** 2)
-    return np.stack([per_0, l10, per_1, l20, l21, per_2, 1 / level, per_patch])
+    return np.stack([1 / l00, l10, 1 / l11, l20, l21, 1 / l22, 1 / level, per_patch])
 
 
 @leaf

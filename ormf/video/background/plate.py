@@ -79,10 +79,10 @@ def first_background(grid: Grid, pictures: np.ndarray) -> Background:
     if not (known := in_view.any(axis=0)).all() and known.any():
         plate = plate[:, *ndimage.distance_transform_edt(~known, None, False, True)]
     atoms = _first_atoms(grid, plate)
-    covariance = noise.isotropic(*np.full((2, *grid.shape), _FIRST_NOISE))
-    background = Background(grid, atoms, np.eye(len(atoms))[0], covariance)
+    first_noise = noise.isotropic(*np.full((2, *grid.shape), _FIRST_NOISE))
+    background = Background(grid, atoms, np.eye(len(atoms))[0], first_noise)
     levels = _quiet_levels(background, pictures, in_view)
-    return replace(background, covariance=noise.isotropic(levels, levels / 2))
+    return replace(background, noise_root=noise.isotropic(levels, levels / 2))
 
 
 def repaint(background: Background, pictures: np.ndarray, codes: np.ndarray, shown: np.ndarray) -> Background:

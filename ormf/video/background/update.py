@@ -7,6 +7,7 @@ With the codes known, each cell's atoms are a small ridge regression, and its no
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from ormf.learner.model import Model
 from ormf.learner.rank.directions import CLEAR, Residual
 from ormf.video.background import noise
 from ormf.video.background.model import Background
-from ormf.video.grid import GAP
+from ormf.video.grid import GAP, rounded
 
 _LENIENCE = 1.5  # times a cell's noise level, since what is clearly an object has been left out already
 _CLIP, TAIL = (
@@ -224,10 +225,12 @@ def step(
     axes = axes * np.where(np.linalg.solve(root.T, coding.codes.sum(axis=0)) @ axes < 0, -1, 1)
     codes = np.ascontiguousarray(coding.codes @ np.linalg.solve(root, axes), np.float32)
     atoms = np.tensordot(axes.T.astype(np.float32), atoms, 1)
-    new = Background(grid, atoms, codes.mean(axis=0, dtype=np.float64), old.covariance.copy())
+    new = Background(
+        grid, rounded(atoms, grid.finest_step), codes.mean(axis=0, dtype=np.float64), old.noise_root
+    )
 
     # A picture that an atom was fitted to shows less than its share of the noise.
     freedom = np.maximum(1 - np.sum(codes**2, axis=1) / np.float32(count), 0)
     sums = _noise_sums(new, pictures, codes, hidden, old.white, freedom)
-    new.covariance[:] = noise.blend(old.covariance, memory, sums)
-    return new, codes
+    covariance = noise.blend(noise.covariance_of(old.noise_root), memory, sums)
+    return replace(new, noise_root=noise.root_of(covariance)), codes

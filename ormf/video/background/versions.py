@@ -13,7 +13,8 @@ import numpy as np
 
 from ormf.video.background.learning import Scene, State
 from ormf.video.background.model import Background
-from ormf.video.grid import STEPS, Grid
+from ormf.video.background.noise import BRIGHTNESS_FLOOR
+from ormf.video.grid import STEPS, Grid, rounded
 
 OUTLIER_CUTOFF = 4.0
 """In noise levels."""
@@ -31,16 +32,18 @@ class Version:
     """(atom, 3, y, x): the mean of each atom in each cell."""
     pixels: np.ndarray
     """(atom, y, value): what the first few atoms have besides."""
+    scales: np.ndarray
+    """(atom,): the power of two by which each atom's working values were multiplied."""
 
     @classmethod
     def of(cls, scene: Scene, rank: int, is_plain: bool) -> Version:
-        """With `rank` atoms or more. A plain version is only the usual background."""
+        """Make a version with `rank` atoms or more. A plain version is only the usual background."""
         background, texture = scene.background, scene.detail.texture
         grid, atoms = background.grid, _wanted(background, is_plain)
-        step = np.float32(STEPS / 2 if grid.is_8_bit else 1)
+        least = STEPS / 2 if grid.is_8_bit else 1
+        steps = least * np.exp2(np.floor(np.log2(1 / (background.per_noise * BRIGHTNESS_FLOOR)).clip(0)))
         cells = np.zeros((max(rank, len(atoms)), *atoms.shape[1:]), np.float32)
-        cells[: len(atoms)] = np.rint(atoms / step) + 0.0  # which has no negative zero
-        pixels = (np.rint(texture / step) + 0.0)[None][: len(texture)]
+        cells[: len(atoms)], pixels = rounded(atoms, steps), rounded(texture, least)[None][: len(texture)]
         squares = (
             np.einsum("kpyx,kpyx->k", cells, cells, dtype=np.float64)
             * grid.cell**2
@@ -49,14 +52,21 @@ class Version:
         )
         squares[0] += np.einsum("kyj,kyj->", pixels, pixels, dtype=np.float64)
         scales = np.exp2(-np.rint(np.log2(np.maximum(squares, 1)) / 2)).astype(np.float32)
-        return cls(
-            grid,
-            cells * scales[:, None, None, None],
-            pixels.reshape(-1, grid.height, texture.shape[1]) * scales[0],
+        pixels = pixels.reshape(-1, grid.height, texture.shape[1])
+        return cls.from_arrays(
+            grid, {"version_cells": cells, "version_pixels": pixels, "version_scales": scales}
         )
 
     def arrays(self) -> State:
-        return {"version_cells": self.cells, "version_pixels": self.pixels}
+        cells, pixels = (_scaled(each, 1 / self.scales) for each in (self.cells, self.pixels))
+        return {"version_cells": cells, "version_pixels": pixels, "version_scales": self.scales}
+
+    @classmethod
+    def from_arrays(cls, grid: Grid, state: State) -> Version:
+        scales = state["version_scales"]
+        return cls(
+            grid, _scaled(state["version_cells"], scales), _scaled(state["version_pixels"], scales), scales
+        )
 
     @cached_property
     def lines(self) -> np.ndarray:
@@ -104,6 +114,10 @@ class Version:
         squares = np.einsum("kpyx,kpyx->yx", errors, errors) / 3 * background.per_noise**2
         most_error, most_wrong = _ROUGH if is_plain else _CLOSE
         return bool(squares.mean() <= most_error**2 and np.mean(squares > OUTLIER_CUTOFF**2) <= most_wrong)
+
+
+def _scaled(atoms: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    return np.asarray((atoms.T * scales[: len(atoms)]).T, order="C")
 
 
 def _wanted(background: Background, is_plain: bool) -> np.ndarray:
