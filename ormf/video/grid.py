@@ -36,9 +36,11 @@ def cell_size(height: int, width: int) -> int:
 
 def rounded(values: np.ndarray, step: float | np.ndarray = STEPS / 4) -> np.ndarray:
     """Round to multiples of `step`, by default an eighth of the least noise. What is learned then compresses well."""
-    return np.asarray(
-        np.rint(values / np.float32(step)) * np.float32(step) + np.float32(0)
-    )  # with no negative zero
+    out = np.asarray(values / np.float32(step), np.float32)
+    np.rint(out, out=out)
+    out *= step
+    out += 0  # which turns a negative zero positive
+    return out
 
 
 def read_only(array: np.ndarray) -> np.ndarray:

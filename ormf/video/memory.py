@@ -7,13 +7,13 @@ import math
 import numpy as np
 
 from ormf.kernels.threads import thread_count
-from ormf.video.background.sampling import PIECE, WHOLE_FRAMES
+from ormf.video.background.sampling import WHOLE_FRAMES, frames_at_once
 from ormf.video.encoding import HALO
 from ormf.video.grid import Grid
 from ormf.video.masks.comparison import GROUP, SCRATCH_PLANES
 from ormf.video.settings import VideoSettings
 
-_FIRST_ATOMS = 10  # a scene starts with nine, whatever the rank, and new light adds one
+_FIRST_ATOMS = 10  # a scene starts with seven, whatever the rank; new light adds one, and a step two
 _SMALL_ARRAYS = 25_000_000
 
 
@@ -42,11 +42,11 @@ def learning_bytes(
     grid, n_features = Grid(*shape), math.prod(shape)
     samples = min(settings.first_samples(grid.n_cells), n_frames)
     scenes = frozen_bytes(shape, settings.rank) + 2 * _scene_bytes(grid, max(settings.rank + 1, _FIRST_ATOMS))
-    # A working picture is six bytes a cell. Each has another of a moment later, and eight bytes of labels.
-    sampled = 20 * samples * grid.n_cells
+    # A working picture is six bytes a cell, and has eight more of labels.
+    sampled = 14 * samples * grid.n_cells
     sampled += 4 * samples**2 * min(grid.n_cells // 30, 1000)  # how alike each pair is, in each tile
     whole = min(WHOLE_FRAMES, n_frames) * (dtype.itemsize + min(dtype.itemsize**2, 4)) * grid.has_detail
-    frames = n_features * (2 * min(PIECE, n_frames) * dtype.itemsize + whole)
+    frames = n_features * (2 * min(frames_at_once(), n_frames) * dtype.itemsize + whole)
     return scenes + sampled + frames + thread_count() * _scratch_bytes(grid, samples) + _SMALL_ARRAYS
 
 

@@ -45,7 +45,6 @@ _RANGES_NAMED = 5
 _CHUNK_VALUES = 2**25  # in whole frames, which are written without a copy. Each file costs a millisecond
 _CHUNK_FEATURES = 2**23
 _BATCH_VALUES = 2**25
-_MOST_LANES = 4
 _MOST_HELD_BYTES = 3e9  # a segment of 1080p
 
 
@@ -176,7 +175,7 @@ class VideoJob(Job[SeparateOptions]):
         """Each lane reads, encodes and writes a minibatch. Threads beyond the lanes share their work."""
         if self.executor.is_remote:
             return self.executor.threads
-        most = min(self.executor.threads, _MOST_LANES)
+        most = min(self.executor.threads, SEGMENT_FRAMES // plan.batch)
         return next((lanes for lanes in range(most, 1, -1) if self._peak(plan, lanes) <= self.budget), 1)
 
     @cached_property
@@ -288,7 +287,8 @@ class VideoJob(Job[SeparateOptions]):
         behind = (self.lanes - 1) * self.plan.batch
         self.frames.keep_only(first - behind, last + self.plan.pilot + behind)
         self.frames.hold(first, last, limit)
-        if self._held_until:  # the next segment is decoded meanwhile, in the room that this one frees
+        # A decoder cannot be shared out, so it gets on with the next segment in the room that this one frees.
+        if self._held_until and self.frames.is_sequential:
             self.frames.hold(start + SEGMENT_FRAMES, stop + SEGMENT_FRAMES, limit)
         return [self.frames.read(*each) for each in ((start, stop), (first, start), (stop, last))]
 

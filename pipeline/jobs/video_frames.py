@@ -36,10 +36,11 @@ class HeldFrames:
         self._has_chunks = 1 < chunk <= batch
         self._size = batch // chunk * chunk if self._has_chunks else batch
         self._blocks: dict[int, _Block] = {}
+        self.is_sequential = not self._has_chunks and bool(source.parts or source.seconds or chunk > 1)
+        """Whether frames must be read in order, as a video's decoder needs."""
 
     def _each(self, work: Callable[[Piece], T], pieces: Sequence[Piece]) -> list[T]:
-        """Chunks are decoded side by side. A video's decoder has to go in order."""
-        return map_pieces(work, pieces) if self._has_chunks else list(map(work, pieces))
+        return list(map(work, pieces)) if self.is_sequential else map_pieces(work, pieces)
 
     def hold(self, start: int, stop: int, limit: int) -> None:
         """Read what is missing of a range, and the rest of its last block, up to `limit`."""

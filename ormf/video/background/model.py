@@ -78,8 +78,8 @@ class Background:
         fitting.fit_codes(pictures, self.grid.bias, *self.regression, codes)
         return codes
 
-    def render(self, code: np.ndarray, picture: np.ndarray, top: int = 0) -> tuple[np.ndarray, np.ndarray]:
-        """A picture, or its rows from `top`, with the background in its gaps; and that background."""
+    def render(self, code: np.ndarray, picture: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return a (3, y, x) picture with the background in its gaps, and that background."""
         filled, out, grid = picture.copy(), np.empty(picture.shape, np.int16), self.grid
-        fitting.render(code.astype(np.float32), self.atoms, grid.bias, grid.ceiling, (top, 0), filled, out)
+        fitting.render(code.astype(np.float32), self.atoms, grid.bias, grid.ceiling, (0, 0), filled, out)
         return filled, out

@@ -8,9 +8,10 @@ with less trust in the colours that were mostly found in front of the scene.
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 from scipy import ndimage
-from scipy.spatial.distance import pdist, squareform
 
 from ormf.kernels.compiling import kernel, leaf
 from ormf.kernels.threads import map_pieces
@@ -37,32 +38,57 @@ def _tile_means(image: np.ndarray, side: int) -> np.ndarray:
     return _tiles(image, side).sum(axis=-3, dtype=np.float32).mean(axis=-1) / side
 
 
+@kernel
+def _tile_distances(logs: np.ndarray, shown: np.ndarray, apart: np.ndarray, closest: np.ndarray) -> None:
+    """Fill in the mean absolute difference between each pair of frames, and its 2% quantile, for a row of tiles.
+
+    `logs` is (tile, value, frame), `shown` is (tile, frame) and `apart` is (tile, frame, frame).
+    """
+    n_tiles, n_values, n_frames = logs.shape
+    distances, share = np.empty(n_frames * n_frames, np.float32), np.float32(1 / n_values)
+    for tile in range(n_tiles):
+        count = 0
+        for i in range(n_frames):
+            sums = apart[tile, i]
+            sums.fill(0)
+            for k in range(n_values):
+                values, own = logs[tile, k], logs[tile, k, i]
+                for j in range(n_frames):
+                    sums[j] += abs(values[j] - own) * share
+            for j in range(i):
+                distances[count] = sums[j]
+                count += shown[tile, i] * shown[tile, j] > 0.5
+        low, high = np.float32(0), distances[:count].max() if count else np.float32(0)
+        for _ in range(16):  # by bisection, which is vectorised
+            middle, below = (low + high) / np.float32(2), np.int32(0)
+            for k in range(count):
+                below = np.int32(below + (distances[k] <= middle))
+            low, high = (low, middle) if below > count // 50 else (middle, high)
+        closest[tile] = high
+
+
 def _likeness(pictures: np.ndarray, side: int, shown: np.ndarray) -> np.ndarray:
-    """(row, column, frame, frame), from 0 to 1."""
-    step = max(1, side // 4)
-    looks = np.stack([_tiles(picture, side)[:, :, ::step, :, ::step] for picture in pictures])
-    looks = looks.transpose(2, 4, 0, 1, 3, 5).reshape(looks.shape[2], looks.shape[4], len(pictures), -1)
-    apart, closest = np.empty((*looks.shape[:3], len(pictures)), np.float32), np.zeros(looks.shape[:2])
+    """Return how alike each pair of frames is in each tile, from 0 to 1, as (row, column, frame, frame)."""
+    step, count = max(1, side // 4), len(pictures)
+    apart, closest = np.empty((*shown.shape, count), np.float32), np.empty(shown.shape[:2])
 
     def compare(row: int) -> None:
-        logs = np.log(np.maximum(looks[row], 0) + _DARK)
-        logs -= _LIGHT_TOLERANCE * logs.mean(axis=2, keepdims=True)
-        for column, tile in enumerate(logs):
-            distances = pdist(tile, "cityblock") / tile.shape[1]
-            apart[row, column] = squareform(distances)
-            if shown.shape[:2] != (1, 1):
-                both = np.outer(shown[row, column], shown[row, column])
-                distances = distances[squareform(both, checks=False) > 0.5]
-            if len(distances):
-                closest[row, column] = np.partition(distances, len(distances) // 50)[len(distances) // 50]
+        tiles = _tiles(pictures[:, :, row * side : (row + 1) * side], side)[:, :, 0, ::step, :, ::step]
+        logs = np.log(np.maximum(tiles.transpose(3, 1, 2, 4, 0), 0, order="C") + np.float32(_DARK))
+        logs = logs.reshape(len(logs), -1, count)
+        _tile_distances(
+            logs - _LIGHT_TOLERANCE * logs.mean(axis=1, keepdims=True), shown[row], apart[row], closest[row]
+        )
 
-    map_pieces(compare, range(len(looks)))
+    def convert(row: int) -> None:
+        apart[row] = 1 / (1 + (apart[row] / scales[row, :, None, None]) ** 2)
+        apart[row][:, range(count), range(count)] = 0  # no frame is its own witness
+
+    map_pieces(compare, range(len(apart)))
     # The scale is that of a whole district, since a slow boat is stiller than its lake and must not win by that.
-    apart /= np.maximum(ndimage.percentile_filter(closest, 70, _DISTRICT), _ALIKE)[..., None, None]
-    apart *= apart
-    apart += 1
-    apart[..., range(len(pictures)), range(len(pictures))] = np.inf  # no frame is its own witness
-    return np.reciprocal(apart, out=apart)
+    scales = np.maximum(ndimage.percentile_filter(closest, 70, _DISTRICT), _ALIKE).astype(np.float32)
+    map_pieces(convert, range(len(apart)))
+    return apart
 
 
 @leaf
@@ -109,7 +135,7 @@ def _grow(alike: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 def _colour_bins(pictures: np.ndarray, side: int) -> np.ndarray:
     """(row, column, frame): a number for each tile's mean colour, by its brightness and its two ratios."""
-    means = np.stack([_tile_means(picture, side) for picture in pictures], -1)
+    means = np.stack(map_pieces(partial(_tile_means, side=side), list(pictures)), -1)
     red, green, blue = np.log(np.maximum(means, 0) + _DARK)
     bins = np.floor([green / _BRIGHTNESS_BIN, (red - green) / _HUE_BIN, (blue - green) / _HUE_BIN])
     numbers = np.tensordot([1, 2**10, 2**20], bins.astype(np.int64), 1)
@@ -119,7 +145,7 @@ def _colour_bins(pictures: np.ndarray, side: int) -> np.ndarray:
 def bare_cells(grid: Grid, pictures: np.ndarray, in_view: np.ndarray) -> np.ndarray:
     """(frame, y, x): where each picture is likely to show the scene."""
     side, (height, width) = max(grid.length(_TILE), _SMALLEST_TILE), grid.shape
-    shown = np.ones((1, 1, len(pictures)), np.float32)
+    shown = np.ones((-(-height // side), -(-width // side), len(pictures)), np.float32)
     if not in_view.all():
         total = sum(
             picture * cells.astype(np.float32) for picture, cells in zip(pictures, in_view, strict=True)
@@ -128,12 +154,11 @@ def bare_cells(grid: Grid, pictures: np.ndarray, in_view: np.ndarray) -> np.ndar
             pictures == GAP, (total / np.maximum(in_view.sum(axis=0), 1)).astype(np.int16), pictures
         )
         shown = _tile_means(in_view, side).transpose(1, 2, 0)
-        shown = (shown / np.maximum(shown.max(axis=2, keepdims=True), 1e-9)) ** 8
+        shown = np.ascontiguousarray((shown / np.maximum(shown.max(axis=2, keepdims=True), 1e-9)) ** 8)
     alike = _likeness(pictures, side, shown)
-    shown = np.ascontiguousarray(np.broadcast_to(shown, alike.shape[:3]), np.float32)
     bare, colours = _grow(alike, shown) >= 0.5, _colour_bins(pictures, side)
     for _ in range(_SECOND_THOUGHTS):
         trust = (np.bincount(colours.ravel(), bare.ravel()) + 1) / (np.bincount(colours.ravel()) + 2)
         bare = _grow(alike, shown * trust.astype(np.float32)[colours]) >= 0.5
     cells = bare.transpose(2, 0, 1).repeat(side, 2).repeat(side, 1)[:, :height, :width]
-    return in_view & (cells | ~(in_view & cells).any(axis=0))
+    return cells if in_view.all() else in_view & (cells | ~(in_view & cells).any(axis=0))

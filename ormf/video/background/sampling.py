@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 
+from ormf.kernels.threads import map_pieces, thread_count
 from ormf.video.background import camera, cuts, thumbnails, views
 from ormf.video.background.model import Background
 from ormf.video.grid import GAP, Frames, Grid
@@ -27,6 +28,11 @@ _LOST_FRAMES = 3
 _OVERHANG = 0.03
 _WIDEST_SAMPLE, _WIDEST_BEHIND = 2.2, 1.7  # views
 _LONGEST_DISSOLVE = 128
+
+
+def frames_at_once() -> int:
+    """Return how many frames of a sample are read together, so that each thread has one."""
+    return max(PIECE, thread_count())
 
 
 def checksum(frame: np.ndarray) -> int:
@@ -120,8 +126,8 @@ class Footage:
         indices = _spread(start, stop, count)
         whole = _spread(0, len(indices), WHOLE_FRAMES if grid.has_detail else 0)
         pictures, frames = np.empty((len(indices), 3, *grid.shape), np.int16), []
-        for first in range(0, len(indices), PIECE):
-            rows = self.read_rows(indices[first : first + PIECE])
+        for first in range(0, len(indices), size := frames_at_once()):
+            rows = self.read_rows(indices[first : first + size])
             grid.shrink(rows, pictures[first:])
             frames += [row for place, row in enumerate(rows, first) if place in whole]
         overlay = np.full(pictures.shape[1:] if path else 0, GAP, np.int16)
@@ -148,8 +154,9 @@ class Footage:
                     moved = own.has_moved(self.pictures(sample.grid, later)[0])
             return bool(moved)
 
-        for i in range((count - 1) % _GLANCE, count, _GLANCE):
-            if has_moved(i):
+        glances = range((count - 1) % _GLANCE, count, _GLANCE)
+        for i, moved in zip(glances, map_pieces(key.has_moved, [pictures[i] for i in glances]), strict=True):
+            if moved is not False and has_moved(i):
                 return next(filter(has_moved, range(max(i - _GLANCE + 1, 0), i)), i)
         return count
 

@@ -2,25 +2,38 @@
 
 from __future__ import annotations
 
-import cv2
 import numpy as np
 
+from ormf.kernels.compiling import kernel
+from ormf.kernels.threads import share_out
 from ormf.video.grid import GAP, STEPS
 
 _ACROSS = 40
 _FLAT = 0.5 * STEPS  # the size of a gradient that is mere noise
 
 
+@kernel
+def _block_means(picture: np.ndarray, side: int, out: np.ndarray) -> None:
+    sums = np.empty(picture.shape[2], np.int32)
+    for plane, row in np.ndindex(out.shape[:2]):
+        sums.fill(0)
+        for y in range(row * side, (row + 1) * side):
+            values = picture[plane, y]
+            for x in range(len(sums)):
+                sums[x] = np.int32(sums[x] + values[x] * (values[x] != GAP))
+        for column in range(out.shape[2]):
+            total = 0
+            for x in range(column * side, (column + 1) * side):
+                total += sums[np.uint64(x)]
+            out[plane, row, column] = total / side**2
+
+
 def of(pictures: np.ndarray) -> np.ndarray:
-    """(picture, 3, y, x). A gap counts as black."""
+    """Shrink (picture, 3, y, x) to about 40 cells across. A gap counts as black."""
     height, width = pictures.shape[2:]
     side = max(1, min(max(height, width) // _ACROSS, height, width))
-    rows, columns = height // side, width // side
-    thumbs = np.empty((len(pictures), 3, rows, columns), np.float32)
-    for index in np.ndindex(thumbs.shape[:2]):
-        plane = pictures[index][: rows * side, : columns * side]
-        plane = plane * (plane != GAP) if plane.min() == GAP else plane
-        thumbs[index] = cv2.resize(plane, (columns, rows), interpolation=cv2.INTER_AREA)
+    thumbs = np.empty((len(pictures), 3, height // side, width // side), np.float32)
+    share_out(lambda i, _: _block_means(pictures[i], side, thumbs[i]), len(pictures), 1, pictures.size)
     return thumbs
 
 

@@ -18,9 +18,10 @@ from ormf.learner.coder import code
 from ormf.learner.coding import Coding
 from ormf.learner.model import Model
 from ormf.learner.rank.directions import CLEAR, Residual
-from ormf.video.background import noise
+from ormf.video.background import fitting, noise
 from ormf.video.background.model import Background
 from ormf.video.grid import GAP, rounded
+from ormf.video.masks.windows import cut_out
 
 _LENIENCE = 1.5  # times a cell's noise level, since what is clearly an object has been left out already
 _CLIP, TAIL = (
@@ -166,6 +167,34 @@ def _refitted(cells: _Regression, coding: Coding, moments: np.ndarray, memory: f
     return cells.each_block(fit)
 
 
+@kernel
+def _band_products(
+    pictures: np.ndarray,
+    hidden: np.ndarray,
+    codes: np.ndarray,
+    atoms: np.ndarray,
+    bias: float,
+    ceiling: float,
+    white: np.ndarray,
+    freedom: np.ndarray,
+    top: int,
+    bottom: int,
+) -> np.ndarray:
+    """Sum `noise.add_products` over (picture, 3, y, x), in rows `top:bottom`."""
+    box, size = (top, 0, bottom, pictures.shape[3]), (bottom - top) * pictures.shape[3]
+    near, memory = cut_out(white, box, np.empty(8 * size, np.float32)), np.empty(3 * size, np.int16)
+    sums, expected = np.zeros(near.shape, np.float32), np.empty(near[:3].shape, np.int16)
+    left_out = np.empty(near.shape[1:], np.bool_)
+    for i in range(len(pictures)):
+        picture = cut_out(pictures[i], box, memory)
+        for y in range(bottom - top):
+            for x in range(left_out.shape[1]):
+                left_out[y, x] = hidden[i, top + y, x] | (picture[0, y, x] == GAP)
+        fitting.render(codes[i], atoms, bias, ceiling, (top, 0), picture, expected)
+        noise.add_products(picture, expected, left_out, near, freedom[i], sums)
+    return sums
+
+
 def _noise_sums(
     new: Background,
     pictures: np.ndarray,
@@ -174,16 +203,14 @@ def _noise_sums(
     white: np.ndarray,
     freedom: np.ndarray,
 ) -> np.ndarray:
-    height = new.grid.shape[0]
+    grid, height = new.grid, new.grid.shape[0]
 
     def band(first: int) -> np.ndarray:
-        top = max(first - noise.PATCH_REACH, 0)
-        rows = np.s_[..., top : first + _BAND + noise.PATCH_REACH, :]
-        near = np.ascontiguousarray(white[rows])
-        sums, left_out = np.zeros_like(near), hidden[rows] | (pictures[:, 0][rows] == GAP)
-        for i, picture in enumerate(pictures[rows]):
-            noise.add_products(*new.render(codes[i], picture, top), left_out[i], near, freedom[i], sums)
-        return sums[:, first - top :][:, :_BAND]
+        top, bottom = max(first - noise.PATCH_REACH, 0), min(first + _BAND + noise.PATCH_REACH, height)
+        sums = _band_products(
+            pictures, hidden, codes, new.atoms, grid.bias, grid.ceiling, white, freedom, top, bottom
+        )
+        return np.asarray(sums[:, first - top :][:, :_BAND])
 
     return np.concatenate(map_pieces(band, range(0, height, _BAND)), axis=1)
 
