@@ -1,6 +1,6 @@
 """The video kernels in plain array code: the definitions that the compiled ones are held to.
 
-A picture is (3, y, x) in working values, and `white` is what `noise.whitening` returns.
+A picture is (3, y, x) in working values, and `whitening` is what `noise.whitening_planes` returns.
 """
 
 from __future__ import annotations
@@ -13,9 +13,9 @@ from scipy import ndimage
 from ormf.video.background import fitting, noise, update
 from ormf.video.grid import GAP
 from ormf.video.masks import regions
-from ormf.video.masks.labelling import DARK, Rules
 from ormf.video.masks.pixels import RIM_SHARE
-from ormf.video.masks.regions import Limits
+from ormf.video.masks.random_field import DARK, FieldParameters
+from ormf.video.masks.regions import RegionThresholds
 
 _CORNERS = np.ones((3, 3), bool)
 
@@ -51,10 +51,10 @@ def fit_code(values: np.ndarray, atoms: np.ndarray, usual: np.ndarray) -> np.nda
     if agreement >= fitting.GOOD_FIT:
         return best
     other, other_agreement = reweight(usual, fitting.WIDE)
-    strain = np.sum((stiffness * (other - usual) ** 2)[1:])
+    prior_cost = np.sum((stiffness * (other - usual) ** 2)[1:])
     return (
         other
-        if other_agreement > agreement + fitting.WIDE_HANDICAP and strain < fitting.MOST_STRAIN
+        if other_agreement > agreement + fitting.WIDE_MARGIN and prior_cost < fitting.MAX_PRIOR_COST
         else best
     )
 
@@ -63,22 +63,24 @@ def render(codes: np.ndarray, atoms: np.ndarray, bias: float, ceiling: float) ->
     return np.clip(np.tensordot(codes, atoms, 1) - bias, GAP + 1, ceiling)
 
 
-def residual_sums(pictures, hidden, bias, atoms, per_noise, codes, clips, factors):
+def residual_sums(pictures, excluded, bias, atoms, inverse_noise, codes, clips, factors):
     """(factor, 3, cell): sums of the weighted residuals, and last of the weights."""
     residuals = pictures + np.float64(bias) - (codes @ atoms).reshape(pictures.shape)
-    sizes = np.abs(residuals) * per_noise / clips[:, None, None]
+    sizes = np.abs(residuals) * inverse_noise / clips[:, None, None]
     weights = (
-        np.clip(update.TAIL - sizes, 0, 1) / np.maximum(sizes, 1) * ~(hidden[:, None] | (pictures == GAP))
+        np.clip(update.TAIL - sizes, 0, 1) / np.maximum(sizes, 1) * ~(excluded[:, None] | (pictures == GAP))
     )
     return np.r_[
         np.tensordot(factors[:, :-1].T, weights * residuals, 1), np.tensordot(factors[:, -1:].T, weights, 1)
     ]
 
 
-def whiten(colours: np.ndarray, white: np.ndarray) -> np.ndarray:
-    first = colours[0] * white[0]
-    second = (colours[1] - white[1] * first) * white[2]
-    return np.stack([first, second, (colours[2] - white[3] * first - white[4] * second) * white[5]])
+def whiten(colours: np.ndarray, whitening: np.ndarray) -> np.ndarray:
+    first = colours[0] * whitening[0]
+    second = (colours[1] - whitening[1] * first) * whitening[2]
+    return np.stack(
+        [first, second, (colours[2] - whitening[3] * first - whitening[4] * second) * whitening[5]]
+    )
 
 
 def patch_means(picture: np.ndarray, background: np.ndarray) -> np.ndarray:
@@ -87,30 +89,34 @@ def patch_means(picture: np.ndarray, background: np.ndarray) -> np.ndarray:
 
 
 def products(
-    picture: np.ndarray, background: np.ndarray, hidden: np.ndarray, white: np.ndarray, freedom: float
+    picture: np.ndarray, background: np.ndarray, excluded: np.ndarray, whitening: np.ndarray, freedom: float
 ) -> np.ndarray:
     """(8, y, x): where a cell is shown, its capped `noise.PAIRS`, its patch², and the freedom."""
     residual = picture.astype(np.float64) - background
-    residual *= noise.CAP / np.maximum(np.linalg.norm(whiten(residual, white), axis=0), noise.CAP)
-    patch = np.minimum(np.abs(patch_means(picture, background)), noise.CAP / white[7])
+    residual *= noise.CAP / np.maximum(np.linalg.norm(whiten(residual, whitening), axis=0), noise.CAP)
+    patch = np.minimum(np.abs(patch_means(picture, background)), noise.CAP / whitening[7])
     pairs = [residual[a] * residual[b] for a, b in noise.PAIRS]
-    return np.stack([*pairs, patch**2, np.full(patch.shape, freedom)]) * ~hidden
+    return np.stack([*pairs, patch**2, np.full(patch.shape, freedom)]) * ~excluded
 
 
-def weigh(picture: np.ndarray, background: np.ndarray, white: np.ndarray, rules: Rules) -> np.ndarray:
+def fill_evidence(
+    picture: np.ndarray, background: np.ndarray, whitening: np.ndarray, parameters: FieldParameters
+) -> np.ndarray:
     """The evidence that each cell is foreground."""
     picture, background = picture.astype(np.float64), background.astype(np.float64)
-    z, y = whiten(picture - background, white), whiten(background, white)
+    z, y = whiten(picture - background, whitening), whiten(background, whitening)
     distance = np.linalg.norm(z, axis=0)
-    backed = np.maximum(rules.threshold * rules.grainy * white[6], rules.backed_threshold)
-    patch = np.abs(patch_means(picture, background)) * white[7]
+    in_patch = np.maximum(
+        parameters.threshold * parameters.high_noise * whitening[6], parameters.threshold_in_patch
+    )
+    patch = np.abs(patch_means(picture, background)) * whitening[7]
     changed = np.maximum(
-        distance - rules.threshold, np.minimum(patch - rules.patch_threshold, distance - backed)
+        distance - parameters.threshold, np.minimum(patch - parameters.patch_threshold, distance - in_patch)
     )
 
     light = (z * y).sum(axis=0) / ((y * y).sum(axis=0) + 1e-3)
     hue = np.linalg.norm(z - light * y, axis=0) / np.hypot(
-        1, rules.tint * light * np.linalg.norm(background, axis=0)
+        1, parameters.tint * light * np.linalg.norm(background, axis=0)
     )
     brightness = np.abs(background.sum(axis=0)) + DARK
     gains = np.pad((picture.sum(axis=0) + DARK) / brightness, [(1, 1), (0, 0)], "edge")
@@ -118,36 +124,44 @@ def weigh(picture: np.ndarray, background: np.ndarray, white: np.ndarray, rules:
     roughness[:, 1:-1] += np.abs(gains[1:-1, 2:] - gains[1:-1, :-2])
     not_light = np.maximum.reduce(
         [
-            (np.maximum(-light, rules.glare * light) - rules.shade) * rules.shade_slope,
-            (hue - rules.hue_threshold) * rules.slope,
-            (roughness * brightness / 3 * white[6] - rules.texture_threshold) * rules.texture_slope,
+            (np.maximum(-light, parameters.brightening_weight * light) - parameters.shadow_depth)
+            * parameters.shadow_slope,
+            (hue - parameters.hue_threshold) * parameters.slope,
+            (roughness * brightness / 3 * whitening[6] - parameters.texture_threshold)
+            * parameters.texture_slope,
         ]
     )
-    return np.clip(np.minimum(changed * rules.slope, not_light), -rules.most_against, rules.most_for)
+    return np.clip(
+        np.minimum(changed * parameters.slope, not_light), -parameters.max_against, parameters.max_evidence
+    )
 
 
-def bind(picture: np.ndarray, background: np.ndarray, rules: Rules) -> np.ndarray:
+def fill_boundary_costs(
+    picture: np.ndarray, background: np.ndarray, parameters: FieldParameters
+) -> np.ndarray:
     """(3, y, x): the cost of a boundary between a cell and those below it: left, middle and right."""
-    bonds = np.zeros(picture.shape)
+    boundary_costs = np.zeros(picture.shape)
     for way in range(3):
         seen, usual = (
             np.roll(p, (-1, 1 - way), (1, 2)) - p.astype(np.float64) for p in (picture, background)
         )
         edge = np.minimum(np.abs(seen).sum(axis=0), np.abs(seen - usual).sum(axis=0))
-        bonds[way] = rules.bond / (1 + (edge / rules.edge) ** 2)
-    bonds[:, -1] = bonds[0, :, 0] = bonds[2, :, -1] = 0
-    return bonds
+        boundary_costs[way] = parameters.boundary_cost / (1 + (edge / parameters.edge) ** 2)
+    boundary_costs[:, -1] = boundary_costs[0, :, 0] = boundary_costs[2, :, -1] = 0
+    return boundary_costs
 
 
-def settle(evidence: np.ndarray, bonds: np.ndarray, rules: Rules) -> np.ndarray:
+def solve_field(evidence: np.ndarray, boundary_costs: np.ndarray, parameters: FieldParameters) -> np.ndarray:
     """Each cell's belief, positive for foreground, after messages have gone down the picture and back up."""
-    belief, sent = evidence.astype(np.float64), np.zeros(bonds.shape)
+    belief, sent = evidence.astype(np.float64), np.zeros(boundary_costs.shape)
     for y in range(len(belief) - 1):
-        sent[:, y] = np.clip(rules.damping * belief[y], -bonds[:, y], bonds[:, y])
+        sent[:, y] = np.clip(parameters.damping * belief[y], -boundary_costs[:, y], boundary_costs[:, y])
         belief[y + 1] += sum(np.roll(sent[way, y], way - 1) for way in range(3))
     for y in reversed(range(len(belief) - 1)):
         below = np.stack([np.roll(belief[y + 1], 1 - way) for way in range(3)])
-        belief[y] += np.clip(rules.damping * below - sent[:, y], -bonds[:, y], bonds[:, y]).sum(axis=0)
+        belief[y] += np.clip(
+            parameters.damping * below - sent[:, y], -boundary_costs[:, y], boundary_costs[:, y]
+        ).sum(axis=0)
     return belief
 
 
@@ -184,34 +198,38 @@ def _middles(region: np.ndarray, longest: int = 2**16) -> Iterator[tuple[int, in
             yield rows.start, first + length // 2, length
 
 
-def _is_nearby(colour, background, white, limits, y, x):
+def _is_nearby(colour, background, whitening, limits, y, x):
     """Whether a colour is usual for one of the cells around (y, x)."""
     offsets = np.rint(regions.SWAY_OFFSETS * limits.sway).astype(int)
     v, u = np.clip(np.array([y, x]) + offsets, 0, np.array(background.shape[1:]) - 1).T
-    distances = np.linalg.norm(whiten(colour[:, None] - 1.0 * background[:, v, u], white[:, v, u]), axis=0)
+    distances = np.linalg.norm(
+        whiten(colour[:, None] - 1.0 * background[:, v, u], whitening[:, v, u]), axis=0
+    )
     return distances.min() < limits.sway_match
 
 
 def classify(
     picture: np.ndarray,
     background: np.ndarray,
-    white: np.ndarray,
+    whitening: np.ndarray,
     is_restless: np.ndarray,
-    limits: Limits,
+    limits: RegionThresholds,
     mask: np.ndarray,
 ) -> np.ndarray:
     """The kind of region that each cell of the mask lies in."""
     labels, n_regions = ndimage.label(mask, _CORNERS)
     kinds, distances = (
         np.zeros(mask.shape, np.uint8),
-        np.linalg.norm(whiten(picture - 1.0 * background, white), axis=0),
+        np.linalg.norm(whiten(picture - 1.0 * background, whitening), axis=0),
     )
     for region in (labels == label for label in range(1, n_regions + 1)):
         (outline, texture), area = measure(picture, background, region), region.sum()
         contrast = sum(length * distances[y, x] for y, x, length in _middles(region)) / area
-        is_dot = limits.smallest_dot <= area < limits.small + limits.leap and contrast >= limits.dot_contrast
+        is_dot = (
+            limits.smallest_dot <= area < limits.small + limits.dot_step and contrast >= limits.dot_contrast
+        )
         displaced = sum(
-            length * (is_restless[y, x] and _is_nearby(picture[:, y, x], background, white, limits, y, x))
+            length * (is_restless[y, x] and _is_nearby(picture[:, y, x], background, whitening, limits, y, x))
             for y, x, length in _middles(region, regions.SWAY_STRIDE)
         )
         tests = {
@@ -225,7 +243,7 @@ def classify(
     return kinds
 
 
-def keep_objects(kinds: np.ndarray, now: int, limits: Limits) -> np.ndarray:
+def keep_objects(kinds: np.ndarray, now: int, limits: RegionThresholds) -> np.ndarray:
     """The mask of one frame: regions that are large and clear, in both frames beside it, or dots near one there."""
     beside = kinds[[max(now - 1, 0), min(now + 1, len(kinds) - 1)]]
     labels, _ = ndimage.label(kinds[now] >= regions.DOT, _CORNERS)
@@ -233,7 +251,7 @@ def keep_objects(kinds: np.ndarray, now: int, limits: Limits) -> np.ndarray:
     for label, box in enumerate(ndimage.find_objects(labels), 1):
         region, near = (
             labels == label,
-            (slice(max(side.start - limits.leap, 0), side.stop + limits.leap) for side in box),
+            (slice(max(side.start - limits.dot_step, 0), side.stop + limits.dot_step) for side in box),
         )
         kind = kinds[now][region][0]
         is_clear = region.sum() >= limits.small

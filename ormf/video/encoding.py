@@ -11,7 +11,7 @@ import numpy as np
 
 from ormf.kernels.threads import share_out
 from ormf.recycling import Recycler
-from ormf.video.background import camera, views
+from ormf.video.background import camera, canvas
 from ormf.video.background.learning import Scene
 from ormf.video.background.sampling import checksum
 from ormf.video.background.versions import OUTLIER_CUTOFF, Version
@@ -29,7 +29,7 @@ _SOFTNESS = 0.25  # the share of an edge's contrast that resampling may get wron
 
 @dataclass(frozen=True)
 class Separation:
-    """Its names are those of a store's variables."""
+    """The result for some frames, under the names of a store's variables."""
 
     codes: np.ndarray
     outliers: np.ndarray | None
@@ -50,6 +50,8 @@ def outlier_dtype(dtype: np.dtype) -> np.dtype:
 
 @dataclass(frozen=True)
 class Encoder:
+    """Separates frames under one scene, and gives their codes under one stored version."""
+
     scene: Scene
     version: Version
     translation: np.ndarray
@@ -65,10 +67,10 @@ class Encoder:
 
     @cached_property
     def limits(self) -> np.ndarray:
-        """(row of cells, value): the residual at which a value is an outlier, in the input's units."""
+        """The residual at which a value is an outlier, in the input's units, as (row of cells, value)."""
         grid, grain = self.grid, self.scene.detail.grain
         levels = (
-            (1 / self.scene.background.per_noise)
+            (1 / self.scene.background.inverse_noise)
             .repeat(grid.cell, 1)[:, : grid.width]
             .repeat(grid.channels, 1)
         )
@@ -92,24 +94,26 @@ class Encoder:
         """Separate `frames`, with the halo `before` and `after` them, and count their outliers."""
         rows, here = [*before, *frames, *after], slice(len(before), len(before) + len(frames))
         transforms, is_located = self._locate(rows)
-        seen = compare(self.scene.background, rows, transforms if self.scene.path else None, self.recycler)
+        comparison = compare(
+            self.scene.background, rows, transforms if self.scene.path else None, self.recycler
+        )
         images = read_only(self.grid.images(frames))
-        masks, objects, colours = self._masks(images, seen, here, transforms[here])
-        codes = (seen.codes[here] @ self.translation).astype(np.float32)
-        transforms = views.in_pixels(transforms[here], self.grid)
+        masks, objects, colours = self._masks(images, comparison, here, transforms[here])
+        codes = (comparison.codes[here] @ self.translation).astype(np.float32)
+        transforms = canvas.in_pixels(transforms[here], self.grid)
         outliers, count = self._outliers(images, codes, masks, transforms)
         in_view = np.prod(np.ptp(camera.corners(transforms, images.shape[1:3]), axis=2) + 1, axis=1)
-        changed = np.array([np.count_nonzero(kinds) for kinds in seen.kinds[here]]) * self.grid.cell**2
+        changed = np.array([np.count_nonzero(kinds) for kinds in comparison.kinds[here]]) * self.grid.cell**2
         trusted = is_located[here] & (changed <= _MOST_CHANGED * in_view)
         return Separation(
-            codes, outliers, seen.scores[here], masks, objects, colours, transforms, trusted
+            codes, outliers, comparison.scores[here], masks, objects, colours, transforms, trusted
         ), count
 
     def _locate(self, rows: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        """Each frame's transform, in cells, and whether it was found.
+        """Return each frame's (3, 3) transform, in cells, and whether it was found.
 
-        Frames that the camera was followed through are known by their checksums. Others, such as those that
-        a model is applied to, are registered to the background.
+        Frames that the camera was followed through are known by their checksums. Others, such as those that a model
+        is applied to, are registered to the background.
         """
         path, transforms, found = (
             self.scene.path,
@@ -122,7 +126,7 @@ class Encoder:
             last = path.transforms[next((place for place in known if place is not None), -1)]
             for i, place in enumerate(known):
                 if place is None:
-                    key = camera.Key(self.scene.background.plate)
+                    key = camera.Keyframe(self.scene.background.plate)
                     transforms[i], found[i] = next(
                         camera.follow(self.grid.pictures(rows[i][None]), key, last)
                     )
@@ -132,10 +136,11 @@ class Encoder:
         return transforms, found
 
     def _masks(
-        self, images: np.ndarray, seen: Comparison, here: slice, transforms: np.ndarray
+        self, images: np.ndarray, comparison: Comparison, here: slice, transforms: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the `mask`, `objects` and `object_colours` of (frame, y, x, channel) images."""
         grid, scene = self.grid, self.scene
-        limits = regions.Limits.for_cells(grid.n_cells)
+        limits = regions.RegionThresholds.for_cells(grid.n_cells)
         masks = self.recycler.empty(images.shape[:3], bool, "masks")
         objects = np.zeros((len(images), regions.N_OBJECTS, len(regions.OBJECT_FIELDS)), np.int32)
         colours = np.zeros((*objects.shape[:2], len(regions.COLOUR_FIELDS)), np.uint8)
@@ -144,9 +149,9 @@ class Encoder:
             for i in range(first, last):
                 mask = masks[i].view(np.uint8)
                 cells = np.empty(grid.shape, np.uint8) if grid.cell > 1 else mask
-                regions.keep_objects(seen.kinds, here.start + i, limits, cells)
+                regions.keep_objects(comparison.kinds, here.start + i, limits, cells)
                 if scene.path:
-                    smooth = views.mask_as_seen(cells, transforms[i], grid.picture(images[i]), scene.overlay)
+                    smooth = canvas.mask_as_seen(cells, transforms[i], grid.picture(images[i]), scene.overlay)
                     cells = (smooth > 127).view(np.uint8)
                 if self.region is not None:
                     cells &= self._watched
@@ -160,7 +165,11 @@ class Encoder:
                     mask[:] = enlarged[: grid.height, : grid.width] > 127
                 else:
                     mask.fill(0)
-                    background = seen.codes[here.start + i], scene.background.atoms, scene.detail.texture
+                    background = (
+                        comparison.codes[here.start + i],
+                        scene.background.atoms,
+                        scene.detail.texture,
+                    )
                     pixels.draw_mask(images[i], cells, grid.cell, *background, grid.gain, mask)
                 if self.region is not None:
                     mask &= self.region
@@ -173,6 +182,7 @@ class Encoder:
     def _outliers(
         self, images: np.ndarray, codes: np.ndarray, masks: np.ndarray, transforms: np.ndarray
     ) -> tuple[np.ndarray | None, int]:
+        """Return the (frame, feature) outliers, unless they are not kept, and their number."""
         grid, version, n_frames = self.grid, self.version, len(images)
         if not self.keeps_outliers:
             return None, int(np.count_nonzero(masks)) * grid.channels
@@ -188,8 +198,8 @@ class Encoder:
 
         def moving(i: int, _: int) -> None:
             one = slice(i, i + 1)
-            usual = views.as_seen(version.background(codes[i]), transforms[i])
-            limit = views.as_seen(self._canvas_limits, transforms[i], cv2.INTER_NEAREST)
+            usual = canvas.as_seen(version.background(codes[i]), transforms[i])
+            limit = canvas.as_seen(self._canvas_limits, transforms[i], cv2.INTER_NEAREST)
             usual, limit = usual.reshape(values[i].shape), limit.reshape(values[i].shape)
             background = np.ones((1, 1), np.float32), usual[None], version.pixels[:0], 1, limit
             found = covered[one], outliers[one], written[one]
@@ -203,9 +213,11 @@ class Encoder:
 
     @cached_property
     def _canvas_limits(self) -> np.ndarray:
-        """The noise was measured on the canvas, and a frame is sharper than that at its edges."""
+        """The `limits` for a moving camera. They are wider at edges, where a frame is sharper than the canvas."""
         grid = self.grid
-        usual = self.version.background((self.scene.background.usual @ self.translation).astype(np.float32))
+        usual = self.version.background(
+            (self.scene.background.mean_code @ self.translation).astype(np.float32)
+        )
         edges = cv2.morphologyEx(usual, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)).reshape(usual.shape)
         return (
             self.limits.repeat(grid.cell, 0)[: grid.height].reshape(usual.shape)

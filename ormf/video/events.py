@@ -40,5 +40,5 @@ class Event:
 
 
 def link_events(chunks: Iterable[np.ndarray]) -> Iterator[Event]:
-    """The events in consecutive chunks of the `objects` variable, which is (frame, object, field)."""
+    """Return the events in consecutive chunks of the `objects` variable, which is (frame, object, field)."""
     return map(Event.of, link_tracks(chunks))

@@ -30,7 +30,7 @@ _N_PROBES = 1024
 
 
 def cell_size(height: int, width: int) -> int:
-    """The side, in pixels, of the squares that are averaged into one working cell."""
+    """Return the side, in pixels, of the squares that are averaged into one working cell."""
     return math.ceil(math.sqrt(height * width / _MOST_CELLS))
 
 
@@ -44,7 +44,7 @@ def rounded(values: np.ndarray, step: float | np.ndarray = STEPS / 4) -> np.ndar
 
 
 def read_only(array: np.ndarray) -> np.ndarray:
-    """numba compiles again for a read-only array, so frames and atoms are always passed as one."""
+    """Return a read-only view. numba compiles again for one, so frames are always passed that way."""
     view = np.ascontiguousarray(array).view()
     view.flags.writeable = False
     return view
@@ -52,7 +52,7 @@ def read_only(array: np.ndarray) -> np.ndarray:
 
 @leaf
 def _part_planes(values: np.ndarray, channels: int, planes: np.ndarray) -> None:
-    """A row of pixels as (plane, x). The last pixel is repeated to the end."""
+    """Copy a row of pixels to (plane, x), repeating the last pixel to the end."""
     width = len(values) // channels
     red, green, blue = planes[0], planes[1], planes[2]
     if channels == 3:  # a constant stride and unsigned indices, which LLVM parts 16 at a time
@@ -126,7 +126,10 @@ def _shrink(
 
 
 def shrink_frames(images: np.ndarray, cell: int, gain: float, bias: float, out: np.ndarray) -> None:
-    """See `reference.shrink`. In int16 the result is rounded, and a cell that holds a gap is `GAP`."""
+    """Fill in (frame, 3, y, x) with the cell means of (frame, y, x, channel), times `gain`, less `bias`.
+
+    In int16 the result is rounded, and a cell that holds a gap is `GAP`.
+    """
     sum_type = np.uint16 if images.dtype == np.uint8 and cell <= 16 else np.float32
     _shrink(read_only(images), cell, gain, bias, np.empty(images[0, 0].size, sum_type), out)
 
@@ -146,7 +149,9 @@ class Grid:
 
     @classmethod
     def fit(cls, shape: tuple[int, int, int], frames: np.ndarray) -> Grid:
-        """8-bit video has known limits. Those of any other are read from some of its frames."""
+        """Make the grid for some frames. 8-bit video has known limits, and those of any other are read from its
+        values.
+        """
         if frames.dtype == np.uint8:
             return cls(*shape, ceiling=255.0 * STEPS)
         pixels = frames.reshape(-1, shape[2])
@@ -192,14 +197,14 @@ class Grid:
         return self.black * self.gain
 
     def length(self, share: float) -> int:
-        """A share of the picture's size, in cells, and at least one."""
+        """Convert a share of the picture's size to a number of cells, which is at least one."""
         return max(1, round(share * math.sqrt(self.n_cells)))
 
     def images(self, rows: np.ndarray) -> np.ndarray:
         return rows.reshape(len(rows), self.height, self.width, self.channels)
 
     def pictures(self, frames: Frames) -> np.ndarray:
-        """Frames as working pictures, of shape (frame, 3, y, x)."""
+        """Convert frames to working pictures, of shape (frame, 3, y, x)."""
         out = np.empty((len(frames), 3, *self.shape), np.int16)
         self.shrink(frames, out)
         return out
@@ -209,13 +214,15 @@ class Grid:
         share_out(lambda i, _: self.picture(frames[i], out[i]), len(frames), 1, size)
 
     def picture(self, frame: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-        """The same for one frame, on the calling thread."""
+        """Convert one frame to a (3, y, x) picture, on the calling thread."""
         out = np.empty((3, *self.shape), np.int16) if out is None else out
         shrink_frames(self.images(frame[None]), self.cell, self.gain, self.bias, out[None])
         return out
 
     def lines(self, planes: np.ndarray) -> np.ndarray:
-        """(..., plane, y, x) as (..., y, value): each row of cells as a row of pixels. A fourth channel is 0."""
+        """Convert (..., plane, y, x) to (..., y, value), with each row of cells as a row of pixels. A fourth channel
+        is 0.
+        """
         *others, _, rows, _ = planes.shape
         cells = np.zeros((*others, rows, self.shape[1], self.channels), planes.dtype)
         for channel in range(min(self.channels, 3)):
@@ -223,18 +230,18 @@ class Grid:
         return cells.take(np.arange(self.width) // self.cell, axis=-2).reshape(*others, rows, -1)
 
     def touched(self, pixels: np.ndarray) -> np.ndarray:
-        """The cells that hold any of the marked pixels."""
+        """Mark the cells that hold any of the marked (y, x) pixels."""
         rows = np.logical_or.reduceat(pixels, np.arange(0, self.height, self.cell), axis=0)
         return np.logical_or.reduceat(rows, np.arange(0, self.width, self.cell), axis=1)
 
     @cached_property
     def probes(self) -> np.ndarray:
-        """A few cells that stand for the picture: one from each of equal parts of it."""
+        """The flat numbers of a few cells that stand for the picture, one from each of equal parts of it."""
         edges = np.linspace(0, self.n_cells, min(_N_PROBES, self.n_cells) + 1).astype(np.int64)
         return np.random.default_rng(0).integers(edges[:-1], edges[1:])
 
     def probed(self, pictures: np.ndarray) -> np.ndarray:
-        """The values at the probes, in place of the last two axes."""
+        """Return the values at the probes, in place of the last two axes."""
         return pictures.reshape(*pictures.shape[:-2], -1).take(self.probes, axis=-1)
 
 

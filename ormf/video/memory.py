@@ -18,27 +18,27 @@ _SMALL_ARRAYS = 25_000_000
 
 
 def _scene_bytes(grid: Grid, rank: int) -> int:
-    """The atoms, a score of planes for the noise, and the detail."""
+    """Count the atoms, a score of planes for the noise, and the detail."""
     n_features = grid.height * grid.width * grid.channels
     return 4 * (3 * rank + 24) * grid.n_cells + 6 * n_features * grid.has_detail
 
 
 def frozen_bytes(shape: tuple[int, int, int], rank: int) -> int:
-    """A scene, its version and the next, the outliers' limits, and the dictionary that is being written."""
+    """Count a scene, its version and the next, the outliers' limits, and the dictionary that is being written."""
     grid, n_features = Grid(*shape), math.prod(shape)
     version = 12 * rank * grid.n_cells + 4 * n_features * grid.has_detail
     return _scene_bytes(grid, rank) + 2 * version + 4 * n_features * ((rank + 2) // grid.cell + rank + 1)
 
 
 def _scratch_bytes(grid: Grid, n_frames: int) -> int:
-    """A thread has a group of pictures, and the planes of a window that may be as large as one."""
+    """Count one thread's group of pictures, and the planes of a window that may be as large as one."""
     return grid.n_cells * (6 * min(GROUP, n_frames) + 4 * SCRATCH_PLANES)
 
 
 def learning_bytes(
     shape: tuple[int, int, int], dtype: np.dtype, settings: VideoSettings, n_frames: int
 ) -> int:
-    """What the last segment left, two scenes in the making, and the frames that are sampled."""
+    """Count what the last segment left, two scenes in the making, and the frames that are sampled."""
     grid, n_features = Grid(*shape), math.prod(shape)
     samples = min(settings.first_samples(grid.n_cells), n_frames)
     scenes = frozen_bytes(shape, settings.rank) + 2 * _scene_bytes(grid, max(settings.rank + 1, _FIRST_ATOMS))
@@ -51,7 +51,7 @@ def learning_bytes(
 
 
 def encoding_bytes(shape: tuple[int, int, int], n_frames: int) -> int:
-    """The work on one minibatch, without the background, the frames and the result."""
+    """Count the work on one minibatch, without the background, the frames and the result."""
     grid, with_halo = Grid(*shape), n_frames + 2 * HALO
     views = 16 * math.prod(shape)  # of a moving camera
     return 2 * with_halo * grid.n_cells + _scratch_bytes(grid, with_halo) + views

@@ -34,7 +34,7 @@ class _Canvas:
     def oval(
         self, y: float, x: float, half_y: float, half_x: float, colour: tuple[float, ...], power: int = 2
     ) -> None:
-        """An ellipse, or with a higher `power` a box with round corners."""
+        """Paint an ellipse, or with a higher `power` a box with round corners."""
         self._paint(((self.y - y) / half_y) ** power + ((self.x - x) / half_x) ** power <= 1, colour)
 
 
@@ -109,7 +109,7 @@ def _walker(height: int, coat: tuple[float, ...]) -> _Canvas:
 
 
 def _movers(height: int, width: int, rng: np.random.Generator) -> list[_Mover]:
-    """From the farthest to the nearest. Those in one lane share a speed, so they never collide."""
+    """Return the walkers and cars, the farthest first. Those in one lane share a speed, so they never collide."""
     movers = []
     for coat, sign in zip(rng.permutation(COAT_COLOURS)[:3], (1, -1, 1), strict=True):
         lap, top = rng.uniform(1.2, 1.6) * width + 0.06 * height, round(rng.uniform(0.43, 0.47) * height)
@@ -127,7 +127,7 @@ def _movers(height: int, width: int, rng: np.random.Generator) -> list[_Mover]:
 def stream_scene(
     n_frames: int, height: int = 240, width: int = 320, seed: int = 0
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Each frame of `generate_scene` with its mask, one at a time."""
+    """Yield each frame of `generate_scene` with its mask, one at a time."""
     rng = np.random.default_rng(seed)
     street, movers = _street(height, width, rng), _movers(height, width, rng)
     across = np.linspace(-1, 1, width)[:, None]
@@ -145,7 +145,7 @@ def stream_scene(
 def generate_scene(
     n_frames: int = 300, height: int = 240, width: int = 320, seed: int = 0
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A street under changing light, with cars, walkers and sensor noise.
+    """Generate a street under changing light, with cars, walkers and sensor noise.
 
     Returns uint8 frames of shape (frame, y, x, 3) and boolean masks of shape (frame, y, x).
     """

@@ -32,9 +32,11 @@ class VideoSettings:
 
     @property
     def longest_segment(self) -> int:
-        """A short remainder joins the segment before it."""
+        """The most frames in a segment, since a short remainder joins the one before it."""
         return self.segment_frames * 3 // 2
 
     def first_samples(self, n_cells: int) -> int:
-        """Frames for a scene's first background. More find what is seldom seen, and small ones are cheap."""
+        """Return how many frames make a scene's first background. Small ones are cheap, and more find what is seldom
+        seen.
+        """
         return self.samples * 3 // (1 if n_cells <= 40_000 else 2)

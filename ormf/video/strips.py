@@ -21,21 +21,21 @@ Amounts = tuple[np.float32, ...]
 
 @leaf
 def copy(source: np.ndarray, target: np.ndarray, count: int) -> None:
-    """numba's own assignment to a slice is not vectorised."""
+    """Copy in a loop, since numba's own assignment to a slice is not vectorised."""
     for j in range(count):
         target[j] = source[j]
 
 
 @leaf
 def load(strip: np.ndarray, atoms: np.ndarray, start: int, count: int) -> None:
-    """`strip` is zero at first, and `atoms` is (atom, value)."""
+    """Copy part of the (atom, value) `atoms` into a `strip`, which is zero at first."""
     for k in range(min(len(atoms), ATOMS)):
         copy(atoms[k, start:], strip[k * LENGTH :], count)
 
 
 @leaf
 def amounts(strip: np.ndarray, code: np.ndarray, atoms: np.ndarray, start: int, count: int) -> Amounts:
-    """What `value` needs for one frame. `code` has `ATOMS` entries or more."""
+    """Return what `value` needs for one frame, whose `code` has `ATOMS` entries or more."""
     if len(atoms) > ATOMS:
         combine(strip[ATOMS * LENGTH :][:count], np.float32(0), code[ATOMS:], atoms[ATOMS:], start)
     return code[0], code[1], code[2], code[3], code[4], code[5], code[6], code[7]
@@ -43,6 +43,7 @@ def amounts(strip: np.ndarray, code: np.ndarray, atoms: np.ndarray, start: int, 
 
 @leaf
 def value(strip: np.ndarray, first: Amounts, j: int) -> np.float32:
+    """Return entry `j` of a frame's background in the strip."""
     total: np.float32 = strip[np.uint64(ATOMS * LENGTH + j)]
     for k in range(ATOMS):
         total += first[k] * strip[np.uint64(k * LENGTH + j)]
@@ -50,4 +51,5 @@ def value(strip: np.ndarray, first: Amounts, j: int) -> np.float32:
 
 
 def padded(codes: np.ndarray) -> np.ndarray:
+    """Pad (frame, atom) codes to `ATOMS` entries."""
     return np.pad(codes, ((0, 0), (0, max(ATOMS - codes.shape[1], 0))))

@@ -31,7 +31,7 @@ _REMEMBERED = 64  # moving things whose sizes stand for the scene's
 
 
 class _Motion(NamedTuple):
-    """Of one track, in pixels."""
+    """The size of one track and how far it went, in pixels."""
 
     size: float
     travel: float

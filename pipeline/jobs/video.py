@@ -40,7 +40,7 @@ from ormf.video.settings import DEFAULT_ABSORB_AFTER, DEFAULT_RANK, SAMPLES, SEG
 
 _MOST_CHANNELS = 4
 _TIGHT = "zstd", 1, "shuffle"
-_DOUBT_FRAMES = 12  # fewer are not worth an alert, and do not part two ranges
+_UNTRUSTED_FRAMES = 12  # fewer are not worth an alert, and do not part two ranges
 _RANGES_NAMED = 5
 _CHUNK_VALUES = 2**25  # in whole frames, which are written without a copy. Each file costs a millisecond
 _CHUNK_FEATURES = 2**23
@@ -49,7 +49,7 @@ _MOST_HELD_BYTES = 3e9  # a segment of 1080p
 
 
 def _frame_axes(layout: Layout) -> list[str]:
-    """Those of y, x and any channels. Axes of length 1 do not count, unless there are too few others."""
+    """Return the names of y, x and any channels. Axes of length 1 do not count, unless there are too few others."""
     axes = list(layout.features)
     for name in [name for name in axes if layout.features[name] == 1]:
         if len(axes) > 2:
@@ -65,7 +65,7 @@ def _frame_axes(layout: Layout) -> list[str]:
 
 
 def _region(roi: str, height: int, width: int) -> np.ndarray:
-    """The pixels that `--roi` names."""
+    """Mark the (y, x) pixels that `--roi` names."""
     if box := re.fullmatch(r"\s*" + r"[\s,;]+".join([r"(\d+)"] * 4) + r"\s*", roi):
         left, top, across, down = map(int, box.groups())
         region = np.zeros((height, width), bool)
@@ -85,12 +85,12 @@ def _region(roi: str, height: int, width: int) -> np.ndarray:
     return region
 
 
-def _distrust(trusted: np.ndarray, first: int) -> list[str]:
-    """A sentence that names the ranges of frames whose masks cannot be trusted, if there are any."""
+def _untrusted_ranges(trusted: np.ndarray, first: int) -> list[str]:
+    """Return a sentence that names the ranges of frames whose masks cannot be trusted, if there are any."""
     frames = first + np.flatnonzero(~trusted)
-    runs = np.split(frames, np.flatnonzero(np.diff(frames) > _DOUBT_FRAMES) + 1)
+    runs = np.split(frames, np.flatnonzero(np.diff(frames) > _UNTRUSTED_FRAMES) + 1)
     ranges = [
-        f"{run[0]:,} to {run[-1]:,}" for run in runs if len(run) >= min(_DOUBT_FRAMES, len(trusted) or 1)
+        f"{run[0]:,} to {run[-1]:,}" for run in runs if len(run) >= min(_UNTRUSTED_FRAMES, len(trusted) or 1)
     ]
     more = f" and {len(ranges) - _RANGES_NAMED} more ranges" if len(ranges) > _RANGES_NAMED else ""
     why = "the background explains less than half of the picture, or the camera could not be followed"
@@ -125,7 +125,7 @@ class VideoJob(Job[SeparateOptions]):
         self._mean_error_limit = 0.0
         self._held_until = 0
         """The end of the segment that was learned last, if its frames are held."""
-        self._foreseen: dict[tuple[int, int], tuple[Segment, Version]] = {}
+        self._learned_ahead: dict[tuple[int, int], tuple[Segment, Version]] = {}
         self._recycler = Recycler()
 
     def _settings(self, pilot: int) -> VideoSettings:
@@ -233,7 +233,7 @@ class VideoJob(Job[SeparateOptions]):
     def alerts(self, place: Place, record: Record) -> list[str]:
         first = record.run_under_way.first
         trusted = Commit(place, record).as_stored()["trusted"][first:]
-        return visit_alerts(Stored(place, record)) + _distrust(trusted, first)
+        return visit_alerts(Stored(place, record)) + _untrusted_ranges(trusted, first)
 
     def _next_segment(self, start: int, stop: int) -> tuple[Segment, Version]:
         learner = SegmentLearner(self._settings(self.plan.pilot), self.shape, self.frames.read_rows, stop)
@@ -245,7 +245,7 @@ class VideoJob(Job[SeparateOptions]):
         if (
             last
             and last.grid == background.grid
-            and last.version.shows(background, segment.codes, self.is_plain)
+            and last.version.represents(background, segment.codes, self.is_plain)
         ):
             return segment, last.version
         rank = 1 if self.is_plain else self.rank if last else self.options.rank or 1
@@ -253,10 +253,10 @@ class VideoJob(Job[SeparateOptions]):
 
     def look_ahead(self, start: int, stop: int) -> None:
         if start == self._held_until < stop:
-            self._foreseen = {(start, stop): self._next_segment(start, stop)}
+            self._learned_ahead = {(start, stop): self._next_segment(start, stop)}
 
     def learn(self, start: int, stop: int) -> Generator[Learned]:
-        segment, version = self._foreseen.get((start, stop)) or self._next_segment(start, stop)
+        segment, version = self._learned_ahead.get((start, stop)) or self._next_segment(start, stop)
         is_new = not self._encoder or version is not self._encoder.version
         translation = version.translation(segment.scene.background)
         self._freeze(segment.scene, version, translation)
@@ -266,7 +266,7 @@ class VideoJob(Job[SeparateOptions]):
 
     def _freeze(self, scene: Scene, version: Version, translation: np.ndarray) -> None:
         self._encoder = Encoder(scene, version, translation, self.region, not self.is_plain, self._recycler)
-        self._foreseen = {}
+        self._learned_ahead = {}
 
     def save(self, folder: StateFolder) -> None:
         encoder = self.encoder
@@ -282,7 +282,7 @@ class VideoJob(Job[SeparateOptions]):
         slots["dictionary_history"].write(self.encoder.version.dictionary()[None])
 
     def read(self, start: int, stop: int, limit: int) -> list[np.ndarray]:
-        """The frames, and the halo before and after them."""
+        """Return the frames, and the halo before and after them."""
         first, last = max(start - HALO, 0), min(stop + HALO, limit)
         behind = (self.lanes - 1) * self.plan.batch
         self.frames.keep_only(first - behind, last + self.plan.pilot + behind)

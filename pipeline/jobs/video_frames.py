@@ -67,7 +67,7 @@ class HeldFrames:
         return None
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        """Frames of one block are not copied."""
+        """Return a range as (frame, feature). Frames of one block are not copied."""
         pieces = [
             self._source.read(*each) if (held := self._held(*each)) is None else held
             for each in batches(start, stop, self._size)
@@ -75,7 +75,7 @@ class HeldFrames:
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces or [self._source.read(start, stop)])
 
     def read_rows(self, indices: np.ndarray) -> list[np.ndarray]:
-        """Frames outside the window are read and not kept, and each has its own memory."""
+        """Return some frames. Those outside the window are read and not kept, and each has its own memory."""
         chunk, n_frames = self._source.chunk_samples, self._source.layout.n_samples
 
         def take(run: slice) -> list[np.ndarray]:

@@ -30,11 +30,8 @@ def pack(state: State) -> State:
     packed = dict(state)
     for name, axis in _PACKED.items():
         values = state[name]
-        if (
-            not values.size
-            or not np.abs(values).max() < 2**13
-            or ((whole := values.astype(np.int16)) != values).any()
-        ):
+        is_small = values.size and np.abs(values).max() < 2**13
+        if not is_small or ((whole := values.astype(np.int16)) != values).any():
             continue
         steps = whole if axis is None else np.diff(whole, axis=axis, prepend=np.int16(0))
         # Signs go in the lowest bit, so that the high bytes are zero.
@@ -49,7 +46,7 @@ def _unpack(packed: State) -> State:
         if (like := state.pop(f"{name}_like", None)) is not None:
             folded = np.frombuffer(_CODEC.decode(state[name]), np.int16).reshape(like.shape[1:])
             steps = (folded >> 1) ^ -(folded & 1)
-            state[name] = (steps if axis is None else steps.cumsum(axis)).astype(like.dtype)
+            state[name] = (steps if axis is None else steps.cumsum(axis, np.int16)).astype(like.dtype)
     return state
 
 
@@ -67,7 +64,7 @@ def _from_format_2(old: State) -> State:
 
 
 def _from_format_1(shape: tuple[int, int, int], old: State) -> State:
-    """Its dictionary, at the frame's resolution, stays the version until the next segment is learned."""
+    """Convert a state whose dictionary is in pixels. That stays the version until the next segment is learned."""
     grid, dictionary = Grid(*shape, *old["scale"].tolist()), old["dictionary"]
     spread = np.where(old["spread"] > 0, old["spread"], grid.level)
     atoms = np.empty((len(dictionary), 3, *grid.shape), np.float32)

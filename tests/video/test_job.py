@@ -68,6 +68,12 @@ def test_a_version_is_stored_only_when_the_background_changes(tmp_path):
     assert disk_bytes(tmp_path / "out.zarr/dictionary_history") < result["dictionary_history"].nbytes / 4
 
 
+def test_the_state_is_a_fraction_of_the_arrays_that_it_holds(store):
+    n_atoms, n_cells = open_result(store).sizes["atom"], 60 * 80
+    (state,) = store.glob("state/*/state.npz")
+    assert state.stat().st_size < 4 * (2 * 3 * n_atoms + 7) * n_cells / 4
+
+
 def test_only_masks_are_kept(street, store, tmp_path):
     separate(store.parent / "street.npy", tmp_path / "out.zarr", keep="masks")
     small, whole = open_result(tmp_path / "out.zarr"), open_result(store)

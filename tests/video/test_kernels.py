@@ -9,11 +9,11 @@ from ormf.video import strips
 from ormf.video.background import fitting, noise, update
 from ormf.video.background.model import Background
 from ormf.video.grid import GAP, STEPS, Grid, read_only, shrink_frames
-from ormf.video.masks import labelling, pixels, regions, windows
+from ormf.video.masks import pixels, random_field, regions, windows
 from ormf.video.masks.comparison import compare
 
 SHAPES = [(1, 1), (1, 9), (7, 1), (3, 4), (37, 53), (48, 80)]
-RULES = labelling.RULES
+PARAMETERS = random_field.PARAMETERS
 
 
 def blobs(rng, shape, share=0.3, size=1.5):
@@ -31,10 +31,10 @@ def changed_scene(shape, seed=0):
     picture[:, blobs(rng, shape, 0.1, 2)] = [[1800], [300], [200]]
     background[:, blobs(rng, shape, 0.05, 2)] = 50
     levels = rng.uniform(1, 20, shape) * STEPS
-    white = noise.whitening(
+    whitening = noise.whitening_planes(
         noise.covariance_of(noise.isotropic(levels, levels / 4)), background.astype(np.float32)
     )
-    return picture.astype(np.int16), background.astype(np.int16), white
+    return picture.astype(np.int16), background.astype(np.int16), whitening
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.float32])
@@ -57,24 +57,24 @@ def test_shrink_marks_gaps_and_saturates():
 
 
 @pytest.mark.parametrize("rank", [1, 5, 8])
-@pytest.mark.parametrize(("gain", "hidden"), [(1.0, 0.0), (1.0, 0.7), (0.6, 0.6), (2.6, 0.1)])
-def test_codes_match_the_reference_and_the_truth(rank, gain, hidden):
+@pytest.mark.parametrize(("gain", "excluded"), [(1.0, 0.0), (1.0, 0.7), (0.6, 0.6), (2.6, 0.1)])
+def test_codes_match_the_reference_and_the_truth(rank, gain, excluded):
     rng, n_probes = np.random.default_rng(rank), 500
     atoms = rng.normal(0, 10, (rank, 3, n_probes))
     atoms[0] = rng.uniform(300, 1500, (3, n_probes))
     usual = np.eye(rank)[0]
     truth = np.append(gain, rng.normal(0, 1, rank - 1))
     picture = np.tensordot(truth, atoms, 1) + rng.normal(0, 10, (3, n_probes))
-    covered = rng.random(n_probes) < hidden
+    covered = rng.random(n_probes) < excluded
     picture[:, covered] = rng.uniform(0, 2000, (3, covered.sum()))
     picture = picture.astype(np.int16)
     picture[:, :5] = GAP
 
-    per_noise, padded = np.full(n_probes, 0.05, np.float32), np.zeros((3, 8, n_probes), np.float32)
+    inverse_noise, padded = np.full(n_probes, 0.05, np.float32), np.zeros((3, 8, n_probes), np.float32)
     padded[:, :rank] = atoms.transpose(1, 0, 2) * 0.05
     codes = np.empty((1, rank), np.float32)
     probes = np.arange(n_probes)
-    fitting.fit_codes(picture[None, :, None], 0.0, probes, per_noise, padded, usual, codes)
+    fitting.fit_codes(picture[None, :, None], 0.0, probes, inverse_noise, padded, usual, codes)
     values = np.where(picture == GAP, np.nan, picture * 0.05)
     np.testing.assert_allclose(codes[0], reference.fit_code(values, atoms * 0.05, usual), atol=2e-3)
     assert np.abs(np.tensordot(codes[0] - truth, atoms, 1)).mean() < 3
@@ -102,19 +102,19 @@ def test_whitening_gives_the_mahalanobis_distance():
         + noise.COLOUR_FLOOR**2 * np.eye(3)
         + noise.GAIN_FLOOR**2 * np.outer(plate, plate)
     )
-    z = reference.whiten(colour, noise.whitening(planes, plate.astype(np.float32)))
+    z = reference.whiten(colour, noise.whitening_planes(planes, plate.astype(np.float32)))
     assert z @ z == pytest.approx(colour @ np.linalg.solve(covariance + floor, colour), rel=1e-2)
 
 
 def test_residual_sums():
-    rng, (picture, background, white) = np.random.default_rng(0), changed_scene((20, 70))
+    rng, (picture, background, whitening) = np.random.default_rng(0), changed_scene((20, 70))
     pictures, atoms = (
         np.stack([picture, picture[::-1]]).reshape(2, 3, -1),
         background.reshape(1, -1) / np.float32(2),
     )
-    pictures[0, 1, 50:60], hidden = GAP, rng.random((2, 1400)) < 0.2
+    pictures[0, 1, 50:60], excluded = GAP, rng.random((2, 1400)) < 0.2
     codes, clips, factors = np.float32([[2], [2.1]]), np.float32([2, 3]), rng.random((2, 3), np.float32)
-    inputs = pictures, hidden, np.float32(5), atoms, white[6].ravel(), codes, clips, factors
+    inputs = pictures, excluded, np.float32(5), atoms, whitening[6].ravel(), codes, clips, factors
     sums = np.zeros((3, 3, 1000), np.float32)
     update.residual_sums(*inputs, 30, sums)
     np.testing.assert_allclose(sums, reference.residual_sums(*inputs)[..., 30:1030], atol=0.01, rtol=1e-4)
@@ -122,27 +122,27 @@ def test_residual_sums():
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_noise_products(shape):
-    picture, background, white = changed_scene(shape)
-    hidden, sums = np.random.default_rng(0).random(shape) < 0.3, np.ones((8, *shape), np.float32)
-    noise.add_products(picture, background, hidden, white, np.float32(0.5), sums)
-    expected = 1 + reference.products(picture, background, hidden, white, 0.5)
+    picture, background, whitening = changed_scene(shape)
+    excluded, sums = np.random.default_rng(0).random(shape) < 0.3, np.ones((8, *shape), np.float32)
+    noise.add_products(picture, background, excluded, whitening, np.float32(0.5), sums)
+    expected = 1 + reference.products(picture, background, excluded, whitening, 0.5)
     np.testing.assert_allclose(sums, expected, rtol=1e-3, atol=0.1)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("rank", [1, 8, 11])
 def test_the_screen_passes_all_positive_evidence(shape, rank):
-    (picture, background, white), rng = changed_scene(shape), np.random.default_rng(0)
+    (picture, background, whitening), rng = changed_scene(shape), np.random.default_rng(0)
     codes, atoms = rng.normal(size=(1, rank)).astype(np.float32), rng.normal(0, 50, (rank, 3, *shape))
     codes[0, 0] = 1
     atoms[0] += background + 30 - np.tensordot(codes[0], atoms, 1)
     background, changed = np.minimum(background, 1100), np.empty((1, *shape), np.uint8)
-    model = strips.padded(codes), atoms.astype(np.float32), 30.0, 1100.0, white, RULES
+    model = strips.padded(codes), atoms.astype(np.float32), 30.0, 1100.0, whitening, PARAMETERS
     (score,) = windows.screen(picture[None], *model, changed)
-    distances = np.linalg.norm(reference.whiten(picture - 1.0 * background, white), axis=0)
+    distances = np.linalg.norm(reference.whiten(picture - 1.0 * background, whitening), axis=0)
     assert score == pytest.approx(np.sqrt(np.mean(distances**2) / 3), rel=1e-3)
-    assert changed[0, reference.weigh(picture, background, white, RULES) > 1e-3].all()
-    assert not changed[0, distances < RULES.backed_threshold].any()
+    assert changed[0, reference.fill_evidence(picture, background, whitening, PARAMETERS) > 1e-3].all()
+    assert not changed[0, distances < PARAMETERS.threshold_in_patch].any()
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -153,9 +153,12 @@ def test_windows_label_as_the_whole_picture_does(seed):
     background = Background(Grid(*shape, 3), plain[None].astype(np.float32), np.ones(1), root)
     picture = np.where(blobs(rng, shape, 0.01 * 2**seed, 6), changed, plain)
     (kinds,) = compare(background, picture[None]).kinds
-    evidence = reference.weigh(picture, plain, background.white, RULES)
-    whole = reference.settle(evidence, reference.bind(picture, plain, RULES), RULES) > 0
-    whole = reference.fill_holes(whole, regions.Limits.for_cells(whole.size).hole)
+    evidence = reference.fill_evidence(picture, plain, background.whitening, PARAMETERS)
+    whole = (
+        reference.solve_field(evidence, reference.fill_boundary_costs(picture, plain, PARAMETERS), PARAMETERS)
+        > 0
+    )
+    whole = reference.fill_holes(whole, regions.RegionThresholds.for_cells(whole.size).hole)
     assert np.count_nonzero((kinds > 0) != whole) < 0.03 * whole.sum()
 
     covered = np.zeros(shape, int)
@@ -169,16 +172,20 @@ def test_windows_label_as_the_whole_picture_does(seed):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_evidence_bonds_and_labels(shape):
-    picture, background, white = changed_scene(shape)
-    evidence, bonds = np.empty(shape, np.float32), np.full((3, *shape), np.nan, np.float32)
-    labelling.weigh(picture, background, white, RULES, bonds, evidence)
-    np.testing.assert_allclose(evidence, reference.weigh(picture, background, white, RULES), atol=2e-3)
+    picture, background, whitening = changed_scene(shape)
+    evidence, boundary_costs = np.empty(shape, np.float32), np.full((3, *shape), np.nan, np.float32)
+    random_field.fill_evidence(picture, background, whitening, PARAMETERS, boundary_costs, evidence)
+    np.testing.assert_allclose(
+        evidence, reference.fill_evidence(picture, background, whitening, PARAMETERS), atol=2e-3
+    )
 
-    labelling.bind(picture, background, RULES, bonds)
-    np.testing.assert_allclose(bonds, reference.bind(picture, background, RULES), atol=1e-5)
+    random_field.fill_boundary_costs(picture, background, PARAMETERS, boundary_costs)
+    np.testing.assert_allclose(
+        boundary_costs, reference.fill_boundary_costs(picture, background, PARAMETERS), atol=1e-5
+    )
 
-    belief, labels = reference.settle(evidence, bonds, RULES), np.empty(shape, np.uint8)
-    labelling.settle(evidence, bonds, RULES, labels)
+    belief, labels = reference.solve_field(evidence, boundary_costs, PARAMETERS), np.empty(shape, np.uint8)
+    random_field.solve_field(evidence, boundary_costs, PARAMETERS, labels)
     decided = np.abs(belief) > 1e-4
     np.testing.assert_array_equal(labels[decided], belief[decided] > 0)
 
@@ -195,11 +202,11 @@ def test_holes(shape, size):
 def test_kinds_of_region():
     found = set()
     for seed, shape in enumerate(SHAPES + 4 * SHAPES[-1:]):
-        picture, background, white = changed_scene(shape, seed)
-        limits = regions.Limits(speck=3, small=10, hole=0, leap=4, sway=3.0, dot_contrast=4.0)
+        picture, background, whitening = changed_scene(shape, seed)
+        limits = regions.RegionThresholds(speck=3, small=10, hole=0, dot_step=4, sway=3.0, dot_contrast=4.0)
         mask = np.abs(picture - background).max(axis=0) > 350
         kinds = mask.astype(np.uint8)
-        scene = picture, background, white, np.indices(shape)[1] < shape[1] / 2, limits
+        scene = picture, background, whitening, np.indices(shape)[1] < shape[1] / 2, limits
         regions.classify(*scene, kinds)
         np.testing.assert_array_equal(kinds, reference.classify(*scene, mask))
         found |= set(np.unique(kinds).tolist())
@@ -208,7 +215,10 @@ def test_kinds_of_region():
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_objects_that_are_kept(shape):
-    rng, limits = np.random.default_rng(0), regions.Limits(speck=0, small=12, hole=0, leap=2, sway=1.0)
+    rng, limits = (
+        np.random.default_rng(0),
+        regions.RegionThresholds(speck=0, small=12, hole=0, dot_step=2, sway=1.0),
+    )
     labels = [ndimage.label(blobs(rng, shape, 0.25, 1.0), np.ones((3, 3)))[0] for _ in range(4)]
     kinds = np.stack(
         [(each > 0) * rng.integers(2, regions.OBJECT + 1, each.max() + 1)[each] for each in labels]

@@ -15,9 +15,9 @@ import numpy as np
 from ormf.video.grid import STEPS
 
 MOVED = 2.0
-"""Cells. The atoms follow less movement than this by themselves."""
+"""The cells by which a camera must move to be followed. The atoms follow less by themselves."""
 MOST_WIDTH = 1.5
-"""Of a canvas, in views. It has a frame's shape, so a wider one would be too coarse."""
+"""The widest canvas, in views. It has a frame's shape, so a wider one would be too coarse."""
 
 _CORNERS, _FEWEST = 200, 12
 _FLOW: dict[str, Any] = {"winSize": (16, 16), "maxLevel": 4, "criteria": (3, 8, 0.03)}
@@ -29,18 +29,19 @@ _EXPLAINS = 0.8  # of the difference between two pictures may be left once they 
 
 
 def grey(picture: np.ndarray) -> np.ndarray:
+    """Return the green plane of a (3, y, x) picture as 8-bit (y, x)."""
     return cv2.convertScaleAbs(np.maximum(picture[1], 0), alpha=1 / STEPS)
 
 
 def corners(transforms: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """(..., 2, 4): the x and y to which transforms take the corners of a picture."""
+    """Return the (..., 2, 4) x and y to which (..., 3, 3) transforms take the corners of a picture."""
     bottom, right = shape[0] - 1, shape[1] - 1
     moved = transforms @ np.array([[0, right, right, 0], [0, 0, bottom, bottom], [1, 1, 1, 1]])
     return moved[..., :2, :] / moved[..., 2:, :]
 
 
 def distance(transforms: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """The furthest that each transform moves a corner."""
+    """Return the furthest that each of (..., 3, 3) transforms moves a corner."""
     return np.abs(corners(transforms, shape) - corners(np.eye(3), shape)).max(axis=(-2, -1))
 
 
@@ -54,7 +55,7 @@ class Match(NamedTuple):
     """The share of the corners in view that agree with it."""
 
 
-class Key:
+class Keyframe:
     """A picture that others are registered to."""
 
     def __init__(self, picture: np.ndarray, n_corners: int = _CORNERS) -> None:
@@ -68,7 +69,7 @@ class Key:
         return len(self.points) >= _FEWEST
 
     def register(self, image: np.ndarray, guess: np.ndarray) -> Match | None:
-        """The transform from a grey image to the key, or None if too few corners agree on one."""
+        """Return the transform from a grey image to the keyframe, or None if too few corners agree on one."""
         if not self.can_register:
             return None
         guessed = _seen_from(image, guess, cv2.INTER_LINEAR)
@@ -92,7 +93,7 @@ class Key:
         return Match(transform, most / n_usable) if is_sane and most >= max(_FEWEST, n_usable / 6) else None
 
     def has_moved(self, picture: np.ndarray) -> bool | None:
-        """Whether the camera has, and not only the things in view. None where that cannot be told."""
+        """Tell whether the camera has moved, and not only the things in view. Return None if that cannot be told."""
         image = grey(picture)
         if not (match := self.register(image, np.eye(3))):
             return None
@@ -108,8 +109,10 @@ class Key:
         return bool(left[1] < _EXPLAINS * left[0])
 
 
-def follow(pictures: Iterable[np.ndarray], key: Key, last: np.ndarray) -> Iterator[tuple[np.ndarray, bool]]:
-    """Each picture's transform to the first key, and whether it was found. `last` is that of the frame before.
+def follow(
+    pictures: Iterable[np.ndarray], key: Keyframe, last: np.ndarray
+) -> Iterator[tuple[np.ndarray, bool]]:
+    """Yield each picture's transform to the first keyframe, and whether it was found, from the frame before's `last`.
 
     A key is kept while it serves, since each new one adds its error. Then the last frame that was found is next.
     """
@@ -119,7 +122,7 @@ def follow(pictures: Iterable[np.ndarray], key: Key, last: np.ndarray) -> Iterat
         match = key.register(image, to_key @ motion)
         is_far = match and distance(match.transform, image.shape) > _NEW_KEY * max(image.shape)
         if previous is not None and (is_far or not match or match.agreement < _MOST):
-            nearer = Key(previous)
+            nearer = Keyframe(previous)
             other = nearer.register(image, motion) or nearer.register(image, np.eye(3))
             if other and (is_far or not match or other.agreement > _CLEARLY * match.agreement):
                 key, of_key, match = nearer, last, other
@@ -135,14 +138,14 @@ def follow(pictures: Iterable[np.ndarray], key: Key, last: np.ndarray) -> Iterat
 
 
 def _shift_of(transform: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Only the shift is expected to go on, since errors in the rest would build up."""
+    """Return only the shift of a transform, which alone is expected to go on: errors in the rest would build up."""
     shift = np.eye(3)
     shift[:2, 2] = (corners(transform, shape) - corners(np.eye(3), shape)).mean(axis=1)
     return shift
 
 
 def widths(transforms: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """How many times as wide as the narrowest of them the first view, the first two, and so on, are together."""
+    """Return the joint width of the first view, the first two, and so on, in widths of the narrowest of them."""
     views = corners(transforms, shape)
     low, high = views.min(axis=2), views.max(axis=2)
     together = np.maximum.accumulate(high) - np.minimum.accumulate(low)
@@ -150,7 +153,7 @@ def widths(transforms: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def canvas_for(transforms: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """The transform to a canvas that faces the way of the middle view, and just holds them all."""
+    """Return the transform to a canvas that faces the way of the middle view, and just holds them all."""
     facing = np.linalg.inv(transforms[len(transforms) // 2])
     views = corners(facing @ transforms, shape)
     low, high = views.min(axis=(0, 2)), views.max(axis=(0, 2))
@@ -161,6 +164,6 @@ def canvas_for(transforms: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def overhang(transforms: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """How far each view lies outside the canvas, as a share of its size."""
+    """Return how far each view lies outside the canvas, as a share of its size."""
     views = corners(transforms, shape) / (np.array(shape[::-1])[:, None] - 1)
     return np.maximum(-views, views - 1).max(axis=(1, 2))

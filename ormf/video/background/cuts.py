@@ -14,7 +14,7 @@ ReadPictures = Callable[[np.ndarray], np.ndarray]
 
 CHANGE = 4 * STEPS
 """A difference between thumbnails that is more than noise."""
-WITNESSES = 3
+CONFIRMATIONS = 3
 """Thumbnails on each side that must agree that a change has lasted."""
 
 _UNLIKE = 0.3
@@ -34,12 +34,12 @@ class Transition(NamedTuple):
 
 
 def differ_in_colour(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Whether only one of two values of `thumbnails.colourfulness` is that of a picture in colour."""
+    """Tell whether only one of two values of `thumbnails.colourfulness` is that of a picture in colour."""
     return np.maximum(first, second) > _GREYER * np.minimum(first, second)
 
 
 def _are_unlike(thumbs: np.ndarray) -> np.ndarray:
-    """For each pair of thumbnails, whether they show other things or only one is in colour."""
+    """Tell for each (thumbnail, thumbnail) pair whether they show other things, or only one is in colour."""
     colour = thumbnails.colourfulness(thumbs)
     return (thumbnails.likeness(thumbs) < _UNLIKE) | differ_in_colour(colour, colour[:, None])
 
@@ -47,7 +47,7 @@ def _are_unlike(thumbs: np.ndarray) -> np.ndarray:
 def _cut_between(
     grid: Grid, first: int, last: int, before: np.ndarray, read: ReadPictures, n_frames: int
 ) -> int | None:
-    """The frame of `first:last + 1` at which the picture changes at once, and by more than its light."""
+    """Return the frame of `first:last + 1` at which the picture changes at once and by more than its light, if any."""
     frames = np.arange(first, last + 1)
     thumbs = [thumbnails.of(read(frames[i : i + 1])) for i in range(len(frames))]
     cut = first + int(np.argmax(thumbnails.jumps(np.concatenate([before[None], *thumbs]))))
@@ -65,7 +65,7 @@ def _cut_between(
 
 
 def _progress(thumbs: np.ndarray, old: np.ndarray, new: np.ndarray) -> np.ndarray:
-    """How far most of each thumbnail is on the way from `old`, at 0, to `new`, at 1."""
+    """Return how far most of each thumbnail is on the way from `old`, at 0, to `new`, at 1."""
     telling = np.abs(new - old) > CHANGE
     return (
         np.median((thumbs - old)[:, telling] / (new - old)[telling], axis=1)
@@ -75,9 +75,9 @@ def _progress(thumbs: np.ndarray, old: np.ndarray, new: np.ndarray) -> np.ndarra
 
 
 def _dissolve_at(indices: np.ndarray, thumbs: np.ndarray, i: int, read: ReadPictures) -> Transition | None:
-    """The dissolve, if it is one, that has taken the picture from the first thumbnail to thumbnail `i`."""
+    """Return the dissolve, if it is one, that has taken the picture from the first thumbnail to thumbnail `i`."""
     steps, first, last = np.diff(_progress(thumbs, thumbs[0], thumbs[i])) / np.diff(indices), i - 1, i
-    least = _UNDER_WAY * steps[max(i - WITNESSES, 0) : i].max()
+    least = _UNDER_WAY * steps[max(i - CONFIRMATIONS, 0) : i].max()
     while first > 0 and steps[first - 1] > least:
         first -= 1
     while last < len(steps) and steps[last] > least:
@@ -95,10 +95,10 @@ def _dissolve_at(indices: np.ndarray, thumbs: np.ndarray, i: int, read: ReadPict
 def first_transition(
     grid: Grid, indices: np.ndarray, thumbs: np.ndarray, read: ReadPictures, n_frames: int
 ) -> Transition | None:
-    """The first change of scene, given the thumbnails of some frames. Others are read only where one is likely."""
+    """Return the first change of scene among the thumbnails of some frames. Others are read only near a likely one."""
     unlike, jumps, tried = _are_unlike(thumbs), thumbnails.jumps(thumbs), False
     for i in range(1, len(thumbs)):
-        before, after = slice(max(i - WITNESSES, 0), i), slice(i, i + WITNESSES)
+        before, after = slice(max(i - CONFIRMATIONS, 0), i), slice(i, i + CONFIRMATIONS)
         unrest = np.concatenate([jumps[before][:-1], jumps[after][:-1], [0]]).mean()
         least = max(CHANGE, 2 * unrest)
         is_large = (
@@ -108,7 +108,7 @@ def first_transition(
             cut = _cut_between(grid, indices[i - 1] + 1, indices[i], thumbs[i - 1], read, n_frames)
             if cut is not None:
                 return Transition(int(cut), int(cut))
-        has_left = bool(unlike[: min(i, WITNESSES), after].all())
+        has_left = bool(unlike[: min(i, CONFIRMATIONS), after].all())
         if has_left and not tried and (dissolve := _dissolve_at(indices, thumbs, i, read)):
             return dissolve
         tried = has_left

@@ -8,7 +8,7 @@ import numpy as np
 
 from ormf.kernels.compiling import kernel
 from ormf.kernels.threads import run_ranges
-from ormf.video.background import views
+from ormf.video.background import canvas
 from ormf.video.background.sampling import Sample
 from ormf.video.grid import GAP, Grid, read_only, rounded
 
@@ -20,7 +20,7 @@ _KEPT = np.float32(0.5)  # the old detail counts as so many frames, which holds 
 def learn_rows(
     images: np.ndarray,
     pictures: np.ndarray,
-    hidden: np.ndarray,
+    excluded: np.ndarray,
     gains: np.ndarray,
     cell: int,
     gain: float,
@@ -46,7 +46,7 @@ def learn_rows(
                 )
                 for x in range(len(values)):
                     value = np.float32(values[x] + bias if channel < 3 else 0)
-                    weight = _ZERO if hidden[i, row, x] or values[x] == GAP else _ONE
+                    weight = _ZERO if excluded[i, row, x] or values[x] == GAP else _ONE
                     for pixel in range(x * cell, min((x + 1) * cell, width)):
                         mean[np.uint64(pixel * channels)], is_shown[np.uint64(pixel * channels)] = (
                             value,
@@ -80,7 +80,7 @@ def learn_rows(
 
 @dataclass(frozen=True)
 class Detail:
-    """In working values. Both are empty where a cell is a pixel."""
+    """The fine structure of the background, in working values. Both arrays are empty where a cell is a pixel."""
 
     texture: np.ndarray
     """(y, value): each pixel less its cell, at a first code of one."""
@@ -92,18 +92,19 @@ class Detail:
         rows = (grid.height, grid.shape[0]) if grid.has_detail else (0, 0)
         return cls(*(np.zeros((count, grid.width * grid.channels), np.float32) for count in rows))
 
-    def learn(self, sample: Sample, codes: np.ndarray, hidden: np.ndarray) -> Detail:
+    def learn(self, sample: Sample, codes: np.ndarray, excluded: np.ndarray) -> Detail:
+        """Return the detail after a sample, which has (picture, atom) `codes` and (picture, y, x) `excluded` cells."""
         grid, whole, path = sample.grid, sample.whole, sample.path
         if not grid.has_detail:
             return self
         images = grid.images(np.stack(sample.frames))
         if path:
             images = images.astype(np.uint8 if images.dtype == np.uint8 else np.float32)
-            transforms = views.in_pixels(path.transforms[sample.indices[whole] - path.start], grid)
+            transforms = canvas.in_pixels(path.transforms[sample.indices[whole] - path.start], grid)
             for image, transform in zip(images, transforms, strict=True):
-                image[:] = views.onto_canvas(image, transform)
+                image[:] = canvas.onto_canvas(image, transform)
         texture, grain = self.texture.copy(), self.grain**2
-        seen = read_only(images), sample.pictures[whole], hidden[whole], codes[whole, 0]
+        seen = read_only(images), sample.pictures[whole], excluded[whole], codes[whole, 0]
         run_ranges(
             lambda *rows: learn_rows(*seen, grid.cell, grid.gain, grid.bias, texture, grain, *rows),
             grid.shape[0],

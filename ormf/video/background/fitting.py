@@ -20,12 +20,12 @@ WIDE = np.array([300, 60, 30, 16, 10, 6, 4, 4], np.float32)
 GOOD_FIT = 0.7
 """The mean weight above which no second start is tried. A clean frame has about 0.9."""
 
-WIDE_HANDICAP, MOST_STRAIN = 0.2, 900.0
+WIDE_MARGIN, MAX_PRIOR_COST = 0.2, 900.0
 """A free fit can agree with the very object that hides the scene. So it must win by this much mean weight, and
 keep the codes after the first, which is the gain, within about 15 of their standard deviations."""
 
 PRIOR_WEIGHT = 4.0
-"""Of the usual code. Neighbouring cells err together, so the probes hold less evidence than their number says."""
+"""The weight of the mean code. It is high, since neighbouring cells err together."""
 
 _ZERO, _ONE = np.float32(0), np.float32(1)
 
@@ -34,7 +34,7 @@ _ZERO, _ONE = np.float32(0), np.float32(1)
 def _reweight(
     values: np.ndarray,
     atoms: np.ndarray,
-    usual: np.ndarray,
+    mean_code: np.ndarray,
     thresholds: np.ndarray,
     code: np.ndarray,
 ) -> float:
@@ -72,7 +72,7 @@ def _reweight(
             for other in range(rank):
                 gram[k, other] = sums[k, other]
             gram[k, k] += PRIOR_WEIGHT + 1e-5 * gram[k, k]
-            step[k] = sums[rank, k] + PRIOR_WEIGHT * (usual[k] - code[k])
+            step[k] = sums[rank, k] + PRIOR_WEIGHT * (mean_code[k] - code[k])
         eliminate(gram, step)
         for k in range(rank):
             code[k] += step[k]
@@ -84,27 +84,30 @@ def fit_codes(
     pictures: np.ndarray,
     bias: float,
     probes: np.ndarray,
-    per_noise: np.ndarray,
+    inverse_noise: np.ndarray,
     atoms: np.ndarray,
-    usual: np.ndarray,
+    mean_code: np.ndarray,
     codes: np.ndarray,
 ) -> None:
-    """See `reference.fit_code`. `atoms` is (3, rank padded to a multiple of 4, probe), in noise levels."""
+    """Fill in the (picture, atom) `codes` of (picture, 3, y, x) by robust regression on their probes.
+
+    `atoms` is (3, rank padded to a multiple of 4, probe), in noise levels.
+    """
     values = np.empty((3, len(probes)), np.float32)
     for i in range(len(pictures)):
         planes = pictures[i].reshape(3, -1)
         for plane in range(3):
             for j in range(len(probes)):
                 value = planes[plane, probes[j]]
-                values[plane, j] = np.nan if value == GAP else (value + bias) * per_noise[j]
-        best = usual.copy()
-        agreement = _reweight(values, atoms, usual, NARROW, best)
+                values[plane, j] = np.nan if value == GAP else (value + bias) * inverse_noise[j]
+        best = mean_code.copy()
+        agreement = _reweight(values, atoms, mean_code, NARROW, best)
         if agreement < GOOD_FIT:
-            other, strain = usual.copy(), 0.0
-            other_agreement = _reweight(values, atoms, usual, WIDE, other)
-            for k in range(1, len(usual)):
-                strain += PRIOR_WEIGHT * (other[k] - usual[k]) ** 2
-            if other_agreement > agreement + WIDE_HANDICAP and strain < MOST_STRAIN:
+            other, prior_cost = mean_code.copy(), 0.0
+            other_agreement = _reweight(values, atoms, mean_code, WIDE, other)
+            for k in range(1, len(mean_code)):
+                prior_cost += PRIOR_WEIGHT * (other[k] - mean_code[k]) ** 2
+            if other_agreement > agreement + WIDE_MARGIN and prior_cost < MAX_PRIOR_COST:
                 best = other
         for k in range(len(best)):
             codes[i, k] = best[k]
@@ -120,14 +123,14 @@ def render(
     picture: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """See `reference.render`, for the window at `corner`. The gaps of `picture` are filled with the background."""
+    """Fill in `out` with the (3, y, x) background of the window at `corner`, and the gaps of `picture` with it too."""
     (rank, _, height, width), (_, rows, columns) = atoms.shape, picture.shape
     flat, values = atoms.reshape(rank, -1), new_tile(1, columns)[0]
     offset, highest = np.float32(-bias), np.float32(ceiling)
     for plane in range(3):
         for y in range(rows):
             combine(values, offset, code, flat, (plane * height + corner[0] + y) * width + corner[1])
-            seen, background = picture[plane, y], out[plane, y]
+            observed, background = picture[plane, y], out[plane, y]
             for x in range(columns):
-                usual = np.int32(min(max(np.rint(values[x]), -LARGEST), highest))
-                background[x], seen[x] = usual, usual if seen[x] == GAP else seen[x]
+                expected = np.int32(min(max(np.rint(values[x]), -LARGEST), highest))
+                background[x], observed[x] = expected, expected if observed[x] == GAP else observed[x]

@@ -29,13 +29,15 @@ def _basis(size: int) -> np.ndarray:
     return legvander(np.linspace(-1, 1, size), _DEGREE)
 
 
-def _fit_field(seen: np.ndarray, usual: np.ndarray, terms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The coefficients of a smooth log gain, and a log gain for each plane on top of it."""
-    logs = np.log(np.maximum(seen, 1) / np.maximum(usual, 1))
-    trust = np.clip(np.minimum(seen, usual).mean(axis=0) / _LIT, 0, 1) ** 2
-    field, weights = np.full(len(terms), np.median(logs)), trust
+def _fit_field(
+    observed: np.ndarray, expected: np.ndarray, terms: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the coefficients of a smooth log gain between two (3, probe) arrays, and each plane's own log gain."""
+    logs = np.log(np.maximum(observed, 1) / np.maximum(expected, 1))
+    bare_share = np.clip(np.minimum(observed, expected).mean(axis=0) / _LIT, 0, 1) ** 2
+    field, weights = np.full(len(terms), np.median(logs)), bare_share
     for threshold in _THRESHOLDS:
-        weights = trust * np.maximum(1 - ((logs.mean(axis=0) - field) / threshold) ** 2, 0) ** 2
+        weights = bare_share * np.maximum(1 - ((logs.mean(axis=0) - field) / threshold) ** 2, 0) ** 2
         weighted = terms.T * weights
         coefficients = np.linalg.solve(
             weighted @ terms + np.eye(terms.shape[1]), weighted @ logs.mean(axis=0)
@@ -45,12 +47,13 @@ def _fit_field(seen: np.ndarray, usual: np.ndarray, terms: np.ndarray) -> tuple[
 
 
 def _terms(grid: Grid) -> np.ndarray:
+    """Return the (probe, term) values of the polynomials that make up a smooth field."""
     y, x = np.divmod(grid.probes, grid.shape[1])
     return (_basis(grid.shape[0])[y, :, None] * _basis(grid.shape[1])[x, None, :])[:, _TERMS]
 
 
 def unexplained(grid: Grid, before: np.ndarray, after: np.ndarray) -> float:
-    """The share of a picture that smooth light on another does not explain."""
+    """Return the share of the picture `after` that smooth light on `before` does not explain."""
     old, new, terms = grid.probed(before).astype(float), grid.probed(after).astype(float), _terms(grid)
     coefficients, colour = _fit_field(new, old, terms)
     relit = np.minimum(old * np.exp(terms @ coefficients + colour[:, None]), grid.ceiling)
@@ -58,25 +61,25 @@ def unexplained(grid: Grid, before: np.ndarray, after: np.ndarray) -> float:
 
 
 def add_light(background: Background, pictures: np.ndarray, codes: np.ndarray) -> Background | None:
-    """The background with one more atom, if smooth light explains one of the pictures that fit worst."""
+    """Return the background with one more atom, if smooth light explains one of the pictures that fit worst."""
     grid = background.grid
-    seen, atoms = grid.probed(pictures), grid.probed(background.atoms)
-    limit = _FITS / grid.probed(background.per_noise)
+    observed, atoms = grid.probed(pictures), grid.probed(background.atoms)
+    limit = _FITS / grid.probed(background.inverse_noise)
 
     def fit_share(values: np.ndarray, fitted: np.ndarray) -> np.ndarray:
         return np.mean((np.abs(values - fitted).max(axis=-2) < limit) | (values[..., 0, :] == GAP), axis=-1)
 
-    shares = fit_share(seen, np.tensordot(codes, atoms, 1) - np.float32(grid.bias))
+    shares = fit_share(observed, np.tensordot(codes, atoms, 1) - np.float32(grid.bias))
     for i in np.argsort(shares, kind="stable")[:_CANDIDATES]:
         if shares[i] > _POOR_FIT:
             break
         filled = np.where(pictures[i] == GAP, background.plate, pictures[i])
         if thumbnails.likeness(thumbnails.of(np.stack([filled, background.plate])))[0, 1] < _SAME_SCENE:
             continue
-        usual, terms = grid.probed(background.plate), _terms(grid)
-        coefficients, colour = _fit_field(seen[i], usual, terms)
-        relit = usual * np.exp(terms @ coefficients + colour[:, None])
-        if fit_share(seen[i], relit) > max(_GOOD_FIT, shares[i] + _CLEARLY_BETTER):
+        expected, terms = grid.probed(background.plate), _terms(grid)
+        coefficients, colour = _fit_field(observed[i], expected, terms)
+        relit = expected * np.exp(terms @ coefficients + colour[:, None])
+        if fit_share(observed[i], relit) > max(_GOOD_FIT, shares[i] + _CLEARLY_BETTER):
             square = np.zeros(_TERMS.shape)
             square[_TERMS] = coefficients
             field = _basis(grid.shape[0]) @ square @ _basis(grid.shape[1]).T + colour[:, None, None]

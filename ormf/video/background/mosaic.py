@@ -23,12 +23,12 @@ _DARK = 30.0 * STEPS  # added before the logarithm, which would otherwise magnif
 _ALIKE = 0.025  # the mean difference of logarithms at which two tiles count as half the same
 _LIGHT_TOLERANCE = 0.7  # the share of a difference in brightness that is overlooked
 _BRIGHTNESS_BIN, _HUE_BIN = 0.35, 0.12
-_SECOND_THOUGHTS = 2
+_REFINEMENTS = 2
 _UNSEEN = 0.02  # the say of a frame in which no neighbour is bare
 
 
 def _tiles(image: np.ndarray, side: int) -> np.ndarray:
-    """(..., y, x) as (..., row, y, column, x), with the last row and column repeated to fill the tiles."""
+    """Reshape (..., y, x) to (..., row, y, column, x), repeating the last row and column to fill the tiles."""
     *others, height, width = image.shape
     padded = np.pad(image, [(0, 0)] * len(others) + [(0, -height % side), (0, -width % side)], "edge")
     return padded.reshape(*others, -1, side, padded.shape[-1] // side, side)
@@ -92,23 +92,26 @@ def _likeness(pictures: np.ndarray, side: int, shown: np.ndarray) -> np.ndarray:
 
 
 @leaf
-def _most_supported(alike: np.ndarray, say: np.ndarray) -> tuple[np.float32, int]:
+def _most_supported(alike: np.ndarray, votes: np.ndarray) -> tuple[np.float32, int]:
+    """Return the weighted likeness of the frame that the others resemble most, and its number."""
     most, best = np.float32(0), 0
-    for i in range(len(say)):
+    for i in range(len(votes)):
         support = np.float32(0)
-        for j in range(len(say)):
-            support += alike[i, j] * say[j]
-        if say[i] * support > most:
-            most, best = say[i] * support, i
+        for j in range(len(votes)):
+            support += alike[i, j] * votes[j]
+        if votes[i] * support > most:
+            most, best = votes[i] * support, i
     return most, best
 
 
 @kernel
 def _grow(alike: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """(row, column, frame): how like the chosen look each frame is, as a share of the runner-up."""
+    """Choose a frame for each tile. Return each frame's likeness to it, over the runner-up's, as (row, column,
+    frame).
+    """
     n_rows, n_columns, n_frames = weights.shape
     bare, nearby = np.zeros(weights.shape, np.float32), np.zeros(weights.shape, np.float32)
-    n_nearby, say = np.zeros((n_rows, n_columns), np.float32), np.empty(n_frames, np.float32)
+    n_nearby, votes = np.zeros((n_rows, n_columns), np.float32), np.empty(n_frames, np.float32)
     clearness, best = np.zeros((n_rows, n_columns), np.float32), np.zeros((n_rows, n_columns), np.int64)
     for y in range(n_rows):
         for x in range(n_columns):
@@ -128,13 +131,13 @@ def _grow(alike: np.ndarray, weights: np.ndarray) -> np.ndarray:
                     n_nearby[y, x] += 1
                     for i in range(n_frames):
                         nearby[y, x, i] += own[i]
-                        say[i] = weights[y, x, i] * (nearby[y, x, i] / n_nearby[y, x] + _UNSEEN)
-                    clearness[y, x], best[y, x] = _most_supported(alike[y, x], say)
+                        votes[i] = weights[y, x, i] * (nearby[y, x, i] / n_nearby[y, x] + _UNSEEN)
+                    clearness[y, x], best[y, x] = _most_supported(alike[y, x], votes)
     return bare
 
 
 def _colour_bins(pictures: np.ndarray, side: int) -> np.ndarray:
-    """(row, column, frame): a number for each tile's mean colour, by its brightness and its two ratios."""
+    """Number each tile's mean colour by its brightness and its two ratios, as (row, column, frame)."""
     means = np.stack(map_pieces(partial(_tile_means, side=side), list(pictures)), -1)
     red, green, blue = np.log(np.maximum(means, 0) + _DARK)
     bins = np.floor([green / _BRIGHTNESS_BIN, (red - green) / _HUE_BIN, (blue - green) / _HUE_BIN])
@@ -143,7 +146,7 @@ def _colour_bins(pictures: np.ndarray, side: int) -> np.ndarray:
 
 
 def bare_cells(grid: Grid, pictures: np.ndarray, in_view: np.ndarray) -> np.ndarray:
-    """(frame, y, x): where each picture is likely to show the scene."""
+    """Mark the (frame, y, x) cells in which each picture is likely to show the scene."""
     side, (height, width) = max(grid.length(_TILE), _SMALLEST_TILE), grid.shape
     shown = np.ones((-(-height // side), -(-width // side), len(pictures)), np.float32)
     if not in_view.all():
@@ -157,8 +160,8 @@ def bare_cells(grid: Grid, pictures: np.ndarray, in_view: np.ndarray) -> np.ndar
         shown = np.ascontiguousarray((shown / np.maximum(shown.max(axis=2, keepdims=True), 1e-9)) ** 8)
     alike = _likeness(pictures, side, shown)
     bare, colours = _grow(alike, shown) >= 0.5, _colour_bins(pictures, side)
-    for _ in range(_SECOND_THOUGHTS):
-        trust = (np.bincount(colours.ravel(), bare.ravel()) + 1) / (np.bincount(colours.ravel()) + 2)
-        bare = _grow(alike, shown * trust.astype(np.float32)[colours]) >= 0.5
+    for _ in range(_REFINEMENTS):
+        bare_share = (np.bincount(colours.ravel(), bare.ravel()) + 1) / (np.bincount(colours.ravel()) + 2)
+        bare = _grow(alike, shown * bare_share.astype(np.float32)[colours]) >= 0.5
     cells = bare.transpose(2, 0, 1).repeat(side, 2).repeat(side, 1)[:, :height, :width]
     return cells if in_view.all() else in_view & (cells | ~(in_view & cells).any(axis=0))

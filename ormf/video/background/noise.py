@@ -56,6 +56,7 @@ def covariance_of(root: np.ndarray) -> np.ndarray:
 
 
 def _cholesky(*pairs: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Factor a matrix that is given as its `PAIRS`, and return the lower triangle column by column."""
     # The share of the diagonal keeps the factor real in float32 when the planes are copies.
     c00, c01, c02, c11, c12, c22 = (
         c * np.float32(1.0001) if a == b else c for c, (a, b) in zip(pairs, PAIRS, strict=True)
@@ -67,8 +68,8 @@ def _cholesky(*pairs: np.ndarray) -> tuple[np.ndarray, ...]:
     return l00, l10, l20, l11, l21, np.sqrt(c22 - l20**2 - l21**2)
 
 
-def whitening(covariance: np.ndarray, plate: np.ndarray) -> np.ndarray:
-    """(8, y, x): the Cholesky factor, its diagonal inverted, then one over the cell and patch noise."""
+def whitening_planes(covariance: np.ndarray, plate: np.ndarray) -> np.ndarray:
+    """Return the (8, y, x) Cholesky factor with its diagonal inverted, then the reciprocal cell and patch noise."""
     gain = np.float32(GAIN_FLOOR) * plate
     l00, l10, l20, l11, l21, l22 = _cholesky(
         *(
@@ -77,8 +78,8 @@ def whitening(covariance: np.ndarray, plate: np.ndarray) -> np.ndarray:
         )
     )
     level = np.sqrt((covariance[0] + covariance[3] + covariance[5]) / 3) + BRIGHTNESS_FLOOR
-    per_patch = 1 / np.sqrt(covariance[6] + PATCH_FLOOR**2 + gain[1] ** 2)
-    return np.stack([1 / l00, l10, 1 / l11, l20, l21, 1 / l22, 1 / level, per_patch])
+    inverse_patch_noise = 1 / np.sqrt(covariance[6] + PATCH_FLOOR**2 + gain[1] ** 2)
+    return np.stack([1 / l00, l10, 1 / l11, l20, l21, 1 / l22, 1 / level, inverse_patch_noise])
 
 
 @leaf
@@ -88,16 +89,16 @@ def colour(planes: np.ndarray, j: int) -> _Triple:
 
 
 @leaf
-def whiten(white: np.ndarray, j: int, v0: np.float32, v1: np.float32, v2: np.float32) -> _Triple:
-    """Return a colour in the noise levels of cell `j`, where `white` is `whitening` as (8, cell)."""
-    z0 = v0 * white[0, j]
-    z1 = (v1 - white[1, j] * z0) * white[2, j]
-    return z0, z1, (v2 - white[3, j] * z0 - white[4, j] * z1) * white[5, j]
+def whiten(whitening: np.ndarray, j: int, v0: np.float32, v1: np.float32, v2: np.float32) -> _Triple:
+    """Return a colour in the noise levels of cell `j`, where `whitening` is `whitening_planes` as (8, cell)."""
+    z0 = v0 * whitening[0, j]
+    z1 = (v1 - whitening[1, j] * z0) * whitening[2, j]
+    return z0, z1, (v2 - whitening[3, j] * z0 - whitening[4, j] * z1) * whitening[5, j]
 
 
 @kernel
 def patch_means(picture: np.ndarray, background: np.ndarray, scratch: np.ndarray, out: np.ndarray) -> None:
-    """See `reference.patch_means`."""
+    """Fill in the (y, x) mean residual of the patch around each cell of a (3, y, x) picture."""
     _, height, width = picture.shape
     side = 2 * PATCH_REACH + 1
     row = np.zeros(width + side - 1, np.float32)
@@ -129,13 +130,13 @@ def patch_means(picture: np.ndarray, background: np.ndarray, scratch: np.ndarray
 def add_products(
     picture: np.ndarray,
     background: np.ndarray,
-    hidden: np.ndarray,
-    white: np.ndarray,
+    excluded: np.ndarray,
+    whitening: np.ndarray,
     freedom: np.float32,
     sums: np.ndarray,
 ) -> None:
-    """See `reference.products`."""
-    height, width = hidden.shape
+    """Add to the (8, y, x) `sums`, where a cell is shown: its capped `PAIRS`, its patch's square, and `freedom`."""
+    height, width = excluded.shape
     r, patches = np.empty((3, width), np.float32), np.empty((2, height, width), np.float32)
     patch_means(picture, background, patches[1], patches[0])
     for y in range(height):
@@ -144,11 +145,11 @@ def add_products(
             for x in range(width):
                 r[plane, x] = np.float32(seen[x]) - np.float32(usual[x])
         for x in range(width):
-            z0 = r[0, x] * white[0, y, x]
-            z1 = (r[1, x] - white[1, y, x] * z0) * white[2, y, x]
-            z2 = (r[2, x] - white[3, y, x] * z0 - white[4, y, x] * z1) * white[5, y, x]
+            z0 = r[0, x] * whitening[0, y, x]
+            z1 = (r[1, x] - whitening[1, y, x] * z0) * whitening[2, y, x]
+            z2 = (r[2, x] - whitening[3, y, x] * z0 - whitening[4, y, x] * z1) * whitening[5, y, x]
             share = CAP / max(np.sqrt(z0 * z0 + z1 * z1 + z2 * z2), CAP)
-            share = _ZERO if hidden[y, x] else share
+            share = _ZERO if excluded[y, x] else share
             r[0, x], r[1, x], r[2, x] = r[0, x] * share, r[1, x] * share, r[2, x] * share
         for k, (a, b) in enumerate(PAIRS):
             first, second, total = r[a], r[b], sums[k, y]
@@ -156,13 +157,13 @@ def add_products(
                 total[x] += first[x] * second[x]
         total, count = sums[6, y], sums[7, y]
         for x in range(width):
-            size = min(abs(patches[0, y, x]), CAP / white[7, y, x])
-            total[x] += _ZERO if hidden[y, x] else size * size
-            count[x] += _ZERO if hidden[y, x] else freedom
+            size = min(abs(patches[0, y, x]), CAP / whitening[7, y, x])
+            total[x] += _ZERO if excluded[y, x] else size * size
+            count[x] += _ZERO if excluded[y, x] else freedom
 
 
 def blend(covariance: np.ndarray, weight: float, sums: np.ndarray) -> np.ndarray:
-    """The old covariance, counted as `weight` frames, joined by the products of a cell and its neighbours."""
+    """Return the mean of the old covariance, counted as `weight` frames, and the products in and around each cell."""
     pooled = np.stack(
         [cv2.GaussianBlur(plane, (5, 5), POOL, borderType=cv2.BORDER_REFLECT) for plane in sums]
     )

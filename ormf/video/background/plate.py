@@ -19,9 +19,11 @@ _FIRST_NOISE, _MOST_FIRST_NOISE = 5.0 * STEPS, 16.0 * STEPS
 _QUIET_PATCH = 0.6  # the mean |z| in one of the quietest patches of standard normal z
 
 
-def _median_look(grid: Grid, pictures: np.ndarray, gains: np.ndarray, allowed: np.ndarray) -> np.ndarray:
-    """(3, cell), with `bias`: at a gain of one, the mean of the allowed pictures that are about as bright as their
-    median. It is 0 where none is allowed."""
+def _median_colours(grid: Grid, pictures: np.ndarray, gains: np.ndarray, allowed: np.ndarray) -> np.ndarray:
+    """Return the (3, cell) mean of the allowed pictures that are about as bright as their median, or 0 if none is.
+
+    It is at a gain of one, and includes `bias`.
+    """
     factors = 1 / gains.astype(np.float32)[:, None, None]
 
     def look(first: int) -> np.ndarray:
@@ -39,7 +41,7 @@ def _median_look(grid: Grid, pictures: np.ndarray, gains: np.ndarray, allowed: n
 
 
 def _first_atoms(grid: Grid, plate: np.ndarray) -> np.ndarray:
-    """The plate, and the ways in which any scene changes: colour, contrast, slopes of light and gamma."""
+    """Return the plate and the usual changes of any scene as atoms: colour, contrast, slopes of light and gamma."""
     atoms, (height, width) = np.zeros((7, *plate.shape), np.float32), grid.shape
     atoms[0] = plate + np.float32(grid.bias)
     for k, plane in enumerate((0, 2) if grid.channels >= 3 else (), start=1):
@@ -53,7 +55,7 @@ def _first_atoms(grid: Grid, plate: np.ndarray) -> np.ndarray:
 
 
 def _quiet_levels(background: Background, pictures: np.ndarray, in_view: np.ndarray) -> np.ndarray:
-    """The quietest few residuals of a patch are noise, even where objects hide a cell most of the time."""
+    """Return each cell's noise level from its quietest few frames, which holds even where it is mostly hidden."""
     sizes = np.empty(in_view.shape, np.int16)
 
     def measure(i: int) -> None:
@@ -71,10 +73,10 @@ def _quiet_levels(background: Background, pictures: np.ndarray, in_view: np.ndar
 
 
 def first_background(grid: Grid, pictures: np.ndarray) -> Background:
-    """A background to start learning from."""
+    """Return a background to start learning from, given (frame, 3, y, x) pictures of a scene."""
     in_view, count = pictures.min(axis=1) != GAP, len(pictures)
     bare = mosaic.bare_cells(grid, pictures, in_view)
-    look = _median_look(grid, pictures.reshape(count, 3, -1), np.ones(count), bare.reshape(count, -1))
+    look = _median_colours(grid, pictures.reshape(count, 3, -1), np.ones(count), bare.reshape(count, -1))
     plate = look.reshape(3, *grid.shape) - np.float32(grid.bias)
     if not (known := in_view.any(axis=0)).all() and known.any():
         plate = plate[:, *ndimage.distance_transform_edt(~known, None, False, True)]
@@ -89,9 +91,11 @@ def repaint(background: Background, pictures: np.ndarray, codes: np.ndarray, sho
     """Make the background what the pictures show in the `shown` cells, following the overall gain only."""
     grid, shown = background.grid, shown & (pictures.min(axis=1) != GAP)
     probed = grid.probed(background.atoms).reshape(len(background.atoms), -1).astype(np.float64)
-    plate = background.usual @ probed
+    plate = background.mean_code @ probed
     gain_of_atom = probed @ plate / max(plate @ plate, 1e-300)
     atoms, where = background.atoms.copy(), shown.any(axis=0)
-    look = _median_look(grid, pictures[..., where], np.maximum(codes @ gain_of_atom, 0.05), shown[:, where])
+    look = _median_colours(
+        grid, pictures[..., where], np.maximum(codes @ gain_of_atom, 0.05), shown[:, where]
+    )
     atoms[..., where] = gain_of_atom[:, None, None] * look
     return replace(background, atoms=atoms)

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from ormf.kernels.threads import map_pieces, thread_count
-from ormf.video.background import camera, cuts, thumbnails, views
+from ormf.video.background import camera, canvas, cuts, thumbnails
 from ormf.video.background.model import Background
 from ormf.video.grid import GAP, Frames, Grid
 
@@ -44,8 +44,8 @@ def _spread(start: int, stop: int, count: int) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Path:
-    """Where a moving camera looked, in consecutive frames."""
+class CameraPath:
+    """The transforms of a moving camera in consecutive frames, from `start` on."""
 
     start: int
     transforms: np.ndarray
@@ -56,13 +56,13 @@ class Path:
     def stop(self) -> int:
         return self.start + len(self.found)
 
-    def between(self, start: int, stop: int) -> Path:
+    def between(self, start: int, stop: int) -> CameraPath:
         frames = slice(start - self.start, stop - self.start)
-        return Path(start, self.transforms[frames], self.found[frames], self.checksums[frames])
+        return CameraPath(start, self.transforms[frames], self.found[frames], self.checksums[frames])
 
-    def joined(self, later: Path) -> Path:
+    def joined(self, later: CameraPath) -> CameraPath:
         names = "transforms", "found", "checksums"
-        return Path(
+        return CameraPath(
             self.start, *(np.concatenate([getattr(self, name), getattr(later, name)]) for name in names)
         )
 
@@ -72,7 +72,7 @@ def _is_one_sample(transforms: np.ndarray, shape: tuple[int, int]) -> bool:
 
 
 def _is_on_canvas(transforms: np.ndarray, shape: tuple[int, int]) -> bool:
-    """Whether the last view is inside the canvas, and not so small there that it would be blurred."""
+    """Tell whether the last view is inside the canvas, and not so small there that it would be blurred."""
     sides = np.ptp(camera.corners(transforms[-1], shape), axis=1)
     is_sharp = (sides * 1.1 * camera.MOST_WIDTH >= shape[::-1]).all()
     return bool(is_sharp and camera.overhang(transforms[-1:], shape)[0] <= _OVERHANG)
@@ -91,23 +91,24 @@ class Sample:
     frames: list[np.ndarray]
     overlay: np.ndarray
     """A picture of what goes with a moving camera, such as a caption, and gaps elsewhere."""
-    path: Path | None = None
+    path: CameraPath | None = None
     ends_scene: bool = False
 
 
 @dataclass(frozen=True)
-class Opening:
-    """The start of a scene."""
+class SceneStart:
+    """The sample from which a scene's first background is made, and the end of its first segment."""
 
     sample: Sample
-    """From well ahead, so that whoever is there at first leaves no ghost."""
+    """It reaches well ahead, so that whoever is there at first leaves no ghost."""
     stop: int
-    """Of its first segment."""
     dissolves: bool = False
     """Whether that segment is a dissolve into the scene."""
 
 
-class Footage:
+class FrameSampler:
+    """Reads frames as working pictures, and finds where a scene ends and how its camera moves."""
+
     def __init__(self, shape: tuple[int, int, int], read_rows: ReadRows, n_frames: int) -> None:
         self.shape, self.read_rows, self.n_frames = shape, read_rows, n_frames
 
@@ -121,8 +122,8 @@ class Footage:
     def pictures(self, grid: Grid, indices: np.ndarray) -> np.ndarray:
         return grid.pictures(self.read_rows(indices))
 
-    def sample(self, grid: Grid, start: int, stop: int, count: int, path: Path | None = None) -> Sample:
-        """Frames are read once and in order, since going back costs a video decoder a seek."""
+    def sample(self, grid: Grid, start: int, stop: int, count: int, path: CameraPath | None = None) -> Sample:
+        """Sample `count` frames evenly. They are read once and in order, since going back costs a decoder a seek."""
         indices = _spread(start, stop, count)
         whole = _spread(0, len(indices), WHOLE_FRAMES if grid.has_detail else 0)
         pictures, frames = np.empty((len(indices), 3, *grid.shape), np.int16), []
@@ -136,19 +137,19 @@ class Footage:
             from_middle = np.linalg.inv(transforms[len(indices) // 2]) @ transforms
             # While the camera hardly moves, everything would seem to be an overlay.
             if np.median(camera.distance(from_middle, grid.shape)) >= camera.MOVED:
-                overlay = views.find_overlay(pictures)
-            views.stabilise_all(pictures, transforms, overlay)
+                overlay = canvas.find_overlay(pictures)
+            canvas.stabilise_all(pictures, transforms, overlay)
         return Sample(grid, indices, stop, pictures, whole, frames, overlay, path)
 
     def _count_still(self, sample: Sample, first: np.ndarray) -> int:
-        """How many of the pictures were taken before the camera moved from where it took `first`."""
-        key, pictures, count = camera.Key(first, _FEW_CORNERS), sample.pictures, len(sample.indices)
+        """Count the pictures that were taken before the camera moved from where it took `first`."""
+        key, pictures, count = camera.Keyframe(first, _FEW_CORNERS), sample.pictures, len(sample.indices)
 
         def has_moved(i: int) -> bool:
-            """A camera that has gone too far to tell by `first` is still going, or was a picture ago."""
+            """Compare with `first`, or with a nearer picture if the camera has gone too far for that."""
             moved = key.has_moved(pictures[i])
             if moved is None and key.can_register:
-                own, later = camera.Key(pictures[i], _FEW_CORNERS), sample.indices[i : i + 1] + _MOMENT
+                own, later = camera.Keyframe(pictures[i], _FEW_CORNERS), sample.indices[i : i + 1] + _MOMENT
                 moved = own.has_moved(pictures[i - 1]) if i else None
                 if moved is None and later[0] < self.n_frames:
                     moved = own.has_moved(self.pictures(sample.grid, later)[0])
@@ -164,10 +165,10 @@ class Footage:
         self,
         grid: Grid,
         frames: range,
-        key: camera.Key,
+        key: camera.Keyframe,
         last: np.ndarray,
         fits: Callable[[np.ndarray, tuple[int, int]], bool],
-    ) -> Path:
+    ) -> CameraPath:
         """Follow the camera while its views so far fit, and until the scene is lost or loses its colour."""
         checksums: list[int] = []
         colours: list[np.ndarray] = []
@@ -189,11 +190,14 @@ class Footage:
             if count >= _LOST_FRAMES and not found[count - _LOST_FRAMES : count].any():
                 count -= _LOST_FRAMES
                 break
-        path = Path(frames.start, transforms, found, np.array(checksums, np.uint32))
+        path = CameraPath(frames.start, transforms, found, np.array(checksums, np.uint32))
         return path.between(frames.start, frames.start + count)
 
-    def opening(self, start: int, stop: int, horizon: int, count: int, before: Path | None) -> Opening:
-        """`stop` is where the first segment ends unless the scene does, and `horizon` how far to look.
+    def opening(
+        self, start: int, stop: int, horizon: int, count: int, before: CameraPath | None
+    ) -> SceneStart:
+        """Sample a new scene, looking as far as `horizon`. Its first segment ends at `stop`, unless the scene ends
+        first.
 
         `before` is the path of a camera that was moving up to `start`.
         """
@@ -208,7 +212,7 @@ class Footage:
             change = cuts.first_transition(grid, indices, thumbs, partial(self.pictures, grid), self.n_frames)
             if not change and n_still == len(sample.indices):
                 ends_scene = horizon < furthest and horizon <= stop and not is_fixed
-                return Opening(replace(sample, ends_scene=ends_scene), min(stop, horizon), first > start)
+                return SceneStart(replace(sample, ends_scene=ends_scene), min(stop, horizon), first > start)
             last_still = int(indices[max(n_still - 1, 0)])
             del sample
             if change and change.start < change.stop and change.start - first < _SHORTEST:
@@ -226,11 +230,11 @@ class Footage:
                 else:  # too blurred or too plain to follow
                     horizon, is_fixed = min(start + _SHORTEST, horizon), True
 
-    def _path_around(self, grid: Grid, start: int, horizon: int, before: Path | None) -> Path:
-        """The path from `start` on, after as much of that `before` as shows the same things."""
+    def _path_around(self, grid: Grid, start: int, horizon: int, before: CameraPath | None) -> CameraPath:
+        """Return the camera's path from `start` on, after as much of the path `before` as shows the same things."""
 
-        def track(first: int) -> Path:
-            key = camera.Key(self.pictures(grid, np.array([first]))[0])
+        def track(first: int) -> CameraPath:
+            key = camera.Keyframe(self.pictures(grid, np.array([first]))[0])
             return self._track(grid, range(first, horizon), key, np.eye(3), _is_one_sample)
 
         if before and start:
@@ -247,11 +251,11 @@ class Footage:
                     return before.between(before.start, start - 1).joined(path)
         return track(start)
 
-    def _moving_opening(self, grid: Grid, path: Path, start: int, stop: int, count: int) -> Opening:
+    def _moving_opening(self, grid: Grid, path: CameraPath, start: int, stop: int, count: int) -> SceneStart:
         ahead = path.between(start, path.stop).transforms
         n_held = int(np.count_nonzero(camera.widths(ahead, grid.shape) <= camera.MOST_WIDTH))
         path = replace(path, transforms=camera.canvas_for(ahead[:n_held], grid.shape) @ path.transforms)
-        return Opening(self.sample(grid, path.start, path.stop, count, path), min(stop, start + n_held))
+        return SceneStart(self.sample(grid, path.start, path.stop, count, path), min(stop, start + n_held))
 
     def continuation(
         self,
@@ -262,11 +266,11 @@ class Footage:
         last: np.ndarray,
         thumbnail: np.ndarray,
     ) -> Sample | None:
-        """More of the scene whose last frame had the transform `last` and this thumbnail. None if it is over."""
+        """Sample more of the scene whose last frame had the transform `last`. Return None if the scene is over."""
         grid, planned = background.grid, stop
         while stop > start:
             sample = self.sample(grid, start, stop, count)
-            if not views.is_fixed(last):
+            if not canvas.is_fixed(last):
                 is_at_rest = self._count_still(sample, sample.pictures[0]) == len(sample.indices) >= count
                 if not is_at_rest:
                     return self._moving_continuation(background, start, stop, count, last)
@@ -285,7 +289,7 @@ class Footage:
         self, background: Background, start: int, stop: int, count: int, last: np.ndarray
     ) -> Sample | None:
         grid = background.grid
-        path = self._track(grid, range(start, stop), camera.Key(background.plate), last, _is_on_canvas)
+        path = self._track(grid, range(start, stop), camera.Keyframe(background.plate), last, _is_on_canvas)
         return (
             None
             if path.stop < min(start + _SHORTEST, stop)
@@ -293,6 +297,7 @@ class Footage:
         )
 
     def _next_transition(self, sample: Sample, before: np.ndarray, looks_on: bool) -> cuts.Transition | None:
+        """Return the first change of scene in a sample, given the thumbnail of the frame `before` it."""
         grid, pictures = sample.grid, sample.pictures
         indices, thumbs = [sample.indices[:1] - 1, sample.indices], [before[None], thumbnails.of(pictures)]
         # A dissolve that has only begun shows what it is in the frames after these.

@@ -38,7 +38,7 @@ def of(pictures: np.ndarray) -> np.ndarray:
 
 
 def likeness(thumbs: np.ndarray) -> np.ndarray:
-    """The correlation between the gradients of each pair of thumbnails, which light leaves alone."""
+    """Return the (thumbnail, thumbnail) correlations of the gradients, which a change of light leaves alone."""
     slopes = np.hstack([np.diff(thumbs[:, 1], axis=axis).reshape(len(thumbs), -1) for axis in (1, 2)])
     slopes = np.copysign(np.sqrt(np.abs(slopes)), slopes)  # or one bright car would outvote the scene
     products = slopes @ slopes.T / max(slopes.shape[1], 1) + _FLAT
@@ -47,16 +47,17 @@ def likeness(thumbs: np.ndarray) -> np.ndarray:
 
 
 def difference(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """How much most of the picture differs between thumbnails, which broadcast."""
+    """Return the median difference between thumbnails, which broadcast."""
     sizes = np.abs(first - second).max(axis=-3)
     return np.median(sizes.reshape(*sizes.shape[:-2], sizes.shape[-2] * sizes.shape[-1]), axis=-1)
 
 
 def jumps(thumbs: np.ndarray) -> np.ndarray:
+    """Return the `difference` between each thumbnail and the next."""
     return difference(thumbs[:-1], thumbs[1:])
 
 
 def colourfulness(thumbs: np.ndarray) -> np.ndarray:
-    """How much the hue varies over each thumbnail. Night vision has none, whatever its tint."""
+    """Return how much the hue varies over each thumbnail. In night vision it does not, whatever the tint."""
     hues = thumbs[:, ::2] - thumbs[:, 1:2]
     return np.abs(hues - np.median(hues, axis=(2, 3), keepdims=True)).mean(axis=(1, 2, 3)) + _FLAT

@@ -13,19 +13,19 @@ import numpy as np
 
 from ormf.video.background.learning import Scene, State
 from ormf.video.background.model import Background
-from ormf.video.background.noise import BRIGHTNESS_FLOOR
 from ormf.video.grid import STEPS, Grid, rounded
 
 OUTLIER_CUTOFF = 4.0
-"""In noise levels."""
+"""The residual, in noise levels, at which a value outside the mask is an outlier."""
 
+_QUIET = 3 * STEPS  # the noise level from which rounding is in proportion to the noise
 # A version's root mean square error, in noise levels, and the share of cells in which it is an outlier's.
 _CLOSE, _ROUGH = (0.4, 1e-4), (2.0, 5e-3)
 
 
 @dataclass(frozen=True)
 class Version:
-    """Its values are small multiples of a power of two, which compress well, and atoms are about 1 long."""
+    """A stored dictionary. Its values are small multiples of a power of two, and its atoms are about 1 long."""
 
     grid: Grid
     cells: np.ndarray
@@ -41,7 +41,8 @@ class Version:
         background, texture = scene.background, scene.detail.texture
         grid, atoms = background.grid, _wanted(background, is_plain)
         least = STEPS / 2 if grid.is_8_bit else 1
-        steps = least * np.exp2(np.floor(np.log2(1 / (background.per_noise * BRIGHTNESS_FLOOR)).clip(0)))
+        # Leaves and water hold most of the bytes, and there the step may grow with the noise.
+        steps = least * np.exp2(np.floor(-np.log2(background.inverse_noise * _QUIET).clip(max=0)))
         cells = np.zeros((max(rank, len(atoms)), *atoms.shape[1:]), np.float32)
         cells[: len(atoms)], pixels = rounded(atoms, steps), rounded(texture, least)[None][: len(texture)]
         squares = (
@@ -70,38 +71,38 @@ class Version:
 
     @cached_property
     def lines(self) -> np.ndarray:
-        """(atom, row of cells, value)"""
+        """The atoms as (atom, row of cells, value)."""
         return self.grid.lines(self.cells)
 
     def dictionary(self) -> np.ndarray:
-        """(atom, feature)"""
+        """Return the atoms at the frame's resolution, as (atom, feature)."""
         atoms = self.lines.repeat(self.grid.cell, axis=1)[:, : self.grid.height]
         atoms[: len(self.pixels)] += self.pixels
         return atoms.reshape(len(atoms), -1)
 
     def background(self, code: np.ndarray) -> np.ndarray:
-        """(y, x, channel)"""
+        """Return the (y, x, channel) background at a code."""
         grid = self.grid
         image = np.tensordot(code, self.lines, 1).repeat(grid.cell, axis=0)[: grid.height]
         image += np.tensordot(code[: len(self.pixels)], self.pixels, 1)
         return image.reshape(grid.height, grid.width, grid.channels)
 
     def translation(self, background: Background) -> np.ndarray:
-        """The matrix that takes codes of `background` to the nearest of this version."""
+        """Return the matrix that takes codes of `background` to the nearest of this version."""
         grid = background.grid
         ours, theirs = (
-            (grid.probed(atoms) * grid.probed(background.per_noise).astype(np.float64)).reshape(
+            (grid.probed(atoms) * grid.probed(background.inverse_noise).astype(np.float64)).reshape(
                 len(atoms), -1
             )
             for atoms in (self.cells, background.atoms)
         )
         return np.linalg.lstsq(ours.T, theirs.T, 1e-4)[0].T / grid.gain
 
-    def shows(self, background: Background, codes: np.ndarray, is_plain: bool) -> bool:
-        """Whether it can stand for `background` in frames with such codes."""
+    def represents(self, background: Background, codes: np.ndarray, is_plain: bool) -> bool:
+        """Tell whether this version can stand for `background` in frames with such (frame, atom) codes."""
         if is_plain:
             background, codes = (
-                replace(background, atoms=_wanted(background, True), usual=np.ones(1)),
+                replace(background, atoms=_wanted(background, True), mean_code=np.ones(1)),
                 np.ones((1, 1)),
             )
         directions = np.asarray(np.linalg.qr(codes / np.sqrt(len(codes)), "r"))
@@ -111,7 +112,7 @@ class Version:
             self.cells,
             1,
         )
-        squares = np.einsum("kpyx,kpyx->yx", errors, errors) / 3 * background.per_noise**2
+        squares = np.einsum("kpyx,kpyx->yx", errors, errors) / 3 * background.inverse_noise**2
         most_error, most_wrong = _ROUGH if is_plain else _CLOSE
         return bool(squares.mean() <= most_error**2 and np.mean(squares > OUTLIER_CUTOFF**2) <= most_wrong)
 

@@ -35,7 +35,7 @@ def draw_mask(
     gain: float,
     mask: np.ndarray,
 ) -> None:
-    """See `reference.draw_mask`. `mask` is zero on entry."""
+    """Draw the marked (y, x) `cells` on a `mask` of pixels, which is zero on entry, and refine their rims."""
     (n_rows, n_columns), channels = cells.shape, image.shape[2]
     sizes = np.empty((cell, cell), np.float32)
     for row in range(n_rows):
@@ -61,8 +61,8 @@ def draw_mask(
                     mean += code[k] * atoms[k, channel, row, column]
                 for y in range(height):
                     for x in range(width):
-                        usual = mean + code[0] * texture[top + y, (left + x) * channels + channel]
-                        size = abs(np.float32(image[top + y, left + x, channel] * gain) - usual)
+                        expected = mean + code[0] * texture[top + y, (left + x) * channels + channel]
+                        size = abs(np.float32(image[top + y, left + x, channel] * gain) - expected)
                         sizes[y, x] += size if size < np.inf else _ZERO
                         largest = max(largest, sizes[y, x])
             for y in range(height):
@@ -102,7 +102,7 @@ def _is_past(
 
 @leaf
 def _open_limits(limits: np.ndarray, mask: np.ndarray, channels: int, out: np.ndarray) -> None:
-    """Under the mask, every residual is an outlier."""
+    """Copy a row's limits with 0 under the mask, where every residual is an outlier."""
     if channels == 3:  # a constant stride, which LLVM vectorises
         for x in range(len(mask)):
             kept = _ZERO if mask[x] else np.float32(1)
@@ -150,10 +150,10 @@ def split_rows(
     first: int,
     last: int,
 ) -> int:
-    """See `reference.split`, for rows of cells `first:last`. Returns the number of outliers.
+    """Write the outliers of rows of cells `first:last`, and return their number.
 
-    `images` and `outliers` are (frame, y, value), and `lines` and `pixels` those of a `Version`. `outliers` is
-    zero on entry, and `written` marks each `RUN` of a row's pixels in which that changes.
+    `images` and `outliers` are (frame, y, value), and `lines` and `pixels` those of a `Version`. `outliers` is zero
+    on entry, and `written` marks each `RUN` of a row's pixels in which that changes.
     """
     n_frames, height, line = images.shape
     amounts, coarse, count = -codes, lines.reshape(len(lines), -1), 0
@@ -167,8 +167,10 @@ def split_rows(
                 if len(pixels) > 1:
                     amount = np.float32(1)
                     combine(fine, _ZERO, amounts[i], pixels.reshape(len(pixels), -1), y * line)
-                usual = base, amount, detail, limits[row]
-                count += _split_line(images[i, y], *usual, masks[i, y], opened, outliers[i, y], written[i, y])
+                expected = base, amount, detail, limits[row]
+                count += _split_line(
+                    images[i, y], *expected, masks[i, y], opened, outliers[i, y], written[i, y]
+                )
     return count
 
 

@@ -30,13 +30,16 @@ SWAY_STRIDE = 4  # cells of a run that share one search
 FAINT_EDGE = 12.0 * STEPS  # summed over the planes: contrast below this says little either way
 
 
-class Limits(NamedTuple):
-    """Areas are in cells. An outline scores −1 if its edges are the background's, and 1 if the frame's."""
+class RegionThresholds(NamedTuple):
+    """The thresholds that tell kinds of region apart.
+
+    Areas are in cells. An outline scores −1 if its edges are the background's, and 1 if they are the frame's.
+    """
 
     speck: int
     small: int
     hole: int
-    leap: int
+    dot_step: int
     """How far a dot may move from one frame to the next."""
     sway: float
     """How far wind displaces the scenery."""
@@ -44,25 +47,25 @@ class Limits(NamedTuple):
     """The Mahalanobis distance within which a colour matches that of a nearby background cell."""
     smallest_dot: int = 3
     dot_contrast: float = 12.0
-    """In noise levels."""
+    """The mean distance of a dot from the background, in noise levels."""
     ghost_outline: float = -0.2
     object_outline: float = 0.15
     same_texture: float = 0.8
 
     @classmethod
-    def for_cells(cls, n_cells: int) -> Limits:
+    def for_cells(cls, n_cells: int) -> RegionThresholds:
         return cls(
             speck=min(n_cells // 4000, 16),
             small=n_cells // 800,
             hole=n_cells // 250,
-            leap=max(round(0.08 * n_cells**0.5), 24),
+            dot_step=max(round(0.08 * n_cells**0.5), 24),
             sway=0.025 * n_cells**0.5,
         )
 
 
 @kernel
 def find_runs(labels: np.ndarray, inside: np.bool_) -> np.ndarray:
-    """Rows of (y, start, stop, region) for the cells that are set, or with `inside` false for the others.
+    """Return rows of (y, start, stop, region) for the cells that are set, or with `inside` false for the others.
 
     Set cells join at corners and the others do not. Regions are numbered from 0 in order of appearance.
     """
@@ -112,7 +115,7 @@ def _root(parent: np.ndarray, run: int) -> int:
 
 @kernel
 def boxes_of(runs: np.ndarray) -> np.ndarray:
-    """`OBJECT_FIELDS` of each region."""
+    """Return the `OBJECT_FIELDS` of each region, as (region, field)."""
     boxes, n_regions = np.zeros((len(runs), 5), np.int32), 0
     for i in range(len(runs)):
         y, start, stop, region = runs[i, 0], runs[i, 1], runs[i, 2], runs[i, 3]
@@ -134,6 +137,7 @@ def _paint(labels: np.ndarray, run: np.ndarray, value: int) -> None:
 
 @kernel
 def fill_holes(labels: np.ndarray, largest: int) -> None:
+    """Set the holes in a (y, x) mask that have up to `largest` cells."""
     height, width = labels.shape
     runs = find_runs(labels, np.bool_(False))
     boxes = boxes_of(runs)
@@ -144,14 +148,17 @@ def fill_holes(labels: np.ndarray, largest: int) -> None:
 
 
 @leaf
-def _vote(seen: np.ndarray, usual: np.ndarray, outer: int, rim: int, inner: int) -> float:
-    """Whether the edge between two cells is the frame's or the background's. Blur spreads it over a few."""
+def _vote(observed: np.ndarray, expected: np.ndarray, outer: int, rim: int, inner: int) -> float:
+    """Return up to 1 if the edge between two cells is the frame's, and down to −1 if it is the background's.
+
+    Blur spreads an edge over a few cells, so the one further in counts too.
+    """
     seen_rim = seen_inner = usual_rim = usual_inner = 0
     for plane in range(3):
-        seen_rim += abs(seen[plane, rim] - seen[plane, outer])
-        seen_inner += abs(seen[plane, inner] - seen[plane, outer])
-        usual_rim += abs(usual[plane, rim] - usual[plane, outer])
-        usual_inner += abs(usual[plane, inner] - usual[plane, outer])
+        seen_rim += abs(observed[plane, rim] - observed[plane, outer])
+        seen_inner += abs(observed[plane, inner] - observed[plane, outer])
+        usual_rim += abs(expected[plane, rim] - expected[plane, outer])
+        usual_inner += abs(expected[plane, inner] - expected[plane, outer])
     new, old = max(seen_rim, seen_inner), max(usual_rim, usual_inner)
     return (new - old) / (new + old + FAINT_EDGE)
 
@@ -160,21 +167,21 @@ def _vote(seen: np.ndarray, usual: np.ndarray, outer: int, rim: int, inner: int)
 def measure(
     picture: np.ndarray, background: np.ndarray, labels: np.ndarray, runs: np.ndarray, n_regions: int
 ) -> np.ndarray:
-    """See `reference.measure`."""
+    """Return (region, 2): the score of its outline, and the correlation of its texture with the background's."""
     height, width = labels.shape
-    seen, usual = picture.reshape(3, -1), background.reshape(3, -1)
+    observed, expected = picture.reshape(3, -1), background.reshape(3, -1)
     sums = np.zeros((n_regions, 5))
     for i in range(len(runs)):
         y, start, stop, region = runs[i, 0], runs[i, 1], runs[i, 2], runs[i, 3]
         row, votes, count = y * width, 0.0, 0
         if 2 <= start < width - 1:
             votes, count = (
-                votes + _vote(seen, usual, row + start - 2, row + start, row + start + 1),
+                votes + _vote(observed, expected, row + start - 2, row + start, row + start + 1),
                 count + 1,
             )
         if 2 <= stop < width - 1:
             votes, count = (
-                votes + _vote(seen, usual, row + stop + 1, row + stop - 1, row + stop - 2),
+                votes + _vote(observed, expected, row + stop + 1, row + stop - 1, row + stop - 2),
                 count + 1,
             )
         for way in (-1, 1):
@@ -183,7 +190,7 @@ def measure(
                 for x in range(len(beyond)):
                     if not beyond[x]:
                         rim = row + start + x
-                        votes += _vote(seen, usual, rim + 2 * way * width, rim, rim - way * width)
+                        votes += _vote(observed, expected, rim + 2 * way * width, rim, rim - way * width)
                         count += 1
         shared = new = old = np.float32(0)
         green, usual_green = picture[1, y, start:stop], background[1, y, start:stop]
@@ -205,10 +212,12 @@ def measure(
 
 
 @leaf
-def _distance(picture: np.ndarray, background: np.ndarray, white: np.ndarray, cell: int, other: int) -> float:
+def _distance(
+    picture: np.ndarray, background: np.ndarray, whitening: np.ndarray, cell: int, other: int
+) -> float:
     """Return the Mahalanobis distance of the picture's `cell` from the background's `other`. Arrays are flat."""
     (p0, p1, p2), (b0, b1, b2) = colour(picture, cell), colour(background, other)
-    z0, z1, z2 = whiten(white, other, p0 - b0, p1 - b1, p2 - b2)
+    z0, z1, z2 = whiten(whitening, other, p0 - b0, p1 - b1, p2 - b2)
     return float(np.sqrt(z0 * z0 + z1 * z1 + z2 * z2))
 
 
@@ -216,16 +225,20 @@ def _distance(picture: np.ndarray, background: np.ndarray, white: np.ndarray, ce
 def _displaced_areas(
     picture: np.ndarray,
     background: np.ndarray,
-    white: np.ndarray,
+    whitening: np.ndarray,
     is_restless: np.ndarray,
-    limits: Limits,
+    thresholds: RegionThresholds,
     runs: np.ndarray,
     n_regions: int,
 ) -> np.ndarray:
     """Count each region's restless cells whose colour the background has nearby, as when a branch sways."""
     (height, width), areas = is_restless.shape, np.zeros(n_regions)
-    seen, usual, white = picture.reshape(3, -1), background.reshape(3, -1), white.reshape(8, -1)
-    offsets = np.rint(SWAY_OFFSETS * limits.sway).astype(np.int64)
+    observed, expected, whitening = (
+        picture.reshape(3, -1),
+        background.reshape(3, -1),
+        whitening.reshape(8, -1),
+    )
+    offsets = np.rint(SWAY_OFFSETS * thresholds.sway).astype(np.int64)
     for i in range(len(runs)):
         y, start, stop, region = runs[i, 0], runs[i, 1], runs[i, 2], runs[i, 3]
         for first in range(start, stop, SWAY_STRIDE):
@@ -233,7 +246,10 @@ def _displaced_areas(
             x = first + count // 2
             for k in range(len(offsets) if is_restless[y, x] else 0):
                 v, u = min(max(y + offsets[k, 0], 0), height - 1), min(max(x + offsets[k, 1], 0), width - 1)
-                if _distance(seen, usual, white, y * width + x, v * width + u) < limits.sway_match:
+                if (
+                    _distance(observed, expected, whitening, y * width + x, v * width + u)
+                    < thresholds.sway_match
+                ):
                     areas[region] += count
                     break
     return areas
@@ -243,38 +259,40 @@ def _displaced_areas(
 def classify(
     picture: np.ndarray,
     background: np.ndarray,
-    white: np.ndarray,
+    whitening: np.ndarray,
     is_restless: np.ndarray,
-    limits: Limits,
+    thresholds: RegionThresholds,
     labels: np.ndarray,
 ) -> None:
-    """See `reference.classify`."""
+    """Replace each region of the (y, x) `labels` with its kind."""
     runs = find_runs(labels, np.bool_(True))
     boxes = boxes_of(runs)
     scores = measure(picture, background, labels, runs, len(boxes))
-    displaced = _displaced_areas(picture, background, white, is_restless, limits, runs, len(boxes))
+    displaced = _displaced_areas(picture, background, whitening, is_restless, thresholds, runs, len(boxes))
     contrast, flat = (
         np.zeros(len(boxes)),
-        (picture.reshape(3, -1), background.reshape(3, -1), white.reshape(8, -1)),
+        (picture.reshape(3, -1), background.reshape(3, -1), whitening.reshape(8, -1)),
     )
     for i in range(len(runs)):
         y, start, stop, region = runs[i, 0], runs[i, 1], runs[i, 2], runs[i, 3]
-        if boxes[region, 4] < limits.small + limits.leap:  # the middle of a run speaks for the run
+        if (
+            boxes[region, 4] < thresholds.small + thresholds.dot_step
+        ):  # the middle of a run speaks for the run
             middle = y * labels.shape[1] + (start + stop) // 2
             contrast[region] += (stop - start) * _distance(*flat, middle, middle)
     for i in range(len(runs)):
         region = runs[i, 3]
         area, outline, texture = boxes[region, 4], scores[region, 0], scores[region, 1]
-        is_dot = area >= limits.smallest_dot and contrast[region] >= limits.dot_contrast * area
-        if is_dot and outline >= limits.object_outline:
+        is_dot = area >= thresholds.smallest_dot and contrast[region] >= thresholds.dot_contrast * area
+        if is_dot and outline >= thresholds.object_outline:
             kind = DOT
-        elif area < limits.speck:
+        elif area < thresholds.speck:
             kind = SPECK
-        elif outline < limits.ghost_outline:
+        elif outline < thresholds.ghost_outline:
             kind = GHOST
         elif 2 * displaced[region] > area:
             kind = SWAY
-        elif texture > limits.same_texture and area >= limits.small:
+        elif texture > thresholds.same_texture and area >= thresholds.small:
             kind = LIGHT
         else:
             kind = OBJECT
@@ -282,17 +300,20 @@ def classify(
 
 
 @leaf
-def _has_object_near(kinds: np.ndarray, box: np.ndarray, leap: int) -> bool:
-    for y in range(max(box[0] - leap, 0), min(box[2] + leap, len(kinds))):
-        for kind in kinds[y, max(box[1] - leap, 0) : box[3] + leap]:
+def _has_object_near(kinds: np.ndarray, box: np.ndarray, dot_step: int) -> bool:
+    for y in range(max(box[0] - dot_step, 0), min(box[2] + dot_step, len(kinds))):
+        for kind in kinds[y, max(box[1] - dot_step, 0) : box[3] + dot_step]:
             if kind >= DOT:
                 return True
     return False
 
 
 @kernel
-def keep_objects(kinds: np.ndarray, now: int, limits: Limits, mask: np.ndarray) -> None:
-    """See `reference.keep_objects`."""
+def keep_objects(kinds: np.ndarray, now: int, thresholds: RegionThresholds, mask: np.ndarray) -> None:
+    """Fill in the (y, x) mask of frame `now`, from the kinds of (frame, y, x).
+
+    It has the regions that are large, or in both frames beside it, and the dots near an object in one of those.
+    """
     cells, kind = mask.reshape(-1), kinds[now].reshape(-1)
     for j in range(len(cells)):
         cells[j] = kind[j] >= DOT
@@ -303,11 +324,13 @@ def keep_objects(kinds: np.ndarray, now: int, limits: Limits, mask: np.ndarray) 
     for r in range(len(runs)):
         y, start, stop, region = runs[r, 0], runs[r, 1], runs[r, 2], runs[r, 3]
         own, box = kinds[now, y, start], boxes[region]
-        is_kept[region] |= box[4] >= limits.small
+        is_kept[region] |= box[4] >= thresholds.small
         for side in range(0 if is_kept[region] else 2):
             for x in range(start, stop):
                 overlaps[region, side] |= beside[side][y, x] >= DOT
-            is_kept[region] |= own == DOT and y == box[0] and _has_object_near(beside[side], box, limits.leap)
+            is_kept[region] |= (
+                own == DOT and y == box[0] and _has_object_near(beside[side], box, thresholds.dot_step)
+            )
     for r in range(len(runs)):
         region = runs[r, 3]
         if not (is_kept[region] or (overlaps[region, 0] and overlaps[region, 1])):

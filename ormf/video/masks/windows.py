@@ -11,7 +11,7 @@ from ormf.kernels.compiling import kernel, leaf
 from ormf.kernels.tiles import new_tile, prefetch
 from ormf.video import strips
 from ormf.video.grid import GAP
-from ormf.video.masks.labelling import Rules, least_distance
+from ormf.video.masks.random_field import FieldParameters, least_distance
 
 TILE = 8
 """The side of a tile, in cells. A window holds the tiles that have changed, and those next to them."""
@@ -35,17 +35,21 @@ def _screen_strip(
     start: int,
     changed: np.ndarray,
 ) -> np.float32:
-    total, white = _ZERO, near[_NOISE:]
+    """Fill in the votes of a strip of cells, and return the sum of their squared distances."""
+    total, whitening = _ZERO, near[_NOISE:]
     for plane in range(3):
         at = plane * picture.shape[1] + start
         first = strips.amounts(near[plane * strips.SIZE :], code, atoms, at, len(changed))
 
     def residual(plane: int, j: int) -> np.float32:
-        seen, usual = picture[plane, np.uint64(start + j)], strips.value(near, first, plane * strips.SIZE + j)
-        return _ZERO if seen == GAP else np.float32(seen) - min(usual - bias, ceiling)
+        observed, expected = (
+            picture[plane, np.uint64(start + j)],
+            strips.value(near, first, plane * strips.SIZE + j),
+        )
+        return _ZERO if observed == GAP else np.float32(observed) - min(expected - bias, ceiling)
 
     def noise(k: int, j: int) -> np.float32:
-        return white[np.uint64(k * strips.LENGTH + j)]
+        return whitening[np.uint64(k * strips.LENGTH + j)]
 
     for j in range(len(changed)):
         z0 = residual(0, j) * noise(0, j)
@@ -63,35 +67,43 @@ def _screen_strip(
 
 @leaf
 def _screen(
-    seen: np.ndarray,
+    observed: np.ndarray,
     codes: np.ndarray,
     atoms: np.ndarray,
     bias: np.float32,
     ceiling: np.float32,
-    white: np.ndarray,
-    rules: Rules,
+    whitening: np.ndarray,
+    parameters: FieldParameters,
     near: np.ndarray,
     changed: np.ndarray,
     totals: np.ndarray,
 ) -> None:
-    n_cells = white.shape[1]
+    n_cells = whitening.shape[1]
     for start in range(0, n_cells, strips.LENGTH):
         count = min(strips.LENGTH, n_cells - start)
         for plane in range(3):
             strips.load(near[plane * strips.SIZE :], atoms, plane * n_cells + start, count)
         for k in range(6):
-            strips.copy(white[k, start:], near[_NOISE + k * strips.LENGTH :], count)
-        per_noise, limits = white[6, start:], near[_NOISE + 6 * strips.LENGTH :]
+            strips.copy(whitening[k, start:], near[_NOISE + k * strips.LENGTH :], count)
+        inverse_noise, limits = whitening[6, start:], near[_NOISE + 6 * strips.LENGTH :]
         for j in range(count):
-            least = min(least_distance(per_noise[j], rules), rules.threshold)
+            least = min(least_distance(inverse_noise[j], parameters), parameters.threshold)
             limits[j] = least * least
-        for i in range(len(seen)):
+        for i in range(len(observed)):
             marks, later = changed[i, start : start + count], slice(start + count, start + 2 * count)
             for plane in range(3):
-                prefetch(seen[i, plane, later])
+                prefetch(observed[i, plane, later])
             prefetch(changed[i, later])
             totals[i] += _screen_strip(
-                seen[i], codes[i], atoms, bias, ceiling, near, rules.threshold * rules.threshold, start, marks
+                observed[i],
+                codes[i],
+                atoms,
+                bias,
+                ceiling,
+                near,
+                parameters.threshold * parameters.threshold,
+                start,
+                marks,
             )
 
 
@@ -102,15 +114,21 @@ def screen(
     atoms: np.ndarray,
     bias: float,
     ceiling: float,
-    white: np.ndarray,
-    rules: Rules,
+    whitening: np.ndarray,
+    parameters: FieldParameters,
     changed: np.ndarray,
 ) -> np.ndarray:
-    """Mark the cells whose evidence can be positive. Returns each root mean square residual, in noise levels."""
+    """Fill in each cell's `VOTES` as (picture, y, x). Return each root mean square residual, in noise levels."""
     n_frames, near = len(pictures), new_tile(1, _NOISE + 7 * strips.LENGTH)[0]
-    seen, marks, totals = pictures.reshape(n_frames, 3, -1), changed.reshape(n_frames, -1), np.zeros(n_frames)
-    flat, noise = atoms.reshape(len(atoms), -1), white.reshape(8, -1)
-    _screen(seen, codes, flat, np.float32(bias), np.float32(ceiling), noise, rules, near, marks, totals)
+    observed, marks, totals = (
+        pictures.reshape(n_frames, 3, -1),
+        changed.reshape(n_frames, -1),
+        np.zeros(n_frames),
+    )
+    flat, noise = atoms.reshape(len(atoms), -1), whitening.reshape(8, -1)
+    _screen(
+        observed, codes, flat, np.float32(bias), np.float32(ceiling), noise, parameters, near, marks, totals
+    )
     for i in range(n_frames):
         totals[i] = np.sqrt(totals[i] / pictures[i].size)
     return totals
@@ -139,7 +157,7 @@ def _wanted_tiles(changed: np.ndarray) -> np.ndarray:
 
 @leaf
 def _first_run(tiles: np.ndarray) -> tuple[int, int]:
-    """The start and stop of the first rows in a row that hold a tile."""
+    """Return the start and stop of the first consecutive rows that hold a tile."""
     start = stop = 0
     for row in range(len(tiles)):
         is_held = False
@@ -154,7 +172,7 @@ def _first_run(tiles: np.ndarray) -> tuple[int, int]:
 
 @kernel
 def find_windows(changed: np.ndarray) -> list[tuple[int, int, int, int]]:
-    """The top, left, bottom and right of rectangles that hold the wanted tiles, parted along empty lines."""
+    """Return the top, left, bottom and right of rectangles that hold the wanted tiles, parted along empty lines."""
     tiles, (height, width) = _wanted_tiles(changed), changed.shape
     pending, windows = [(0, 0, tiles.shape[0], tiles.shape[1])], []
     while pending:
@@ -173,7 +191,7 @@ def find_windows(changed: np.ndarray) -> list[tuple[int, int, int, int]]:
 
 @kernel
 def cut_out(planes: np.ndarray, window: tuple[int, int, int, int], memory: np.ndarray) -> np.ndarray:
-    """A contiguous copy of a window of (plane, y, x), in the flat `memory`."""
+    """Return a contiguous copy of a window of (plane, y, x), in the flat `memory`."""
     top, left, bottom, right = window
     out = memory[: len(planes) * (bottom - top) * (right - left)].reshape(len(planes), bottom - top, -1)
     for plane in range(len(planes)):

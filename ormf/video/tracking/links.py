@@ -31,7 +31,7 @@ class Ends(NamedTuple):
     jitter: np.ndarray
     """The standard deviation of a step, in pixels."""
     log_size: np.ndarray
-    """Of the height, the width and the root of the area."""
+    """The logarithms of the height, the width and the root of the area."""
     log_colour: np.ndarray
 
     @classmethod

@@ -20,7 +20,7 @@ _SAME, _SHARP = 10 * STEPS, 50 * STEPS
 
 
 def in_pixels(transforms: np.ndarray, grid: Grid) -> np.ndarray:
-    """Transforms between cells, as transforms between pixels."""
+    """Convert (..., 3, 3) transforms between cells to transforms between pixels."""
     if is_fixed(transforms):
         return transforms.astype(np.float32)
     middle = (grid.cell - 1) / 2
@@ -29,6 +29,7 @@ def in_pixels(transforms: np.ndarray, grid: Grid) -> np.ndarray:
 
 
 def onto_canvas(image: np.ndarray, transform: np.ndarray) -> np.ndarray:
+    """Warp a (y, x, channel) image onto the canvas."""
     size = image.shape[1::-1]
     moved = cv2.warpPerspective(image, transform, size, None, cv2.INTER_CUBIC, cv2.BORDER_REPLICATE)
     return moved.reshape(image.shape)
@@ -58,7 +59,7 @@ def _matches(picture: np.ndarray, other: np.ndarray) -> np.ndarray:
 
 
 def find_overlay(pictures: np.ndarray) -> np.ndarray:
-    """What stays put in a moving camera's pictures, and has a sharp edge or reaches their border."""
+    """Return a picture of what stays put in a moving camera's frames and has a sharp edge or reaches their border."""
     some = pictures[:: 1 + len(pictures) // _COMPARED]
     usual = np.sort(some, axis=0)[len(some) // 2]
     is_steady = np.mean([_matches(picture, usual) for picture in some], axis=0) >= _STEADY
@@ -71,12 +72,15 @@ def find_overlay(pictures: np.ndarray) -> np.ndarray:
 
 
 def under_overlay(picture: np.ndarray, overlay: np.ndarray) -> np.ndarray:
-    """The cells in which a picture shows the overlay, and those next to them."""
+    """Mark the (y, x) cells in which a picture shows the overlay, and those next to them."""
     return widen(_matches(picture, overlay), 1)
 
 
 def stabilise_all(pictures: np.ndarray, transforms: np.ndarray, overlay: np.ndarray) -> None:
-    """What an overlay hides becomes a gap too, unless little else is seen there: a clear sky also stays put."""
+    """Move pictures onto the canvas, in place, with gaps where the overlay hides the scene.
+
+    Where little else is ever seen there is no gap, since a clear sky also stays put.
+    """
     covered, has_overlay = np.zeros(pictures[:, 0].shape, bool), (overlay != GAP).any()
 
     def work(i: int, _: int) -> None:
@@ -93,7 +97,7 @@ def stabilise_all(pictures: np.ndarray, transforms: np.ndarray, overlay: np.ndar
 def mask_as_seen(
     cells: np.ndarray, transform: np.ndarray, picture: np.ndarray, overlay: np.ndarray
 ) -> np.ndarray:
-    """A mask on the canvas as a picture saw it, from 0 to 255, without what belongs to the camera."""
+    """Return a (y, x) mask on the canvas as a picture saw it, from 0 to 255, without what belongs to the camera."""
     mask = as_seen(cells * np.uint8(255), transform, cv2.INTER_LINEAR)
     mask[under_overlay(picture, overlay)] = 0
     for side in mask, mask[::-1], mask.T, mask.T[::-1]:  # a sensor's outermost lines are often wrong
