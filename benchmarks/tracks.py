@@ -1,21 +1,26 @@
-"""The IDF1 of `export tracks.csv` on generated scenes, beside trackpy on the same masks.
+"""The IDF1 of `export tracks.csv`, and the events, crossings and stores of real clips.
 
-python benchmarks/tracks.py
+    python benchmarks/tracks.py           generated scenes, beside trackpy on the same masks
+    python benchmarks/tracks.py FOLDER    walkers.mp4 with walkers.csv, cars.mp4 and road.mp4
 
-A position agrees with the truth within a particle's radius, or a walker's width. trackpy links the centroids
-of the masks' regions, and is given its best search range and memory for each scene, with or without prediction.
+In generated scenes a position agrees with the truth within a particle's radius, or a walker's width. trackpy links
+the centroids of the masks' regions, and is given its best search range and memory for each scene, with or without
+prediction. walkers.csv has `frame`, `person`, `left`, `top`, `width` and `height`, and a position agrees inside a box.
 """
 
 import itertools
+import sys
 import tempfile
 import warnings
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import trackpy
 from scipy import ndimage
+from scipy.optimize import linear_sum_assignment
 from support import row
 
 # isort: split
@@ -24,6 +29,7 @@ from known_paths import idf1, particles, street
 from ormf.pipeline import export, open_result, separate
 
 SEEDS = range(10, 15)
+LINES = {"cars": "a:0,216,768,216", "road": "a:200,200,640,200", "walkers": "a:560,0,560,576"}
 SCENES = {
     "street": (street, 10),
     "street with a pillar, 24 pixels wide": (partial(street, post=24), 10),
@@ -53,7 +59,38 @@ def trackpy_scores(masks: np.ndarray, paths: np.ndarray, within: float) -> pd.Se
     return pd.Series(scores)
 
 
-def main() -> None:
+def box_idf1(people: pd.DataFrame, tracks: pd.DataFrame) -> float:
+    pairs = people.merge(tracks[["track", "frame", "x", "y"]], on="frame")
+    inside = pairs.query("left <= x <= left + width and top <= y <= top + height")
+    agreed = pd.crosstab(inside["person"], inside["track"]).to_numpy()
+    return 2 * float(agreed[linear_sum_assignment(agreed, maximize=True)].sum()) / (len(people) + len(tracks))
+
+
+def real_clips(data: Path) -> None:
+    row("Clip", "IDF1", "Events", "Crossings", "Alerts", "File, MB", "Store, MB", "Of that, outliers; state")
+    for name, line in LINES.items():
+        with tempfile.TemporaryDirectory() as folder:
+            clip, store = data / f"{name}.mp4", Path(folder, "out.zarr")
+            alerts = separate(clip, store).alerts
+            export(store, f"{folder}/tracks.csv")
+            tracks, truth = pd.read_csv(f"{folder}/tracks.csv"), clip.with_suffix(".csv")
+            score = box_idf1(pd.read_csv(truth), tracks) if truth.exists() else ""
+            crossings = export(store, f"{folder}/crossings.csv", line=line).facts["Line a"]
+            sizes = (
+                megabytes(clip),
+                megabytes(store),
+                f"{megabytes(store / 'outliers')}; {megabytes(store / 'state')}",
+            )
+            row(name, score, tracks["track"].nunique(), crossings, len(alerts), *sizes)
+
+
+def megabytes(path: Path) -> float:
+    """A file with two names counts once."""
+    files = {each.stat().st_ino: each.stat().st_size for each in [path, *path.rglob("*")] if each.is_file()}
+    return round(sum(files.values()) / 1e6, 1)
+
+
+def generated_scenes() -> None:
     trackpy.quiet()
     warnings.filterwarnings("ignore", module="trackpy")
     row("Scene", "ormf, mean", "ormf, worst seed", "trackpy, mean")
@@ -70,4 +107,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    real_clips(Path(sys.argv[1])) if sys.argv[1:] else generated_scenes()
