@@ -17,7 +17,7 @@ _DARK = 30  # grey levels that are added before the logarithm, which would magni
 # The standard errors of a link: of the place, in the object's sizes and in the distances that it should have
 # travelled; of the logarithms of its size; and of the logarithms of its colours.
 _PLACE, _SWERVE, _RESIZE, _RECOLOUR = 0.25, 0.35, 0.2, 0.4
-_MOTION_WEIGHT, _SIZE_WEIGHT, _COLOUR_WEIGHT = 4, 0.5, 4
+_MOTION_WEIGHT, _SIZE_WEIGHT, _COLOUR_WEIGHT = 3, 0.5, 4
 
 
 class Ends(NamedTuple):
@@ -84,11 +84,11 @@ def link_costs(before: Ends, after: Ends) -> np.ndarray:
     spread, miss = 1 + _PLACE * np.exp((before.log_size[:, 2] + after.log_size[:, 2]) / 2), 0
     for end, weight in (before, share), (after, 1 - share):
         spread += weight * (_SWERVE * np.hypot(*end.velocity.T) * elapsed + end.jitter * np.sqrt(elapsed))
-        miss += weight * np.sum((shift - end.velocity * elapsed[:, None]) ** 2, axis=1)
+        miss += weight[:, None] * (shift - end.velocity * elapsed[:, None]) ** 2
     resized = np.mean((before.log_size - after.log_size) ** 2, axis=1) / _RESIZE**2
     recoloured = ((before.log_colour - after.log_colour) / _RECOLOUR) ** 2
     return np.asarray(
-        _MOTION_WEIGHT * np.log1p(miss / spread**2)
+        _MOTION_WEIGHT * np.log1p(miss / spread[:, None] ** 2).sum(axis=1)
         + _SIZE_WEIGHT * np.log1p(resized)
         + _COLOUR_WEIGHT * np.log1p(recoloured.sum(axis=1) / max(recoloured.shape[1], 1))
     )

@@ -21,7 +21,7 @@ SHORTEST = 4
 """Sightings in a row that make a track, where there is no clutter."""
 
 _CHANCE, _FEW_SPECKS = 0.1, 30  # tracklets that clutter may add, and a count that says little of the clutter
-_CONTACT = 0.2  # the share of the smaller box that two boxes of a merge or a split have in common
+_CONTACT = 0.1  # the share of the smaller box that two boxes of a merge or a split have in common
 _FIRST_STEP = 16  # pixels that a new object may move in a frame, besides its own length
 _MEMORY = 3  # frames over which a velocity is averaged
 
@@ -45,7 +45,7 @@ def _compare(old: np.ndarray, new: np.ndarray, velocity: np.ndarray, is_new: boo
         shared, near = shared * max(overlap, 0.0), near * max(overlap + slack, 0.0)
         miss += ((new[1 + axis] + new[3 + axis] - low - high) / 2) ** 2
     first, second = height * width, (new[3] - new[1]) * (new[4] - new[2])
-    reach = _FIRST_STEP + max(height, width) if is_new else min(height, width) + 1 + slack / 2
+    reach = _FIRST_STEP + max(height, width) if is_new else min(height, width) + 1 + slack
     is_alike = min(old[AREA], new[AREA]) > MINOR * max(old[AREA], new[AREA])
     # Overlap decides, and distance only tells boxes apart that have none.
     fit = shared / (first + second - shared) + 1e-4 / (1 + miss)
