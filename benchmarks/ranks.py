@@ -116,8 +116,8 @@ def faces(folder: Path, seed: int) -> Figures:
 def rain(folder: Path, seed: int) -> Figures:
     """A thousand days of showers over 20 × 20 gauges, of which a tenth of the readings are hidden."""
     rng = np.random.default_rng(seed)
-    clouds = gaussian_filter(rng.normal(size=(1000, 20, 20)), (0, 3, 3)).reshape(1000, -1)
-    truth = 5 * np.maximum(clouds / clouds.std() - 0.5, 0) ** 1.5 * rng.gamma(4, 0.25, clouds.shape)
+    clouds = gaussian_filter(rng.normal(size=(1000, 20, 20)), (0, 2, 2)).reshape(1000, -1)
+    truth = np.round(5 * np.maximum(clouds / clouds.std() - 0.5, 0) ** 2, 1)
     hidden = rng.random(truth.shape) < 0.1
     data = np.where(hidden, np.nan, truth)
     model, taken = timed(ORMF(random_state=seed).fit, data)
@@ -181,8 +181,8 @@ def sensors(folder: Path, seed: int) -> Figures:
 def thermometer(folder: Path, seed: int) -> Figures:
     """Sixty columns of counts of rank 3, and one of whole degrees, some of which are negative."""
     rng = np.random.default_rng(seed)
-    rates = rng.dirichlet(np.full(3, 0.3), 2000) @ rng.gamma(0.5, 2, (3, 60))
-    degrees = np.round(8 + 10 * np.sin(np.arange(2000) / 58) + rng.normal(0, 2, 2000))
+    rates = rng.dirichlet(np.full(3, 0.3), 2000) @ rng.gamma(0.5, 4, (3, 60))
+    degrees = np.round(9 + 10 * np.sin(np.arange(2000) / 58) + rng.normal(0, 2, 2000))
     data = np.c_[rng.poisson(rates), degrees]
     model = ORMF(random_state=seed).fit(data)
     codes, outliers = model.decompose(data)

@@ -53,20 +53,29 @@ def _mix(codes: np.ndarray, local: np.ndarray, rates: np.ndarray, size: int) -> 
 
 @leaf
 def _sweep(
-    codes: np.ndarray, local: np.ndarray, ratios: np.ndarray, size: int, own: np.ndarray, run: int
+    codes: np.ndarray,
+    local: np.ndarray,
+    ratios: np.ndarray,
+    size: int,
+    own: np.ndarray,
+    run: int,
+    toll: np.float32,
 ) -> tuple[np.float32, np.bool]:
     """A step of EM from the codes ahead, and momentum. Returns how far it went, and whether it had overshot."""
-    exposure, prior, ahead, events = own[0], own[1], own[2], own[3]
-    total, strength = _ZERO, _TINY
+    exposure, prior, ahead, events, whole = own[0], own[1], own[2], own[3], own[4]
+    total, lent = _ZERO, _TINY
     for k in range(len(codes)):
         pull = _ZERO
         for p in range(size):
             pull += local[k, p] * ratios[p]
-        events[k] = ahead[k] * pull
-        total, strength = total + events[k], strength + prior[k]
+        given = ahead[k] * pull
+        events[k] = given * given / (given + toll + _TINY) + prior[k]
+        total, lent = total + given, lent + prior[k]
+    kept = events.sum() - lent
     moved, along, momentum = _ZERO, _ZERO, np.float32(run / (run + 3))
     for k in range(len(codes)):
-        new = (events[k] + prior[k]) * (total / (total + strength)) / exposure[k]
+        # The prior sees all of an atom, so one that lies in a sample's gaps gets no large code.
+        new = events[k] * total / (kept * exposure[k] + lent * whole[k])
         metric = (new - codes[k]) / (new + codes[k] + _TINY) * exposure[k]
         moved, along = moved + metric * (new - codes[k]), along + metric * (new - ahead[k])
         ahead[k], codes[k] = max(new + momentum * (new - codes[k]), _HALF * new), new
@@ -82,24 +91,25 @@ def code_counts(
     exposure: np.ndarray,
     prior: np.ndarray,
     codes: np.ndarray,
-    limits: tuple[int, float, float],
+    limits: tuple[int, float, float, float],
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Improve `codes`, of which a row of zeros starts afresh. Returns each entry's rate and what is kept of it, and
     the sums for each feature that `_add` makes.
 
     A row of `features` has a feature's part in each atom, its dispersion, and its events per count. `exposure` is
-    the events in each whole atom. A sample's rows are gathered once, and all its sweeps run on that copy.
+    the events in each whole atom. The `limits` are the most sweeps, their tolerance, the cutoff for bursts, and a toll
+    in events on each atom that a sample uses. A sample's rows are gathered once, and all its sweeps run on that copy.
     """
-    (sweeps, tolerance, cutoff), rank, longest = limits, len(prior), _LANES
+    (sweeps, tolerance, cutoff, toll), rank, longest = limits, len(prior), _LANES
     for i in range(len(codes)):
         longest = max(longest, indptr[i + 1] - indptr[i] + _LANES)
     local, work = np.zeros((rank, longest), np.float32), np.ones((5, longest), np.float32)
-    own, rates, kept = np.empty((4, rank), np.float32), np.empty_like(values), np.empty_like(values)
+    own, rates, kept = np.empty((5, rank), np.float32), np.empty_like(values), np.empty_like(values)
     sums = np.zeros((len(features), rank + 5))
     for i in range(len(codes)):
         span, row = slice(indptr[i], indptr[i + 1]), codes[i]
         for k in range(rank):
-            own[0, k], own[1, k], own[2, k] = exposure[k], prior[k], row[k]
+            own[0, k], own[1, k], own[2, k], own[4, k] = exposure[k], prior[k], row[k], exposure[k]
         size, total = _gather(indices[span], values[span], features, local, work, own[0])
         trusting, run = 0, 0
         for k in range(rank):
@@ -111,7 +121,7 @@ def code_counts(
         for sweep in range(sweeps):
             _mix(own[2], local, work[_RATES], size)
             _weigh(work, size, np.float32(1e15 if sweep < trusting else cutoff))
-            moved, has_overshot = _sweep(row, local, work[_RATIOS], size, own, run)
+            moved, has_overshot = _sweep(row, local, work[_RATIOS], size, own, run, np.float32(toll))
             run = 0 if has_overshot else run + 1
             if moved < tolerance and sweep > trusting:
                 break

@@ -5,12 +5,19 @@ from __future__ import annotations
 import numpy as np
 
 from ormf.kernels.compiling import kernel, leaf
+from ormf.kernels.threads import run_ranges
 
 
 def sorted_columns(samples: np.ndarray, which: np.ndarray | None = None) -> np.ndarray:
-    ordered = np.array(samples.T, np.result_type(samples, np.float32), order="C")
-    ordered = ordered if which is None else ordered[which]
-    ordered.sort(axis=1)
+    """Return the columns of (samples, features), or those of the mask `which`, as sorted rows."""
+    columns = samples.T if which is None or which.all() else samples.T[which]
+    ordered = np.empty(columns.shape, np.result_type(samples, np.float32))
+
+    def sort(first: int, last: int) -> None:
+        ordered[first:last] = columns[first:last]
+        ordered[first:last].sort(axis=1)
+
+    run_ranges(sort, len(ordered), 4 * ordered.size)
     return ordered
 
 

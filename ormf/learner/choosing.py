@@ -54,7 +54,9 @@ def with_noise_for(settings: LearnerSettings, samples: Array) -> LearnerSettings
     if settings.noise != "auto":
         return settings
     may_count = settings.allows_poisson and not settings.in_ball(samples.shape[1])
-    return replace(settings, noise=Poisson.name if may_count and are_counts(samples) else Gaussian.name)
+    return replace(
+        settings, noise=Poisson.name if may_count and are_counts(samples, settings.nonneg) else Gaussian.name
+    )
 
 
 def _check(pilot: Array, likelihood: Likelihood[Any, Any]) -> None:

@@ -13,9 +13,9 @@ from ormf.kernels.threads import map_pieces
 from ormf.learner.coding import Coding
 from ormf.learner.constraints import Constraint
 from ormf.learner.fitting import ROUGH, Fit, Samples, refit
+from ormf.learner.losses import CUTOFF
 from ormf.learner.model import Model
 from ormf.learner.per_feature import joined, with_part
-from ormf.learner.rank.directions import feature_costs
 from ormf.learner.solvers import MOSTLY
 from ormf.learner.summaries import Summaries
 
@@ -108,6 +108,13 @@ def suspects(fit: Fit) -> np.ndarray:
     return np.asarray(fit.is_unsettled | (np.einsum("kj,kj->j", foretold, foretold) > chance))
 
 
+def _costs(coding: Coding) -> np.ndarray:
+    """Return minus the log likelihood of each feature, with outliers spread over the orders of magnitude."""
+    size = np.abs(coding.z - coding.fit())
+    entries = np.minimum(size * size / 2, CUTOFF + 2 * np.log1p(size)) + np.log(coding.model.noise)
+    return np.asarray(np.nansum(entries, axis=0))
+
+
 def _blocks(n_features: int, n_samples: int) -> list[slice]:
     count = -(-n_features // max(_BLOCK_ENTRIES // n_samples, 256))
     return [slice(n_features * k // count, n_features * (k + 1) // count) for k in range(count)]
@@ -120,9 +127,9 @@ def mended(
 
     def mend(block: slice) -> Features:
         present, samples = features.select(chosen[block]), Samples.of(values[:, chosen[block]])
-        trial = refit(_regressed(coding, samples), samples, ROUGH, constraint, True, carry)
-        costs = feature_costs(coding.carried_to(present.model, samples.values))
-        is_better = ~present.model.known | (feature_costs(trial.coding) < costs - 0.03 * len(values))
+        trial = refit(_regressed(coding, samples), samples, ROUGH / 4, constraint, True, carry)
+        costs = _costs(coding.carried_to(present.model, samples.values))
+        is_better = ~present.model.known | (_costs(trial.coding) < costs - 0.03 * len(values))
         return present.with_part(is_better, Features(trial.coding.model, trial.summaries).select(is_better))
 
     chosen, carry = np.flatnonzero(which), _carrier(coding)

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
 import numpy as np
 
+from ormf.batches import stacked
 from ormf.kernels import order
-from ormf.learner.coder import UNCONVERGED_SHARE, code
+from ormf.kernels.threads import map_pieces
+from ormf.learner.coder import UNCONVERGED_SHARE, Coder
 from ormf.learner.coding import Coding
 from ormf.learner.constraints import Constraint
 from ormf.learner.model import Model
 from ormf.learner.noise import FINEST, LEAST_SPARE
+from ormf.learner.rank.search import report
 from ormf.learner.summaries import OwnGrams, Summaries, summarise
 from ormf.learner.update import update
 
 ROUGH = 0.12
 """A fit has roughly settled when a pass changes its noise levels by less than this share."""
 _MOST_PASSES = 40
+_THREAD_ENTRIES = 2**17
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ class Samples:
         values[np.isinf(values)] = np.nan
         ordered = order.sorted_columns(values)
         centre, count = order.medians(ordered), np.count_nonzero(ordered == ordered, axis=1)
-        scale, few = order.dense_moments(ordered)[1], np.minimum(1 + count // 100, count // 2)
+        scale, few = order.dense_moments(ordered)[1], np.minimum(1 + count // 400, count // 2)
         extremes = np.nan_to_num(ordered[np.arange(len(count)), [few, count - 1 - few]])
         floor = 4 * np.finfo(values.dtype).eps * np.abs(centre) + FINEST * scale / 10
         floor = np.maximum(floor, order.rounding_steps(ordered) / np.sqrt(12))
@@ -91,10 +95,24 @@ def _narrowed(model: Model, coding: Coding, summaries: Summaries, samples: Sampl
     return replace(model, noise=np.maximum(np.maximum(noise, least), floor), floor=floor)
 
 
-def _code_tempered(model: Model, values: np.ndarray) -> Coding:
-    """For filling gaps. Where noise is alike in many features, as on a fine grid, they say no more of the codes
-    than a few would. The products of two samples' residuals show how many count as one."""
-    coding, rows = code(model, values, UNCONVERGED_SHARE), slice(None, None, 1 + len(values) // 64)
+def _code_on_threads(model: Model, values: np.ndarray) -> Coding:
+    """Code blocks of samples side by side. The blocks do not depend on the number of threads."""
+    count = min(values.size // _THREAD_ENTRIES, len(values) // 64)
+    parts = map_pieces(Coder(model, UNCONVERGED_SHARE), np.array_split(values, max(count, 1)))
+    if any(len(each.variance) > 1 for each in parts):
+        parts = [replace(each, variance=np.broadcast_to(each.variance, each.z.shape)) for each in parts]
+    names = [
+        each.name for each in fields(Coding)[2:] if len(parts[0].variance) > 1 or each.name != "variance"
+    ]
+    return replace(parts[0], **{name: stacked([getattr(each, name) for each in parts]) for name in names})
+
+
+def code_tempered(model: Model, values: np.ndarray) -> Coding:
+    """Code samples with gaps, with a wider posterior where the noise is alike in many features, as on a fine grid.
+
+    Such features say no more of the codes than a few would. The products of two samples' residuals show how many
+    count as one."""
+    coding, rows = _code_on_threads(model, values), slice(None, None, 1 + len(values) // 64)
     some, gaps = coding.influence[rows], np.isnan(coding.z[rows])[:, model.known].mean()
     if not gaps > 0.1:
         return coding
@@ -102,7 +120,7 @@ def _code_tempered(model: Model, values: np.ndarray) -> Coding:
     alike = ((some @ some.T) ** 2)[apart].sum() / max((some**2 @ some.T**2)[apart].sum(), 1e-30)
     # Up to 2 is chance. The fit has taken the likest part out of the residuals, the more so the more gaps there
     # are. Cap the variance inflation, or shrinkage runs away.
-    factor = np.float32(1 + min(4 * gaps * max(alike - 2, 0), model.known.sum() / 50))
+    factor = np.float32(1 + min(8 * gaps * max(alike - 2, 0), model.known.sum() / 50))
     return replace(coding, diagonals=coding.diagonals * factor, covariances=coding.covariances * factor)
 
 
@@ -111,11 +129,13 @@ class Fit(NamedTuple):
     summaries: Summaries
     is_unsettled: np.ndarray
     """The features whose noise levels were still falling."""
+    model: Model
+    """What the last pass has made of the coding's model."""
 
 
-def is_costly(samples: Samples, model: Model) -> bool:
-    """Whether a pass may take a good part of a second, so that a fit cannot afford to be fine."""
-    return samples.values.size * model.rank**2 > 2**29 and 8 * model.rank > len(model.noise)
+def is_costly(coding: Coding) -> bool:
+    """Tell whether the samples with a Gram matrix of their own take a good part of a second at each pass."""
+    return len(coding.covariances) * len(coding.model.noise) * coding.model.rank**2 > 2**29
 
 
 def refit(
@@ -124,18 +144,17 @@ def refit(
     tolerance: float,
     constraint: Constraint,
     is_exact: bool = False,
-    coder: Callable[[Model, np.ndarray], Coding] = _code_tempered,
+    coder: Callable[[Model, np.ndarray], Coding] = code_tempered,
 ) -> Fit:
     """Until the noise levels settle on the whole."""
-    if is_costly(samples, model):
-        tolerance = max(tolerance, ROUGH / 2)
     for passes in range(_MOST_PASSES):
+        report(model.rank)
         coding = coder(model, samples.values)
         summaries = summarise(coding)
         model = update(coding.model, summaries, constraint, OwnGrams.of(coding, is_exact))[0]
         model = _narrowed(model, coding, summaries, samples)
         change = np.log(model.noise / coding.model.noise)
-        is_falling = change < -0.4
+        is_falling, tolerance = change < -0.4, max(tolerance, ROUGH * is_costly(coding))
         if passes and abs(change.mean()) < tolerance and is_falling.mean() <= tolerance:
             break
-    return Fit(coding, summaries, is_falling)
+    return Fit(coding, summaries, is_falling, model)

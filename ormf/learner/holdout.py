@@ -1,46 +1,88 @@
-"""How well a model predicts entries that it has not seen, beside how well their features' means do."""
+"""Entries that are hidden from a model, in the shapes of the input's own gaps, and its error on them."""
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import numpy as np
 
 from ormf.learner.coder import code
+from ormf.learner.coding import Coding
 from ormf.learner.model import Model
 
-_ROWS, _ENTRIES = 128, 1024
+_SHARE = 0.1
+_RUNS, _SHIFTS = 32, 4
+_STRETCHES = 8
+_TESTED_ENTRIES = 2**17
 
 
-def set_aside(values: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """The rows and columns of at most one in a hundred of the entries."""
-    rows = rng.choice(len(values), min(len(values), _ROWS, max(2**19 // values.shape[1], 4)), replace=False)
-    count = min(_ENTRIES, values.size // 100, len(rows) * max(values.shape[1] // 10, 1))
-    rows, columns = np.resize(rows, count), rng.integers(values.shape[1], size=count)
-    is_observed = np.isfinite(values[rows, columns]) & (np.isfinite(values[:256, columns]).sum(axis=0) > 4)
-    return rows[is_observed], columns[is_observed]
+def like_gaps(is_gap: np.ndarray, rng: np.random.Generator, share: float = _SHARE) -> np.ndarray:
+    """Return a mask of about this `share` of the observed entries. Both arrays are (samples, features).
+
+    Runs of samples take on the gaps of other runs, so the mask has the input's clouds, outages and empty samples.
+    Where those are too few, each sample hides some stretches of adjacent features. No feature loses over half."""
+    is_seen, hidden, count = ~is_gap, np.zeros_like(is_gap), len(is_gap)
+    seen = is_seen.sum(axis=0)
+    known, wanted, runs = seen > 0, share * seen.sum(), np.arange(count) * _RUNS // count
+    places = (np.cumsum(known) / max(known.sum(), 1)).astype(np.float32)
+    # A sample that lacks much already takes only part of another's gaps, or it would be unlike any real one.
+    is_whole = 4 * is_seen.sum(axis=1, keepdims=True) >= 3 * known.sum()
+    for _ in range(_SHIFTS if (seen[known] < count).any() else 0):
+        windows = (4 * (places + rng.random((_RUNS, 1)))) % 4 < 1
+        borrowed = np.roll(is_gap, rng.integers(count // 8, count - count // 8), axis=0)
+        borrowed &= is_seen & ~hidden & (windows[runs] | is_whole)
+        taken = _RUNS * (wanted - hidden.sum()) / max(borrowed.sum(), 1)
+        hidden |= borrowed & (rng.permutation(_RUNS) + 1 <= taken)[runs, None]
+    if 2 * hidden.sum() < wanted:
+        parts, places = np.divmod(places * _STRETCHES, 1)
+        phases = places - rng.random((count, _STRETCHES + 1), np.float32)[:, parts.astype(int)]
+        hidden |= is_seen & (phases + (phases < 0) < share * (1 - hidden.sum() / wanted))
+    return hidden & (2 * hidden.sum(axis=0) <= seen)
 
 
-def hidden(values: np.ndarray, entries: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
-    values = values.astype(np.result_type(values, np.float32))
-    values[entries] = np.nan
-    return values
+class Hidden(NamedTuple):
+    """Entries of some samples. Each array has an item for each."""
+
+    rows: np.ndarray
+    columns: np.ndarray
+    values: np.ndarray
+
+    @classmethod
+    def among(cls, values: np.ndarray, rng: np.random.Generator) -> Hidden:
+        """Choose entries `like_gaps` of these (samples, features), and a smaller share of many."""
+        mask = like_gaps(~np.isfinite(values), rng, min(_SHARE, _TESTED_ENTRIES / 4 / values.size))
+        rows, columns = np.nonzero(mask)
+        return cls(rows, columns, values[mask].astype(np.float64))
+
+    def blanked(self, values: np.ndarray) -> np.ndarray:
+        """Return a copy of the samples with gaps for these entries."""
+        values = values.astype(np.result_type(values, np.float32))
+        values[self.rows, self.columns] = np.nan
+        return values
+
+    def residuals(self, coding: Coding) -> np.ndarray:
+        """Return the values less their fit, in the input's units."""
+        centre, noise = coding.whitened.centre[self.columns], coding.model.noise[self.columns]
+        return np.asarray(self.values - centre - coding.fit()[self.rows, self.columns] * noise)
+
+    def errors(self, blind: np.ndarray, seen: Coding) -> np.ndarray:
+        """Return the root mean square of the `blind` residuals and of those from the features' means, and the ratio
+        of the two with each feature in units of its own spread.
+
+        Entries that are outliers when they are `seen` are left out. All three are NaN if few remain."""
+        model, columns = seen.model, self.columns
+        is_regular = np.abs(self.residuals(seen)) <= model.loss.cutoff * model.noise[columns]
+        is_regular &= model.known[columns]
+        if is_regular.sum() < 16:
+            return np.full(3, np.nan)
+        both = np.stack([blind, self.values - (model.mean @ model.atoms)[columns]])[:, is_regular]
+        spread = (seen.whitened.spread * model.noise)[columns[is_regular]]
+        plain, relative = (np.sqrt(np.mean(each**2, axis=1)) for each in (both, both / spread))
+        return np.r_[plain, relative[0] / relative[1] if relative[1] else 1.0]
 
 
-def errors(model: Model, values: np.ndarray, entries: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
-    """The root mean square errors of the model and of the mean, and the ratio of the two with each feature in
-    units of its own spread. Entries that are outliers when they are seen are left out. NaN if few remain."""
-    rows, places = np.unique(entries[0], return_inverse=True)
-    values, columns = values[rows], entries[1]
-    if len(columns) < 16:
-        return np.full(3, np.nan)
-    seen, unseen = code(model, values), code(model, hidden(values, (places, columns)))
-    z, fit, guess = (each[places, columns].astype(np.float64) for each in (seen.z, seen.fit(), unseen.fit()))
-    regular = np.abs(z - fit) <= model.loss.cutoff
-    if regular.sum() < 16:
-        return np.full(3, np.nan)
-    mean = (model.mean @ model.atoms[:, columns] - seen.whitened.centre[columns]) / model.noise[columns]
-    both, columns = np.stack([z - guess, z - mean])[:, regular], columns[regular]
-    plain, relative = (
-        np.sqrt(np.mean((both * unit) ** 2, axis=1))
-        for unit in (model.noise[columns], 1 / seen.whitened.spread[columns])
-    )
-    return np.r_[plain, relative[0] / relative[1] if relative[1] else 1.0]
+def errors(model: Model, batch: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Return `Hidden.errors` for a model that has not learned this batch of (samples, features)."""
+    values = batch[:: 1 + max(batch.size // _TESTED_ENTRIES, len(batch) // 512)]
+    hidden = Hidden.among(values, rng)
+    return hidden.errors(hidden.residuals(code(model, hidden.blanked(values))), code(model, values))

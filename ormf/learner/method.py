@@ -21,13 +21,15 @@ class Method:
     prior: Prior = field(default_factory=NormalPrior)
     constraint: Constraint = field(default_factory=Constraint)
     loss: RobustLoss = field(default_factory=RobustLoss)
+    finds_rank: bool = True
+    """Whether no rank was given. One that was is used for whatever predicts hidden data at all."""
 
     @classmethod
     def of(cls, settings: LearnerSettings, n_features: int) -> Method:
         nonneg, finds_rank = settings.nonneg, not settings.rank
         if settings.tensor:
             kind = NonNegativeRankOne if nonneg else RankOne
-            return cls(NormalPrior(nonneg, SPARE_VARIANCE), kind(finds_rank, settings.tensor))
+            return cls(NormalPrior(nonneg, SPARE_VARIANCE), kind(settings.tensor), finds_rank=finds_rank)
         if settings.exact:
             on_codes, on_outliers = (each / 2 for each in settings.exact)
             # With no outliers, the first solution is all but the last.
@@ -40,7 +42,7 @@ class Method:
             return cls(
                 LaplacePrior(sparsity, nonneg, 0.1, is_relative=True), UnitBall(nonneg), RobustLoss(tail=10.0)
             )
-        return cls(NormalPrior(nonneg), NonNegative(finds_rank) if nonneg else Constraint())
+        return cls(NormalPrior(nonneg), NonNegative() if nonneg else Constraint(), finds_rank=finds_rank)
 
     def applied_to(self, model: Model) -> Model:
         return replace(model, prior=self.prior, loss=self.loss)

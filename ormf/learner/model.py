@@ -44,6 +44,8 @@ class Model:
     """The usual share of the entries that have no weight."""
     regimes: np.ndarray = field(default_factory=lambda: np.zeros(0))
     """Where the codes are a mixture, each component's share of the second moments of (1, codes − mean)."""
+    is_given: bool = False
+    """Whether the atoms are the user's own."""
     prior: Prior = field(default_factory=NormalPrior)
     loss: RobustLoss = field(default_factory=RobustLoss)
 

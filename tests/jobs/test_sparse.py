@@ -61,8 +61,7 @@ def test_listed_outliers_are_reported_and_exported(tmp_path):
     np.testing.assert_allclose(table["value"], TRUTH.data[table.iloc[:, 0], table.iloc[:, 1]], rtol=1e-4)
     export(output, tmp_path / "cleaned.csv")
     assert (
-        relative_error(pd.read_csv(tmp_path / "cleaned.csv").values[:, -600:-300].sum(), TRUTH.clean.sum())
-        < 0.02
+        relative_error(pd.read_csv(tmp_path / "cleaned.csv").values[:, 1:301].sum(), TRUTH.clean.sum()) < 0.02
     )
 
 

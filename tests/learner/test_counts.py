@@ -219,3 +219,52 @@ def test_counts_with_nothing_to_find_keep_their_total(data, rank):
 def test_what_poisson_noise_cannot_take_is_refused(options, message):
     with pytest.raises(OrmfError, match=message):
         ORMF(**options).fit(np.random.default_rng(0).normal(size=(50, 20)))
+
+
+def test_deep_samples_that_stray_from_their_mixtures_are_counts_and_no_outliers():
+    truth, rng = plant_counts(600, 60, 3, depth=2000, spread=2, evenness=0.5), np.random.default_rng(1)
+    depths = truth.clean.sum(axis=1, keepdims=True)
+    data = rng.poisson(rng.gamma(1000 * truth.clean / depths) * depths / 1000)
+    model = ORMF(nonneg=True).fit(data)
+    assert (model.noise_model_, model.n_components_) == ("poisson", 3)
+    assert 500 < model._learner.model.concentration < 2000
+    assert np.abs(model.decompose(data)[1]).sum() < 0.002 * data.sum()
+
+
+def test_a_feature_that_far_outnumbers_the_others_is_learned():
+    truth = plant_counts(300, 400, 2, depth=400, evenness=1)
+    data = np.c_[truth.data, np.random.default_rng(1).poisson(truth.clean.sum(axis=1) / 2)]
+    assert np.mean(ORMF(2, noise="poisson").fit(data).decompose(data)[1][:, -1] != 0) < 0.02
+
+
+def test_the_atoms_of_counts_are_the_purest_samples_and_not_beyond_them():
+    rng = np.random.default_rng(0)
+    atoms = rng.dirichlet(np.full(100, 3), 3)
+    shares = np.vstack([np.eye(3).repeat(100, axis=0), rng.dirichlet(np.ones(3), 200)])
+    data = rng.poisson(1000 * shares @ atoms)
+    assert worst_overlap(ORMF(3, noise="poisson").fit(data).components_, atoms) > 0.97
+
+
+def test_faint_directions_without_end_get_no_atoms():
+    truth, rng = plant_counts(600, 1500, 3, depth=4000, evenness=2), np.random.default_rng(1)
+    faint = rng.normal(size=(600, 8)) @ rng.normal(size=(8, 1500)) * 0.05
+    assert ORMF(noise="poisson").fit(rng.poisson(truth.clean * np.exp(faint))).n_components_ == 3
+
+
+def test_a_gap_where_an_atom_has_nearly_all_of_its_mass_is_filled_in_proportion():
+    truth, rng = plant_counts(400, 30, 1, depth=50, evenness=1), np.random.default_rng(1)
+    data = np.c_[truth.data, rng.poisson(rng.uniform(0, 100, 400))].astype(float)
+    model = ORMF(2, noise="poisson").fit(data)
+    data[:, -1] = np.nan
+    assert low_rank(model, data)[:, -1].max() < 400
+
+
+@pytest.mark.parametrize(("middle", "swing"), [(9, 10), (20, 2)], ids=["with frost", "steady"])
+def test_a_temperature_among_counts_is_not_taken_for_one(middle, swing):
+    truth = plant_counts(800, 60, 3, depth=120)
+    degrees = np.round(
+        middle + swing * np.sin(np.arange(800) / 20) + np.random.default_rng(1).normal(size=800)
+    )
+    model = ORMF().fit(data := np.c_[truth.data, degrees])
+    assert model.noise_model_ == "gaussian"
+    assert not model.decompose(data)[1][:, -1].any()

@@ -113,3 +113,10 @@ def test_factors_come_back_from_their_products():
     atoms = products([rng.normal(size=(size, 3)) * [1, 0, 5] for size in (4, 1, 6, 3)])
     factors = factors_of(atoms, (4, 1, 6, 3))
     np.testing.assert_allclose(np.einsum("ak,bk,ck,dk->kabcd", *factors).reshape(3, -1), atoms)
+
+
+def test_what_only_single_entries_could_predict_gets_no_terms_where_whole_lines_are_missing():
+    truth, rng = plant_tensor((30, 12, 40), 2), np.random.default_rng(1)
+    data = truth.data + 0.2 * truth.clean.std() * rng.normal(size=(30, 12, 1))
+    data[rng.random((30, 12)) < 0.15] = np.nan
+    assert learned(data).rank <= 3

@@ -25,8 +25,8 @@ class Constraint:
         return summaries.mean_weight
 
     def lengths(self, model: Model) -> np.ndarray:
-        """What each atom is divided by for the stored dictionary."""
-        lengths = np.linalg.norm(model.atoms, axis=1)
+        """Return what each atom is divided by for the stored dictionary. A user's own atoms keep their scale."""
+        lengths = np.linalg.norm(model.atoms, axis=1) * (not model.is_given)
         return np.where(lengths > 0, lengths, 1)
 
     def rank_limit(self, coding: Coding, left: np.ndarray) -> int:
@@ -61,9 +61,6 @@ FREE = Constraint()
 @dataclass(frozen=True)
 class Parts(Constraint):
     """What the constraints share under which each atom has a meaning of its own, and not only their span."""
-
-    finds_rank: bool
-    """Whether no rank was given."""
 
     def newcomers(self, model: Model, fresh: Model, count: int, trail: float) -> np.ndarray:
         """Those of the fresh atoms that the present ones cannot express, each given those before it."""

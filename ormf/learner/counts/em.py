@@ -7,7 +7,7 @@ atoms, under a Dirichlet prior. B is then what each atom was given of each featu
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from operator import add
 
 import numpy as np
@@ -18,10 +18,12 @@ from ormf.kernels.counts import code_counts, events_per_count
 from ormf.kernels.threads import map_pieces
 from ormf.learner.counts.model import CountModel, CountSummaries
 from ormf.learner.losses import CUTOFF
+from ormf.learner.rank.search import report
 
 _CODE_PRIOR = 1.0  # events that the average lends to each sample
 _ATOM_PRIOR = 1.0  # to each feature's atoms
 _DISPERSION_PRIOR = 10.0  # and to its dispersion
+_TOLL = 1.0  # events that each atom in use costs a sample, where codes are to be sparse
 _BRAKE = 8.0  # rates that are a tenth too high halve the dispersion
 _LEAST_RATE, _MOST_COUNT = 1e-12, 1e12
 _SWEEPS, _CODE_TOLERANCE = 200, 1e-3
@@ -30,8 +32,10 @@ _WARM_SWEEPS, _ATOM_TOLERANCE, _DISPERSION_EVERY = 2, 3e-4, 5
 
 @dataclass(frozen=True)
 class CountCoding:
-    """All in counts, whatever the size of one."""
+    """All is in each sample's own `units`."""
 
+    units: np.ndarray
+    """The size of a count in each sample, as (samples,). It is larger in a deep one, whose counts each say less."""
     counts: csr_array
     codes: np.ndarray
     rates: np.ndarray
@@ -43,6 +47,12 @@ class CountCoding:
 
     def by_sample(self, entries: np.ndarray) -> np.ndarray:
         return np.asarray(with_values(self.counts, entries.astype(np.float64)).sum(axis=1))
+
+
+def depths(batch: csr_array) -> np.ndarray:
+    """Return each sample's total, less its largest value, which may be a burst."""
+    values = with_values(batch, np.fmax(batch.data, 0, dtype=np.float64))
+    return np.asarray(values.sum(axis=1) - values.max(axis=1).toarray().ravel())
 
 
 class CountCoder:
@@ -58,17 +68,21 @@ class CountCoder:
         self.shares = (events / events.sum() + 1 / model.rank).astype(np.float32) / 2
 
     def __call__(
-        self, batch: csr_array, codes: np.ndarray | None = None, sweeps: int = _SWEEPS
+        self, batch: csr_array, codes: np.ndarray | None = None, sweeps: int = _SWEEPS, toll: float = 0.0
     ) -> CountCoding:
-        """From these `codes`, if any are given."""
+        """Code (samples, features), from these `codes` if any are given. `toll` is as for `code_counts`."""
         codes = np.zeros((batch.shape[0], self.model.rank), np.float32) if codes is None else codes.copy()
         values = np.minimum(batch.data, min(_MOST_COUNT * self.unit, 1e38)) / np.float32(self.unit)
+        units = np.full(batch.shape[0], self.unit)
+        if self.model.concentration < np.inf:
+            units *= 1 + depths(batch) / self.model.concentration
+            values *= np.repeat(self.unit / units, np.diff(batch.indptr)).astype(np.float32)
         if not self.model.known.all():
             values[~self.model.known[batch.indices]] = np.nan
         fixed = self.features, self.exposure, _CODE_PRIOR * self.shares
-        limits = sweeps, _CODE_TOLERANCE, CUTOFF
+        limits = sweeps, _CODE_TOLERANCE, CUTOFF, toll
         found = code_counts(batch.indptr, batch.indices, values, *fixed, codes, limits)
-        return CountCoding(with_values(batch, values), codes, *found)
+        return CountCoding(units, with_values(batch, values), codes, *found)
 
     def summarise(self, coding: CountCoding) -> CountSummaries:
         sums, atoms, unit, known = coding.sums.T.copy(), self.atoms, self.unit, self.model.known
@@ -144,24 +158,34 @@ def update(model: CountModel, summaries: CountSummaries) -> tuple[CountModel, Co
 
 
 def refit(
-    model: CountModel, counts: csr_array, passes: int, past: CountSummaries | None = None
+    model: CountModel,
+    counts: csr_array,
+    passes: int,
+    past: CountSummaries | None = None,
+    is_sparse: bool = False,
 ) -> tuple[CountModel, CountSummaries]:
     """The three steps on samples at hand, with momentum, until the atoms hardly move. `past` sums up other samples.
 
-    The dispersions hold still for some passes at a time, or they and the momentum would swing each other up.
+    The dispersions hold still for some passes at a time, or they and the momentum would swing each other up. Any
+    wider cone of atoms fits as well, so with `is_sparse` they are drawn to where each sample needs few of them.
     """
     blocks, first, ahead, run = [counts[rows] for rows in sparse_blocks(counts)], model, model, 0
     codes: dict[int, np.ndarray] = {}
+
+    def summarise(coder: CountCoder, toll: float, block: int) -> CountSummaries:
+        coding = coder(blocks[block], codes.get(block), _WARM_SWEEPS if block in codes else 12, toll)
+        codes[block] = coding.codes
+        return coder.summarise(coding)
+
     for number in range(passes):
-
-        def summarise(block: int, coder: CountCoder = CountCoder(ahead)) -> CountSummaries:  # noqa: B008
-            coding = coder(blocks[block], codes.get(block), _WARM_SWEEPS if block in codes else 12)
-            codes[block] = coding.codes
-            return coder.summarise(coding)
-
-        summaries = reduce(add, map_pieces(summarise, range(len(blocks))))
+        report(model.rank)
+        toll = _TOLL * (is_sparse and number >= _DISPERSION_EVERY)
+        summaries = reduce(add, map_pieces(partial(summarise, CountCoder(ahead), toll), range(len(blocks))))
         summaries = summaries + moved(past, ahead.atoms - first.atoms) if past else summaries
         last, (model, summaries) = model, update(ahead, summaries)
+        if toll:  # or the atoms would grow to make up for it
+            sizes = last.atoms.sum(axis=1, keepdims=True) / (model.atoms.sum(axis=1, keepdims=True) + 1e-300)
+            model = replace(model, atoms=model.atoms * sizes)
         step = model.atoms - last.atoms
         metric = step / (model.atoms + last.atoms + 1e-300) / model.dispersion
         gone, along = (summaries.mean @ np.vecdot(metric, each) for each in (step, model.atoms - ahead.atoms))

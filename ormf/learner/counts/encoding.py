@@ -53,7 +53,7 @@ class CountEncoder(Encoder):
         whole = coding.codes @ self.lengths + 1e-30
         fitted = np.maximum(whole - coding.by_sample(coding.rates * is_gap), 1e-4 * whole)
         total = coding.by_sample(np.where(is_gap, 0, coding.counts.data))
-        if unit == 1:  # scaling may have evened the totals out already
+        if unit == 1 and model.concentration == np.inf:  # scaling may have evened the totals out already
             mean, variance = model.mean @ self.lengths, self.lengths @ model.covariance @ self.lengths
             expected, pull = mean * fitted / whole, mean / max(variance, mean, 1e-300)
             apart = 2 * (np.sqrt(total) - np.sqrt(expected)) / CUTOFF
@@ -61,11 +61,11 @@ class CountEncoder(Encoder):
         return np.asarray(total / fitted)
 
     def _encode(self, values: csr_array) -> Encoding:
-        coder, unit, known = self._counter, self._counter.unit, self.model.known
+        coder, known = self._counter, self.model.known
         coding, given = coder(only_counts(values)), values.data.astype(np.float64)
         is_seen = np.isfinite(given) & known[values.indices]
         is_outlier = is_seen & ((coding.kept < coding.counts.data) | (given < 0))
-        factors = self._depths(coding, is_outlier) * unit
+        factors = self._depths(coding, is_outlier) * coding.units
         codes, fit = (
             coding.codes * factors[:, None],
             coding.rates * np.repeat(factors, np.diff(values.indptr)),

@@ -7,14 +7,12 @@ from dataclasses import replace
 import numpy as np
 from scipy.sparse import csr_array
 
-from ormf.batches import with_values
 from ormf.learner.counts.em import CountCoder, refit
 from ormf.learner.counts.model import CountModel, CountSummaries
-from ormf.learner.counts.start import start
+from ormf.learner.counts.search import CountSearch
 from ormf.learner.misfits import Misfits
 
 _WORST, _PASSES = 512, 12
-_CLEAR_GAIN, _CLEAR_SHARE = 20.0, 0.1  # of a sample's deviance; chance gains 20 once in 100,000 times
 
 
 def misfits_of(model: CountModel, batch: csr_array, losses: np.ndarray, summaries: CountSummaries) -> Misfits:
@@ -33,11 +31,6 @@ def surprise(model: CountModel, summaries: CountSummaries, misfits: Misfits) -> 
     return np.where(~model.known & (observed > 0), np.inf, apart)
 
 
-def _deviances(model: CountModel, rows: csr_array) -> np.ndarray:
-    coder = CountCoder(model)
-    return coder.deviances(coder(rows))
-
-
 def _with_features(model: CountModel, rows: csr_array, which: np.ndarray) -> CountModel:
     """They begin with the same share in all atoms."""
     depths, part = CountCoder(model)(rows).codes.sum(axis=1) * model.unit, rows[:, which]
@@ -45,24 +38,6 @@ def _with_features(model: CountModel, rows: csr_array, which: np.ndarray) -> Cou
     part.data = np.nan_to_num(part.data)
     atoms[:, which] = part.sum(axis=0) / max(depths.sum(), model.unit)
     return replace(model, atoms=atoms, known=model.known | which)
-
-
-def _with_atoms(model: CountModel, rows: csr_array, max_rank: int, rng: np.random.Generator) -> CountModel:
-    """Half of the rows are fitted by themselves. An atom of theirs is added if some of the others clearly need it."""
-    fresh, others = start(rows[::2], None, max_rank, rng).model, rows[1::2]
-    # How badly a burst is fitted must not decide.
-    coding = CountCoder(model.extended(fresh.atoms))(others)
-    others = with_values(others, np.where(coding.kept < coding.counts.data, np.nan, others.data))
-    before = _deviances(model, others)
-    for atom in fresh.atoms[np.argsort(-fresh.mean)] * model.known:
-        if model.rank == max_rank or not atom.any():
-            break
-        grown = model.extended(atom[None] / atom.sum())
-        after = _deviances(grown, others)
-        clear = np.maximum(_CLEAR_GAIN, _CLEAR_SHARE * before)
-        if np.sum(before - after > clear) >= 3 + 2 * np.sum(after - before > clear):
-            model, before = grown, after
-    return model
 
 
 def review(
@@ -78,7 +53,9 @@ def review(
     rows = csr_array(misfits.rows)
     grown = _with_features(model, rows, which) if which.any() else model
     if model.rank < max_rank and rows.shape[0] > 5:
-        grown = _with_atoms(grown, rows[np.argsort(-misfits.losses, kind="stable")[:_WORST]], max_rank, rng)
+        worst = rows[np.argsort(-misfits.losses, kind="stable")[:_WORST]]
+        atoms = CountSearch.on(worst, max_rank, rng, summaries).best_from(grown).atoms[model.rank :]
+        grown = grown.extended(atoms) if len(atoms) else grown
     return (
         None if grown is model else refit(grown, rows, _PASSES, summaries.extended(grown.rank - model.rank))
     )

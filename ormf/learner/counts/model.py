@@ -1,10 +1,14 @@
 """The model for counts, and its summaries.
 
-x[i, j] has the mean codes[i] · atoms[:, j], and dispersion[j] times that as its variance
+    mean[i, j] = codes[i] · atoms[:, j]
+    variance[i, j] = mean[i, j] · dispersion[j] · (1 + depth[i] / concentration)
+
+A sample's depth is its total, so the variance is b · mean + c · mean², as under a Dirichlet-multinomial law.
 """
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -27,7 +31,9 @@ class CountModel:
     """Which features have been learned. The others count as gaps."""
     mean: np.ndarray
     covariance: np.ndarray
-    """The moments of the codes, as (rank,) and (rank, rank)."""
+    """The moments of the codes, as (rank,) and (rank, rank), each over its sample's `1 + depth / concentration`."""
+    concentration: float = math.inf
+    """The depth at which a sample strays as far from its mixture of the atoms as counting moves it."""
 
     @property
     def rank(self) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -52,10 +52,7 @@ class Gaussian(Likelihood[Model, Summaries]):
             )
 
     def start(self, pilot: np.ndarray, rank: int | None, max_rank: int, rng: np.random.Generator) -> FirstFit:
-        entries = holdout.set_aside(pilot, rng)
-        hidden = holdout.hidden(pilot, entries)
-        first = start(self.method, hidden, distinct_rows(pilot, rng), max_rank, rng)
-        return replace(first, held_out=holdout.errors(first.model, pilot, entries))
+        return start(self.method, pilot, distinct_rows(pilot, rng), max_rank, rng)
 
     def digester(self, model: Model) -> Callable[..., Digest[Summaries]]:
         # The published algorithm solves every sample's problem to the end.
@@ -91,7 +88,7 @@ class Gaussian(Likelihood[Model, Summaries]):
         return self.method.applied_to(Model(**values))
 
     def held_out(self, model: Model, batch: np.ndarray, rng: np.random.Generator) -> np.ndarray | None:
-        errors = holdout.errors(model, batch, holdout.set_aside(batch, rng))
+        errors = holdout.errors(model, batch, rng)
         return None if np.isnan(errors[0]) else errors
 
     def spare_factor(self, model: Model, summaries: Summaries) -> int:

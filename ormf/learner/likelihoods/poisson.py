@@ -21,6 +21,7 @@ from ormf.kernels.threads import map_pieces
 from ormf.learner.counts import em, growth
 from ormf.learner.counts.encoding import CountEncoder
 from ormf.learner.counts.model import CountModel, CountSummaries
+from ormf.learner.counts.recognition import STRAY
 from ormf.learner.counts.start import start
 from ormf.learner.first_fit import FirstFit
 from ormf.learner.likelihoods.base import Digest, Likelihood
@@ -36,7 +37,7 @@ class Poisson(Likelihood[CountModel, CountSummaries]):
         return only_counts(compressed(batch))
 
     def check(self, values: np.ndarray) -> None:
-        if (share := np.mean(values < 0)) > 0.01:
+        if (share := np.mean(values < 0)) > STRAY:
             raise OrmfError(
                 f"{share:.0%} of the values are negative, so they are not counts; give noise gaussian."
             )

@@ -1,8 +1,10 @@
-"""The rank: a direction that recurs across samples is added, and one that the data does not support goes."""
+"""The directions that recur in a residual, which are what the search for the rank proposes as atoms."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -13,47 +15,49 @@ from ormf.learner.model import Model
 
 CLEAR = 1.5
 """A direction that is this many times as strong as noise can be is clearly there."""
-_WIDE_GAP = 4.0  # between the energies of two directions
-TRAIL = 0.01  # of the variation
-_OUTLIER_COST = 4.0
-"""In nats, besides the logarithm of its size."""
 
 
 @dataclass(frozen=True)
 class Residual:
-    """What a coding leaves, in noise levels, with NaN for gaps."""
+    """What a coding leaves of its samples."""
 
     coding: Coding
-    values: np.ndarray
-    """Each as large as it would be if the codes had no part of it."""
-    few: np.ndarray
-    """For each feature, a size that only a few of its values pass."""
-    spare: np.ndarray
-    """For each feature, the share of its noise that the codes do not take up."""
 
     @classmethod
     def of(cls, coding: Coding) -> Residual:
-        core, freedom = (
-            coding.model.loss.core,
-            np.maximum(1 - coding.variance * coding.weights, 0.01),
-        )
+        return cls(coding)
+
+    @cached_property
+    def _freedom(self) -> np.ndarray:
+        """The share of each entry's noise that the codes do not take up."""
+        return np.maximum(1 - self.coding.variance * self.coding.weights, 0.01)
+
+    @cached_property
+    def values(self) -> np.ndarray:
+        """Studentized residuals, as (samples, features), with NaN for gaps."""
+        coding, freedom = self.coding, self._freedom
         values = (coding.z - coding.fit()) / np.sqrt(freedom * (freedom + coding.variance))
         values *= np.sqrt(coding.row_weight, dtype=np.float32)[:, None]
-        sizes = order.sorted_columns(np.fmax(np.abs(values), core))
-        few = np.minimum(sizes[:, -min(3 + len(values) // 100, len(values))], 1e3 * core)
-        return cls(coding, values, few, freedom.mean(axis=0))
+        return np.asarray(values)
+
+    @cached_property
+    def _few(self) -> np.ndarray:
+        """For each feature, a size that only a few of its values pass."""
+        core, count = self.coding.model.loss.core, len(self.values)
+        sizes = order.sorted_columns(np.fmax(np.abs(self.values), core))
+        return np.minimum(sizes[:, -min(3 + count // 100, count)], 1e3 * core)
 
     def recurring(self, is_wide: bool, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Codes for the strongest directions, and their strengths, of which noise alone reaches 1.
+        """Return codes for the strongest directions, as (samples, count), and strengths of which noise reaches 1.
 
         Residuals are clipped at the core, which shows what is faint. Or, if `is_wide`, the features with more than a
         few outliers are clipped only short of their few largest, which shows a pattern that is all outliers.
         """
         coding, loss = self.coding, self.coding.model.loss
-        which = self.few > loss.cutoff if is_wide else coding.model.known
+        which = self._few > loss.cutoff if is_wide else coding.model.known
         if not which.any():
             return np.zeros((len(self.values), 1)), np.zeros(1)
-        limit = self.few[which] if is_wide else np.float32(loss.core)
+        limit = self._few[which] if is_wide else np.float32(loss.core)
         clipped = np.clip(self.values if which.all() else self.values[:, which], -limit, limit)
         observed = ~np.isnan(clipped)
         by_feature, by_sample = (observed.sum(axis=axis, dtype=np.float32) for axis in (0, 1))
@@ -70,38 +74,54 @@ class Residual:
         others = np.count_nonzero(coding.model.known & ~which)
         scale = np.maximum(np.sqrt((energy + others) / np.maximum(by_sample + others, 1)) / 2, 1)
         left, squares = leading(clipped / scale[:, None], count, rng)
-        squares -= (
-            np.maximum(energy / scale**2 - by_sample, 0) @ left**2
-        )  # a loud sample alone is no recurrence
-        spare = self.spare[which].mean()
-        edge = np.sqrt(np.quantile(by_feature, 0.9) / spare) + np.sqrt(np.quantile(by_sample, 0.9))
+        # A loud sample alone is no recurrence.
+        squares -= np.maximum(energy / scale**2 - by_sample, 0) @ left**2
+        spare = self._freedom.mean(axis=0)[which].mean()
+        most = (np.sort(each)[len(each) * 9 // 10] for each in (by_feature / spare, by_sample))
         ranking = np.argsort(-squares, kind="stable")
+        edge = sum(map(np.sqrt, most))  # of Marchenko and Pastur
         return (left * scale[:, None])[:, ranking], np.sqrt(np.maximum(squares[ranking], 0)) / edge
 
-    def clipped(self, limit: np.ndarray | float) -> np.ndarray:
-        return np.where(np.isnan(self.values), 0, np.clip(self.values, -limit, limit))
-
     def grown(self, codes: np.ndarray) -> Model:
-        """The model with an atom for each column of `codes`, and noise levels wide enough to fit them."""
-        model, observed = self.coding.model, np.maximum(np.count_nonzero(~np.isnan(self.values), axis=0), 1)
+        """Return the model with an atom for each column of `codes`, and noise levels wide enough to fit them."""
+        model, is_seen = self.coding.model, ~np.isnan(self.values)
         codes = (np.linalg.qr(codes)[0] * np.sqrt(len(codes))).astype(np.float32)
-        atoms = codes.T @ self.clipped(self.few) / observed * np.sqrt(self.spare)
+        values, is_used = np.where(is_seen, np.clip(self.values, -self._few, self._few), 0), is_seen
+        before = np.full(len(model.noise), np.inf, np.float32)
+        # Least squares finds atoms of any size. It is repeated without the outliers that lie far outside its fit.
+        while True:
+            atoms = codes.T @ (values * is_used) / np.maximum(is_used.sum(axis=0, dtype=np.float32), 1)
+            sizes = np.maximum(np.linalg.norm(atoms, axis=0), 1)
+            if not (2 * sizes < before).any():
+                break
+            limits, before = np.float32(model.loss.core * model.loss.tail) * sizes, np.minimum(sizes, before)
+            is_used = is_seen & (np.abs(self.values - codes @ atoms) < limits)
+        atoms *= np.sqrt(self._freedom.mean(axis=0))
         noise = model.noise * np.maximum(np.linalg.norm(atoms, axis=0), 1)
         grown = model.extended(atoms * model.noise, np.ones(len(atoms)))
         grown.posterior_covariance[0, 0] += len(noise)  # a median of 0 would be held there by its own prior
         return replace(grown, noise=noise)
 
-    def gain(self, codes: np.ndarray) -> float:
-        """About how many nats atoms for these codes would save on the entries."""
-        values, axes = self.clipped(self.few), np.linalg.qr(codes)[0].astype(np.float32)
-        before, after = (np.log1p(each**2 / 4) for each in (values, values - axes @ (axes.T @ values)))
-        return float(np.maximum(before - after, 0).sum(dtype=np.float64, where=before > 1))
+    def grown_for_wild(self, count: int, rng: np.random.Generator) -> Model | None:
+        """Add what clearly recurs among the samples that fit badly as a whole, which count for little elsewhere."""
+        model, weights = self.coding.model, self.coding.row_weight
+        rows, limit = (weights > 0) & (weights < model.loss.cutoff**-2), model.loss.cutoff
+        if np.count_nonzero(rows) < 3:
+            return None
+        values = np.nan_to_num(np.clip(self.values[rows], -limit, limit))
+        left, squares = leading(values, count, rng)
+        edge = values.std() * (np.sqrt(len(values)) + np.sqrt(values.any(axis=0).sum()))
+        codes = left[:, squares > (CLEAR * edge) ** 2]
+        sizes = np.linalg.norm(codes / np.sqrt(weights[rows, None]), axis=0) / np.sqrt(len(weights))
+        return model.extended(codes.T @ values * model.noise, sizes**2) if len(sizes) else None
 
 
-def leading(matrix: np.ndarray, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """The first left singular vectors and squared values, by subspace iteration."""
+def leading(
+    matrix: Any, count: int, rng: np.random.Generator, rounds: int = 3
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the first left singular vectors, in columns, and their squared values. The matrix may be sparse."""
     right = rng.standard_normal((matrix.shape[1], min(count + 4, *matrix.shape)), np.float32)
-    for _ in range(3):
+    for _ in range(rounds):
         right = np.linalg.qr(matrix.T @ (matrix @ right))[0]
     left = matrix @ right
     squares, axes = np.linalg.eigh((left.T @ left).astype(np.float64))
@@ -109,56 +129,18 @@ def leading(matrix: np.ndarray, count: int, rng: np.random.Generator) -> tuple[n
     return left @ axes / np.sqrt(squares), squares
 
 
-def feature_costs(coding: Coding) -> np.ndarray:
-    """Minus the log likelihood of each feature, in nats, with outliers spread over the orders of magnitude."""
-    size = np.abs(coding.z - coding.fit())
-    observed, entries = ~np.isnan(size), np.minimum(size * size / 2, _OUTLIER_COST + np.log1p(size))
-    return entries.sum(axis=0, dtype=np.float64, where=observed) + observed.sum(axis=0) * np.log(
-        coding.model.noise
-    )
-
-
-def cost(coding: Coding, represented: int = 0) -> float:
-    """Minus the log evidence. If these samples were picked from `represented`, all of those pay for their codes."""
-    observed, gains, n_known = ~np.isnan(coding.z), coding.whitened.gram.diagonal(), coding.model.known.sum()
-    atoms, codes = (
-        np.log1p(np.outer(observed.sum(axis=axis) / n_known, gains)).sum(axis=0) for axis in (0, 1)
-    )
-    codes = codes * max(represented / len(observed), 1) + np.minimum(coding.u**2, 25).sum(axis=0)
-    if not represented:  # a code that is mostly at one value costs little there, as a minority phase's does
-        apart = coding.u - np.median(coding.u, axis=0)
-        codes = np.minimum(codes, (2 * np.log1p(gains * apart**2) + 1).sum(axis=0))
-    return float(feature_costs(coding).sum() + (codes + atoms).sum() / 2)
-
-
-def support(coding: Coding) -> np.ndarray:
-    """For each direction of the frame, what it explains beyond its chief feature and its two chief samples,
-    relative to what noise could."""
-    row_weight, weights = coding.row_weight.astype(np.float32), coding.weights
-    mean_weight = row_weight @ weights / max(row_weight.sum(), 1e-30)
-    by_feature = coding.whitened.basis.astype(np.float64) ** 2 * mean_weight
-    by_sample = np.sort(coding.u**2 * row_weight[:, None], axis=0)[:-2].sum(axis=0)
-    chance = mean_weight.sum() * np.sqrt(len(row_weight) / coding.model.known.sum())
-    return (by_feature.sum(axis=1) - by_feature.max(axis=1)) * by_sample / max(chance, 1e-30)
-
-
-def pruned(coding: Coding, least: float = 1) -> Model:
-    """The model as its mean, and the directions of its frame that the samples support."""
-    lift = np.vstack([coding.whitened.origin, coding.whitened.lift[support(coding) > least]])
+def pruned(coding: Coding, count: int) -> Model:
+    """Return the model as its mean, and so many of its principal directions."""
+    lift = np.vstack([coding.whitened.origin, coding.whitened.lift[:count]])
     is_mean = np.arange(len(lift)) == 0
     return coding.model.combined(lift).with_codes(is_mean * 1.0, np.diag(~is_mean * 1.0))
 
 
-def reduced(model: Model, max_rank: int) -> Model:
-    """A `pruned` model with its mean folded into the other atoms: if it lies in their span, or if it must."""
+def reduced(coding: Coding, rank: int) -> Model:
+    """Return the nearest model of this lower rank. Its mean lies in the span of its atoms."""
+    model = pruned(coding, coding.model.rank)
     # With the mean last, a huge offset does not round the other atoms away.
-    left, values, _ = np.linalg.svd(triangle((model.atoms / model.noise)[::-1].T)[:, ::-1].T)
-    n_known, weakest = model.known.sum(), left[:, -1]
-    chance = np.sqrt(abs(weakest @ model.posterior_covariance @ weakest)) * (2 + 3 / np.sqrt(n_known))
-    is_needed = n_known >= model.rank and values[-1] > chance
-    rank = max(min(model.rank - (not is_needed), max_rank), 1)
-    if rank == model.rank:
-        return model
+    left = np.linalg.svd(triangle((model.atoms / model.noise)[::-1].T)[:, ::-1].T)[0]
     lift = left[:, :rank].T * np.where(left[0, :rank] < 0, -1, 1)[:, None]
     return model.combined(lift).with_codes(lift[:, 0], lift[:, 1:] @ lift[:, 1:].T)
 
@@ -178,15 +160,3 @@ def chance_code(model: Model, other: Model, count: float) -> float:
     both = model.known & other.known
     noise = max(float(np.sqrt(np.mean((other.noise / model.noise)[both] ** 2))), 1) if both.any() else 1
     return float(noise * (1 + np.sqrt(both.sum() / count)))
-
-
-def count_parts(energies: np.ndarray, variation: float) -> int:
-    """How many of these falling energies, of which noise alone reaches 1, belong to parts.
-
-    No real part is quite the same in every sample, which adds a trail of directions that are each a little
-    weaker than the last. The parts end at the last wide gap that leaves next to none of the `variation`."""
-    padded = np.r_[energies, 0] + _WIDE_GAP  # near the noise, directions are found too roughly to show a gap
-    gaps = np.minimum(padded[:-1] / padded[1:], _WIDE_GAP)
-    gaps[energies.sum() - np.cumsum(energies) > TRAIL * variation] = 0
-    count = len(gaps) - int(np.argmax(gaps[::-1]))
-    return count if len(energies) - count > 2 else len(energies)

@@ -6,12 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from ormf.learner.coder import UNCONVERGED_SHARE, code
+from ormf.learner.coder import code
 from ormf.learner.features import Features, fit_features
+from ormf.learner.fitting import ROUGH
 from ormf.learner.method import Method
 from ormf.learner.misfits import UNKNOWN_LOSS, Misfits
 from ormf.learner.model import Model
 from ormf.learner.rank import directions
+from ormf.learner.rank.matrix import SLIGHT, MatrixSearch
 from ormf.learner.rank.start import WHOLE, distinct_rows, some_features, start
 from ormf.learner.summaries import Summaries, summarise
 from ormf.learner.update import update
@@ -50,23 +52,32 @@ def _needs_fitting(model: Model, summaries: Summaries, observed: np.ndarray) -> 
     return (observed > 0) & (~model.known | (is_rare & (summaries.observed < summaries.count / 4)) | is_lost)
 
 
+def _search(rows: np.ndarray, count: int, max_rank: int, rng: np.random.Generator) -> MatrixSearch:
+    """Hide entries of `rows` that fit worst of `count` samples. Each of those pays half a nat for another code."""
+    search = MatrixSearch.on(rows, max_rank, ROUGH, rng)
+    return replace(search, rule=replace(search.rule, fee=count / 2 * len(search.hidden.rows) / rows.size))
+
+
 def _is_promising(model: Model, misfits: Misfits, surprise: np.ndarray, rng: np.random.Generator) -> bool:
-    """A quick look, at some of the features, for directions that would save more than their codes cost."""
+    """Take a quick look, at some of the features and with no refit, for directions that the rule would keep."""
     liveliness, count = np.where(model.known, 1 + np.maximum(surprise, 0), 0), WHOLE // 4 // len(misfits.rows)
     some = some_features(liveliness, max(count, 1024), rng)
-    residual = directions.Residual.of(code(model.select(some), misfits.rows[:, some], UNCONVERGED_SHARE))
+    search = _search(misfits.rows[:, some], misfits.count, len(some), rng)
+    present = search.coded(model.select(some))
     for is_wide in (False, True):
-        codes, strengths = residual.recurring(is_wide, 16, rng)
-        count = int((strengths > directions.CLEAR).sum())
-        if count and residual.gain(codes[:, :count]) > count * misfits.count / 2:
-            return True
+        if proposal := search.proposed(is_wide, present, directions.CLEAR):
+            trial = search.coded(Method().applied_to(proposal))
+            if search.rule.prefers(trial, present) and (
+                is_wide or trial.gain_over(present) > SLIGHT * len(trial.spread)
+            ):
+                return True
     return False
 
 
 def with_new_atoms(
     method: Method, model: Model, misfits: Misfits, max_rank: int, rng: np.random.Generator
 ) -> Model | None:
-    """The misfits are fitted by themselves. What that finds outside the model is added, if the evidence gains."""
+    """Fit the misfits by themselves, and add what that finds outside the model if the rule prefers it."""
     rows = misfits.rows
     found = start(method, rows, distinct_rows(rows, rng), max_rank, rng, is_all=False)
     fresh, trail = found.model, found.evidence[found.model.rank :].max(initial=1)
@@ -84,8 +95,8 @@ def with_new_atoms(
     grown = grown.with_codes(
         grown.mean, grown.covariance + codes.T @ fresh.covariance @ codes + np.outer(apart, apart)
     )
-    before, after = (directions.cost(code(each, rows), misfits.count) for each in (model, grown))
-    return grown if after < before else None
+    search = _search(rows, misfits.count, max_rank, rng)
+    return grown if search.rule.prefers(search.coded(grown), search.coded(model)) else None
 
 
 def review(

@@ -1,4 +1,4 @@
-"""The first model, from samples from all over the input. It begins as their median, and grows."""
+"""The first model, from samples from all over the input: which of them are searched, and the last fit."""
 
 from __future__ import annotations
 
@@ -7,80 +7,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from ormf.learner.coder import UNCONVERGED_SHARE, code
-from ormf.learner.coding import Coding
+from ormf.learner.coder import code
 from ormf.learner.constraints import FREE, RankOne
 from ormf.learner.features import Features, fit_features, mended, suspects
 from ormf.learner.first_fit import FirstFit
-from ormf.learner.fitting import ROUGH, Fit, Samples, is_costly, refit
+from ormf.learner.fitting import ROUGH, Fit, Samples, refit
 from ormf.learner.method import Method
 from ormf.learner.model import Model
-from ormf.learner.rank import directions, tensor_start
-from ormf.learner.rank.narrow import simplest
+from ormf.learner.rank import tensor_start
+from ormf.learner.rank.matrix import MatrixSearch
 from ormf.learner.regimes import fit_regimes
 
 WHOLE = 2**19
 """So many entries are fitted whole. Of more, a part finds the codes."""
 _LEAST_PART = 512
-_SLACK = 0.02  # nats an entry, by which a fit that has not settled understates its evidence
-_BEYOND_DOUBT = 6  # the support that a direction of pure noise has before it is shrunk
 _PER_ATOM = 8  # samples and features that finding an atom takes
-
-
-def _grow(
-    samples: Samples, max_rank: int, tolerance: float, rng: np.random.Generator
-) -> tuple[Coding, np.ndarray]:
-    """A coding under the mean and up to `max_rank` other atoms, and the strengths of what it leaves.
-
-    Each round adds what recurs in the residual and refits, and is undone if the evidence loses by it.
-    """
-    coding, best = code(samples.first_model(), samples.values), np.inf
-    residual, strengths, is_wide = directions.Residual.of(coding), np.zeros(0), False
-    while True:
-        rank, gain = coding.model.rank, 0.0
-        room = max(min(max_rank + 1, int(samples.known.sum())) - rank, 0)
-        codes, found = residual.recurring(is_wide, min(max(32, 2 * rank), room + 4), rng)
-        strengths = strengths if is_wide else found
-        count = min(int((found > (directions.CLEAR if is_wide else 1)).sum()), room)
-        if count or best == np.inf:
-            trial = refit(residual.grown(codes[:, :count]), samples, tolerance, FREE).coding
-            # Beside a clear direction a faint one cannot be judged, so it waits for the next round.
-            if (
-                model := directions.pruned(trial, _BEYOND_DOUBT if found[0] > directions.CLEAR else 1)
-            ).rank < trial.model.rank:
-                trial = code(model, samples.values, UNCONVERGED_SHARE)
-            price = directions.cost(trial) / (int(np.count_nonzero(trial.z == trial.z)) or 1)
-            if price < best + _SLACK:
-                gain = best + _SLACK - price if trial.model.rank > rank else 0
-                coding, best, residual = trial, price, directions.Residual.of(trial)
-        is_worthwhile = gain > (ROUGH / 2 if tolerance >= ROUGH or is_costly(samples, coding.model) else 0)
-        if is_wide and not is_worthwhile:
-            return coding, strengths
-        is_wide = not is_worthwhile
-
-
-def _finish(method: Method, model: Model, samples: Samples, max_rank: int, tolerance: float) -> Fit:
-    """Mend the features that need it, drop the atoms that do not, and take on the constraint."""
-    fit = refit(model, samples, tolerance, FREE)
-    if simpler := simplest(fit.coding):
-        fit = refit(simpler, samples, tolerance, FREE)
-    coding = fit.coding
-    if (which := suspects(fit) | (samples.known & ~model.known)).any():
-        model = mended(coding, samples.values, Features(coding.model, fit.summaries), which, FREE).model
-        coding = (
-            refit(model, samples, ROUGH, FREE).coding if (model.noise != coding.model.noise).any() else coding
-        )
-    fit = refit(directions.reduced(directions.pruned(coding), max_rank), samples, tolerance, FREE)
-    return (
-        fit
-        if method.constraint == FREE
-        else refit(
-            method.applied_to(method.constraint.adopt(fit.coding, max_rank)),
-            samples,
-            tolerance,
-            method.constraint,
-        )
-    )
 
 
 def distinct_rows(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -130,8 +71,19 @@ def _start_tensor(
         some_features(np.moveaxis(lively, mode, 0).reshape(size, -1).sum(axis=1), side, rng)
         for mode, size in enumerate(shape)
     ]
-    model, summaries, loss, evidence = tensor_start.first_fit(method, values[rows], grid, max_rank, rng)
-    return FirstFit(model, summaries, rows, loss, evidence)
+    return replace(tensor_start.first_fit(method, values[rows], grid, max_rank, rng), rows=rows)
+
+
+def _last_fit(method: Method, model: Model, samples: Samples, max_rank: int, tolerance: float) -> Fit:
+    """Refit with nothing hidden, mend the features that need it, and take on the constraint."""
+    coding, summaries, *_ = fit = refit(model, samples, tolerance, FREE)
+    if (which := suspects(fit) | (samples.known & ~model.known)).any():
+        model = mended(coding, samples.values, Features(coding.model, summaries), which, FREE).model
+        fit = refit(model, samples, tolerance, FREE) if (model.noise != coding.model.noise).any() else fit
+    if method.constraint == FREE:
+        return fit
+    model = method.applied_to(method.constraint.adopt(fit.coding, max_rank))
+    return refit(model, samples, tolerance, method.constraint)
 
 
 def start(
@@ -142,7 +94,7 @@ def start(
     rng: np.random.Generator,
     is_all: bool = True,
 ) -> FirstFit:
-    """From the `distinct` rows of `values`. Unless the fit `is_all` that there is, it may be rough."""
+    """Fit the `distinct` rows of (samples, features). Unless the fit `is_all` that there is, it may be rough."""
     if isinstance(method.constraint, RankOne):
         return _start_tensor(method, method.constraint.shape, values, distinct, max_rank, rng)
     n_features = values.shape[1]
@@ -155,38 +107,37 @@ def start(
     # The more atoms there turn out to be, the more samples and features it takes.
     while True:
         rows = _spread_over(distinct, height)
-        columns = (
-            some_features(liveliness(values, rows), width, rng)
-            if width < n_features
-            else np.arange(n_features)
-        )
-        samples, sizes = (
-            Samples.of(values[np.ix_(rows, columns)]),
-            ((height, len(distinct)), (width, n_features)),
-        )
+        columns = some_features(liveliness(values, rows), width, rng)
+        sizes, searched = ((height, len(distinct)), (width, n_features)), values[np.ix_(rows, columns)]
         limit = min([max_rank, *(size // _PER_ATOM for size, full in sizes if size < full)])
-        coding, strengths = _grow(samples, limit, tolerance, rng)
-        if (wanted := method.constraint.rank_limit(coding, strengths)) < min(coding.model.rank, max_rank):
+        trial = (search := MatrixSearch.on(searched, limit, tolerance, rng, method.finds_rank)).grown()
+        left = trial.fit.recurring(False, 4, rng)[1]
+        wanted = method.constraint.rank_limit(trial.fit.coding, left) if method.finds_rank else max_rank
+        if wanted < min(trial.rank, max_rank):
             max_rank = wanted
-        elif coding.model.rank <= limit or limit == max_rank:
+        elif trial.rank <= limit or limit == max_rank:
             break
         else:
             height, width = 4 * height, max(width, 4 * height)
+    trial = search.shrunk(trial)
     # A class needs many samples to outvote its outliers, and so does a narrow table to tell its noise levels.
-    height = min(max(5 * _PER_ATOM * coding.model.rank, WHOLE // 8 // n_features), len(distinct))
-    if height > 1.2 * len(rows):
-        rows = _spread_over(distinct, height)
-        samples = Samples.of(values[np.ix_(rows, columns)])
-    coding, summaries, _ = _finish(method, coding.model, samples, max_rank, tolerance / 4)
-    model, loss = coding.model, float(coding.loss.sum() / max(np.isfinite(samples.values).sum(), 1))
+    height = min(max(5 * _PER_ATOM * trial.rank, WHOLE // 8 // n_features), len(distinct))
+    rows = _spread_over(distinct, height) if height > 1.2 * len(rows) else rows
+    samples = Samples.of(values[np.ix_(rows, columns)])
+    coding, summaries, _, model = _last_fit(method, trial.fit.coding.model, samples, max_rank, tolerance / 2)
+    summaries = summaries.moved(model.atoms - coding.model.atoms, summaries.mean_weight)
+    loss = float(coding.loss.sum() / max(np.isfinite(samples.values).sum(), 1))
+    held_out = search.hidden.errors(
+        trial.residuals, coding if len(rows) == len(searched) else code(model, searched)
+    )
     found = np.linalg.svd(model.root @ (model.atoms / model.noise), compute_uv=False) * np.sqrt(
         summaries.count
     )
-    evidence = np.r_[np.hypot(found / (np.sqrt(len(rows)) + np.sqrt(model.known.sum())), 1), strengths[:4]]
+    evidence = np.r_[np.hypot(found / (np.sqrt(len(rows)) + np.sqrt(model.known.sum())), 1), left]
     if width < n_features:
         model, summaries = fit_features(
             coding, values if len(rows) == len(values) else values[rows], method.constraint
         )
     elif is_all:
         model = replace(model, regimes=fit_regimes(coding))
-    return FirstFit(model, summaries, rows, loss, evidence)
+    return FirstFit(model, summaries, rows, loss, evidence, held_out)

@@ -5,7 +5,7 @@ A free start would not do. Each feature alone may have too few samples to fit, o
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import add
 
@@ -15,63 +15,77 @@ from ormf.learner.coder import code
 from ormf.learner.constraints.nonneg import NonNegative
 from ormf.learner.constraints.outer import Factor, products
 from ormf.learner.constraints.rank_one import RankOne
+from ormf.learner.first_fit import FirstFit
 from ormf.learner.fitting import Samples
+from ormf.learner.holdout import Hidden
+from ormf.learner.losses import CUTOFF
 from ormf.learner.method import Method
 from ormf.learner.model import Model
-from ormf.learner.rank.directions import CLEAR, TRAIL
+from ormf.learner.rank.search import TRAIL, WIDE_GAP, Prediction, Rule, count_parts
 from ormf.learner.rank.terms import Terms
 from ormf.learner.sizes import row_blocks
-from ormf.learner.summaries import Summaries, summarise
+from ormf.learner.summaries import summarise
 from ormf.learner.update import update
 
 _ROUGH, _FINE = 0.2, 0.02
-_LEAST_SUPPORT = 0.5
-_WIDE_GAP = 25  # terms that overlap have less support each, so narrower gaps mean nothing
+
+Trial = Prediction[Terms]
 
 
-def _clear_parts(terms: Terms) -> np.ndarray | None:
-    """The terms that stand far above a trail of others which has next to none of the variation, if any do."""
-    ranking = np.argsort(-terms.support(), kind="stable")
-    support, variation = (
-        terms.support()[ranking],
-        np.sum(((terms.fit - terms.fit.mean(axis=0)) / terms.noise) ** 2),
-    )
-    for count in range(terms.rank - 3, 0, -1):
-        if support[count - 1] > _WIDE_GAP * support[count]:
-            return ranking[:count] if support[count:].sum() * terms.edge < TRAIL * variation else None
-    return None
+@dataclass
+class _Search:
+    """The proposals for a tensor, whose terms have gaps for the `hidden` entries."""
 
+    hidden: Hidden
+    finds_rank: bool
+    max_rank: int
+    rng: np.random.Generator
+    path: dict[int, np.ndarray] = field(default_factory=dict)
+    """The hidden residuals at each rank so far."""
+    parts: Trial | None = None
+    """The terms before a trail, once one has shown."""
 
-def _grown(terms: Terms, max_rank: int, finds_rank: bool, rng: np.random.Generator) -> Terms:
-    while terms.rank < max_rank:
-        lines, energies = terms.recurring(min(1 + terms.rank // 4, max_rank - terms.rank), rng)
-        is_found = (energies > 1) | (terms.rank == 0)
-        if not is_found.any():
-            break
-        if finds_rank and terms.rank and (parts := _clear_parts(terms)) is not None:
-            return terms.only(parts)
-        trial = terms.grown([each[:, is_found] for each in lines]).settled(_ROUGH)
-        # A strong term that gains little has not found its place yet, and the next may free it.
-        if 0 < terms.rank >= np.sum(trial.support() > CLEAR**2) and trial.is_no_better(terms):
-            break
-        terms = trial
-    return terms
+    def tried(self, terms: Terms) -> Trial:
+        rows, columns, values = self.hidden
+        return Prediction(terms, terms.rank, values - terms.fit[rows, columns], terms.noise[columns])
 
+    def more(self, present: Trial) -> Trial | None:
+        """Propose the outer products of the residual that are stronger than noise can make them."""
+        self.path[present.rank] = present.residuals
+        self.parts = self.parts or (
+            self._before_trail(present) if self.finds_rank and present.rank > 5 else None
+        )
+        if self.parts or present.rank >= self.max_rank:
+            return None
+        count = min(1 + present.rank // 5, self.max_rank - present.rank)
+        lines, energies = present.fit.recurring(count, self.rng)
+        if not (is_found := (energies > 1) | (present.rank == 0)).any():
+            return None
+        return self.tried(present.fit.grown([each[:, is_found] for each in lines]).settled(_ROUGH))
 
-def _pruned(terms: Terms) -> Terms:
-    """Without the weakest term, for as long as the others can make up for it. The strongest comes first."""
-    terms = terms.settled(_FINE)
-    while terms.rank > 1:
-        ranking = np.argsort(-terms.support(), kind="stable")
-        fewer = terms.only(ranking[:-1])
-        if terms.support().min() < _LEAST_SUPPORT:
-            terms = fewer.swept(0.0, list(range(terms.values.ndim)))[0]
-        elif terms.is_no_better(fewer := fewer.settled(_FINE)):
-            terms = fewer
-        else:
-            break
-    sizes = np.prod([np.linalg.norm(each.mean, axis=0) for each in terms.factors], axis=0)
-    return terms.only(np.argsort(-sizes, kind="stable"))
+    def fewer(self, present: Trial) -> Trial:
+        return self.tried(present.fit.strongest(present.rank - 1).settled(_ROUGH))
+
+    def _before_trail(self, present: Trial) -> Trial | None:
+        """A term's energy is by how much it has lowered the squared error of the hidden entries, outliers aside."""
+        terms, is_regular = present.fit, np.abs(present.residuals) < 4 * CUTOFF * present.spread
+        errors = [np.sum((each / present.spread)[is_regular] ** 2) for each in self.path.values()]
+        steps, unit = np.diff([*self.path]), terms.edge * max(is_regular.sum(), 1) / terms.values.size
+        energies = np.sort(np.repeat(np.maximum(-np.diff(errors), 0) / steps / unit, steps))[::-1]
+        # A gap at the last term is unknown yet, so the next is taken to be as strong.
+        if (count := count_parts(np.r_[energies, energies[-1:]], energies.sum(), WIDE_GAP)) >= terms.rank:
+            return None
+        parts = terms.strongest(count).settled(_ROUGH)
+        trail, whole = (
+            np.var(each / terms.noise, axis=0).sum() for each in (terms.fit - parts.fit, terms.fit)
+        )
+        return self.tried(parts) if trail < TRAIL * whole else None
+
+    def best(self, nothing: Terms, rule: Rule) -> Trial:
+        first = self.more(self.tried(nothing))
+        assert first is not None
+        trial = rule.grown(first, self.more, self.more)
+        return rule.shrunk(self.parts or trial, self.fewer)
 
 
 def _upright(terms: Terms) -> Terms:
@@ -133,21 +147,32 @@ def _model(method: Method, terms: Terms, cube: np.ndarray, grid: list[np.ndarray
 
 def first_fit(
     method: Method, values: np.ndarray, grid: list[np.ndarray], max_rank: int, rng: np.random.Generator
-) -> tuple[Model, Summaries, float, np.ndarray]:
-    """With the mean loss of an entry, and the strength of each atom and of the next few outer products."""
+) -> FirstFit:
+    """Find the terms on the `grid` of each feature dimension's indices, and extend them to all features."""
     constraint = method.constraint
     assert isinstance(constraint, RankOne)
     cube = values.reshape(len(values), *constraint.shape)
     part, floor = _on_grid(cube, grid)
-    terms = Terms.unfitted(part, floor, [Factor.certain(np.zeros((size, 0))) for size in part.shape], False)
-    terms = _upright(_pruned(_grown(terms, max_rank, constraint.finds_rank, rng)))
+    hidden = Hidden.among(flat := part.reshape(len(part), -1), rng)
+    rule = Rule.of(
+        sum(part.shape) * method.finds_rank, len(part), len(hidden.rows), np.isfinite(flat).sum(axis=0)
+    )
+    rule = replace(rule, n_samples=1)  # a term can copy a line of entries, however many samples there are
+    nothing = [Factor.certain(np.zeros((size, 0))) for size in part.shape]
+    blind = Terms.unfitted(hidden.blanked(flat).reshape(part.shape), floor, nothing, False)
+    trial = _Search(hidden, method.finds_rank, max_rank, rng).best(blind, rule)
+    terms = _upright(replace(trial.fit, values=part).settled(_FINE))
     if isinstance(constraint, NonNegative):
         factors = [each._replace(mean=np.abs(each.mean)) for each in terms.factors]
-        terms = _pruned(Terms.unfitted(part, floor, factors, True))
-    model = _model(method, terms, cube, grid)
+        terms = Terms.unfitted(part, floor, factors, True).settled(_FINE)
+    sizes = np.prod([np.linalg.norm(each.mean, axis=0) for each in terms.factors], axis=0)
+    model = _model(method, terms.only(np.argsort(-sizes, kind="stable")), cube, grid)
     for _ in range(2):
         codings = (code(model, values[rows]) for rows in row_blocks(values.shape))
         parts, losses = zip(*((summarise(each), each.loss.sum()) for each in codings), strict=True)
         model, summaries = update(model, reduce(add, parts), constraint)
     evidence = np.sqrt(np.r_[np.sort(terms.support())[::-1], terms.recurring(3, rng)[1]])
-    return model, summaries, float(sum(losses) / max(np.isfinite(values).sum(), 1)), evidence
+    columns = np.ravel_multi_index(np.ix_(*grid), constraint.shape).ravel()
+    held_out = hidden.errors(trial.residuals, code(model.select(columns), values[:, columns]))
+    loss = float(sum(losses) / max(np.isfinite(values).sum(), 1))
+    return FirstFit(model, summaries, np.arange(len(values)), loss, evidence, held_out)

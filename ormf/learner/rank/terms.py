@@ -12,8 +12,8 @@ from ormf.kernels import order
 from ormf.learner.constraints.outer import Factor, contract, gram_matrices, products
 from ormf.learner.noise import pooled
 from ormf.learner.rank import directions
+from ormf.learner.rank.search import TAIL, report
 
-_TAIL = 4.0  # the degrees of freedom of Student's t
 _SWEEPS = 5  # under one set of weights
 _MOST_ROUNDS = 40
 
@@ -66,7 +66,7 @@ class Terms:
     def _weights(self) -> np.ndarray:
         """A sample that fits badly as a whole has a wider row scale, so that its codes stay nearer their prior."""
         scales = np.maximum(1.48 * order.medians(order.sorted_columns(np.abs(self._z).T)), 1)[:, None]
-        return np.fmax((_TAIL + 1) / (_TAIL * scales**2 + self._z**2), 0)
+        return np.fmax((TAIL + 1) / (TAIL * scales**2 + self._z**2), 0)
 
     @cached_property
     def edge(self) -> float:
@@ -75,15 +75,7 @@ class Terms:
 
     def losses(self) -> np.ndarray:
         """Twice each entry's negative log likelihood, at these noise levels."""
-        return (_TAIL + 1) * np.fmax(np.log1p(self._z**2 / _TAIL), 0).reshape(self.values.shape)
-
-    def is_no_better(self, fewer: Terms) -> bool:
-        """Whether its further terms gain no more than noise could well give them. A term can fit any one line
-        of entries, outliers and all, so the best line does not count."""
-        noise = np.sqrt(self.noise * fewer.noise)  # each one's own levels favour it
-        gains = replace(fewer, noise=noise).losses() - replace(self, noise=noise).losses()
-        line = max(gains.sum(axis=mode).max() for mode in range(gains.ndim))
-        return bool(gains.sum() < (self.rank - fewer.rank) * (self.edge + line))
+        return (TAIL + 1) * np.fmax(np.log1p(self._z**2 / TAIL), 0).reshape(self.values.shape)
 
     def least_noise(self, levels: np.ndarray) -> np.ndarray:
         """Features that never vary, as in a corner filled with zeros, would otherwise come to outweigh all."""
@@ -132,6 +124,7 @@ class Terms:
         """Until the noise levels stay, and a round gains little beside them or beside `tolerance` edges."""
         terms, momentum = self, 0.0
         for rounds in range(_MOST_ROUNDS):
+            report(self.rank)
             before = terms
             terms, momentum = terms.swept(momentum, modes or list(range(self.values.ndim)))
             gain = np.sum(before.losses() - terms.losses())
@@ -157,6 +150,9 @@ class Terms:
                 Factor(each.mean[:, kept], each.covariance[:, kept][:, :, kept]) for each in self.factors
             ],
         )
+
+    def strongest(self, count: int) -> Terms:
+        return self.only(np.argsort(-self.support(), kind="stable")[:count])
 
     def recurring(self, count: int, rng: np.random.Generator) -> tuple[list[np.ndarray], np.ndarray]:
         """The strongest outer products in the residual, and their energies over `edge`."""
