@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
+from contextlib import ExitStack
 from dataclasses import asdict, fields
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ormf.errors import OrmfError
 from ormf.pipeline.catalog import JOBS, job_type
@@ -14,10 +16,8 @@ from ormf.pipeline.options import StoreOptions
 from ormf.pipeline.store.places import Place, place_of
 from ormf.pipeline.store.record import require_record
 
-if TYPE_CHECKING:
-    from ormf.estimator import ORMF
-
 Location = str | os.PathLike[str]
+_TABLE = re.compile(r"\.(csv|tsv|txt|parquet|xlsx|npy)(\.(gz|bz2|xz|zst|zip))?$", re.IGNORECASE)
 
 
 def open_run(job: str, *paths: Any, **options: Any) -> Run:
@@ -29,8 +29,31 @@ def open_run(job: str, *paths: Any, **options: Any) -> Run:
     return Run(learner, input, output, learner.options_type.parse(options))
 
 
-def _open_apply(model: Location | Place, input: Any, output: Location, *, options: dict[str, Any]) -> Run:
-    given, place = StoreOptions.parse(options), model if isinstance(model, Place) else place_of(model)
+def _model_place(
+    model: Any, input: Any, output: Location, given: StoreOptions, stack: ExitStack
+) -> tuple[Place, list[str]]:
+    """Return the store that holds the model, and notes for the user. Jobs are slow to import, so they wait."""
+    if hasattr(model, "get_params"):
+        from ormf.pipeline.estimators import as_store
+
+        return stack.enter_context(as_store(model)), []
+    if isinstance(model, str | os.PathLike) and not _TABLE.search(os.fspath(model)):
+        return place_of(model), []
+    from ormf.pipeline.jobs.given import model_of
+
+    return model_of(model, input, output, given, stack)
+
+
+def _open_apply(model: Any, input: Any, output: Location, *, options: dict[str, Any]) -> Run:
+    given = StoreOptions.parse(options)
+    with ExitStack() as stack:
+        place, notes = _model_place(model, input, output, given, stack)
+        run = _run_under(place, input, output, given)
+        run.keep_until_closed(stack.pop_all(), notes)
+    return run
+
+
+def _run_under(place: Place, input: Any, output: Location, given: StoreOptions) -> Run:
     record = require_record(place)
     if (learner := job_type(record.kind)) is None:
         raise OrmfError(
@@ -54,12 +77,10 @@ def separate(input: Any, output: Location, **options: Any) -> Outcome:
     return open_run("separate", input, output, **options).finish()
 
 
-def apply(model: Location | ORMF, input: Any, output: Location, **options: Any) -> Outcome:
-    """Encode `input` under the latest dictionary of the result at `model`, which is only read, or under
-    that of a fitted estimator."""
-    if isinstance(model, str | os.PathLike):
-        return open_run("apply", model, input, output, **options).finish()
-    from ormf.pipeline.estimators import as_store  # scikit-learn is slow to import
+def apply(model: Any, input: Any, output: Location, **options: Any) -> Outcome:
+    """Encode `input` under a dictionary that stays as it is.
 
-    with as_store(model) as place:
-        return _open_apply(place, input, output, options=options).finish()
+    `model` is the path of a result, which is only read; a fitted estimator; or your own atoms, as the path of a
+    table, a DataFrame or an array.
+    """
+    return open_run("apply", model, input, output, **options).finish()

@@ -72,8 +72,12 @@ JOBS = {
         ),
         Entry(
             "apply",
-            "encode other data under the dictionary of an earlier result",
-            {"model": "a result store, which is only read", "input": _DATA, "output": _STORE},
+            "encode data under the dictionary of an earlier result, or under your own atoms",
+            {
+                "model": "a result store, which is only read, or a table of atoms such as atoms.csv",
+                "input": _DATA,
+                "output": _STORE,
+            },
             StoreOptions,
             "ormf.pipeline.api:apply",
         ),

@@ -189,7 +189,7 @@ class MatrixJob(Job[FactorizeOptions]):
         )
 
     def rehearsed(self, cost: Cost) -> Cost:
-        return cost if self.plan.nonzeros else rehearse(self.source, self.plan, self.chosen, cost)
+        return rehearse(self.source, self.plan, self.chosen, cost, self.known_rank)
 
     @cached_property
     def course(self) -> stream.Course:
