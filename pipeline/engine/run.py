@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
@@ -11,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from ormf.kernels.threads import serial_blas
+from ormf.learner.rank.search import reporting
 from ormf.pipeline import events
 from ormf.pipeline.changes import continuity
 from ormf.pipeline.changes.intake import pending_spans
@@ -32,8 +34,22 @@ from ormf.pipeline.store.record import Record, read_record
 from ormf.pipeline.store.schema import Schema
 from ormf.pipeline.store.writer import Writer
 
+_PATIENCE = 1.0  # seconds
 _UNTOLD = f"{STATES}/alerts.json"
 """The alerts of a run that has made its last commit, until they are handed over. The next run repeats them."""
+
+
+def _rank_listener(position: Position) -> Callable[[int], None]:
+    """Show a long search for the rank, which has no known end. It may be stopped while there is nothing to commit."""
+    began, before, was_stopping = time.monotonic(), replace(position), events.stop_requested.is_set()
+
+    def listen(rank: int) -> None:
+        is_idle = (position.learned, position.encoded) == (before.learned, before.encoded)
+        if is_idle and time.monotonic() - began >= _PATIENCE:
+            tell = events.progress if was_stopping else events.checkpoint
+            tell(f"trying rank {rank}", 0, position.target - position.learned, "samples")
+
+    return listen
 
 
 def run_job(
@@ -64,6 +80,7 @@ class Run:
         self._preparation = partial(Preparation, job_type, input, options=options, model=model)
         self._faults: dict[str, str] = {}
         self._has_alerted = False
+        self._notes: list[str] = []
         self._opened, self._must_prepare, self._has_advanced = ExitStack(), False, False
         with ExitStack() as stack:
             found = read_record(self.output)  # refuses a foreign path before a lock file is put beside it
@@ -101,7 +118,13 @@ class Run:
         self.prepared: Preparation = self._preparation(
             self.place, earlier, faults=self._faults, stack=self._opened
         )
+        self.prepared.notes += self._notes
         self._has_committed = self._must_prepare = False
+
+    def keep_until_closed(self, model: ExitStack, notes: list[str]) -> None:
+        """Take over a model that was made for this run, and what the user should be told of it."""
+        self._resources.enter_context(model)
+        self._notes, self.prepared.notes = notes, self.prepared.notes + notes
 
     @property
     def position(self) -> Position:
@@ -214,7 +237,8 @@ class Run:
             loop, record = self.loop, self.loop.record
             if loop.is_done and self._needs_reencoding(record):
                 loop.position.reencoded = 0
-            loop.advance()
+            with reporting(_rank_listener(loop.position)):
+                loop.advance()
             self._has_committed = True
             if loop.is_done and not prepared.intake:  # the stopped run is finished; now for what is new
                 self._must_prepare = True
