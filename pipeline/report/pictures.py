@@ -20,9 +20,9 @@ from ormf.pipeline.results.stored import Stored, largest
 from ormf.pipeline.results.summary import percent
 from ormf.pipeline.store.atomic import replacing
 
-_MOST_ATOMS = {"picture": 24, "map": 12, "motif": 25, "line": 12, "bars": 6}
-_MOST_PATCHES, _MOST_MODES = 256, 8
+_MOST_ATOMS, _MOST_MODES = 256, 8
 _ATOM_BARS, _SAMPLE_BARS = 12, 8
+_MOST_COLUMNS = 200  # bars that fit side by side
 _PANELS_MARK = "ormf panels"
 _CAPTIONS = {
     "picture": "Each is a picture, on a scale of its own.",
@@ -30,7 +30,7 @@ _CAPTIONS = {
     "motif": "Each motif is a chain of nodes, set on a circle from the top clockwise. The darker a line, the "
     "more the motif joins those two nodes.",
     "line": "Each is a curve over the features.",
-    "bars": "Each is a weight for each feature; the largest are shown.",
+    "bars": "Each is a weight for each feature, in the input's order.",
 }
 
 
@@ -38,7 +38,8 @@ def _aspect(view: View, values: np.ndarray) -> float:
     """Height over width of a panel."""
     if view.form in ("picture", "map"):
         return float(np.clip(values.shape[0] / values.shape[1], 0.25, 1.5))
-    return {"motif": 1.0, "line": 0.45, "bars": 0.06 * min(len(values), _ATOM_BARS) + 0.1}[view.form]
+    bars = 0.5 if _ATOM_BARS < len(values) <= _MOST_COLUMNS else 0.06 * min(len(values), _ATOM_BARS) + 0.1
+    return {"motif": 1.0, "line": 0.45, "bars": bars}[view.form]
 
 
 def draw_plane(
@@ -99,6 +100,18 @@ def _bars(panel: Any, view: View, values: np.ndarray, chosen: np.ndarray, colour
     panel.axvline(0, color=style.RULE, linewidth=0.8)
 
 
+def _weights(panel: Any, view: View, values: np.ndarray) -> None:
+    """Draw a bar for each feature, or for the largest of very many. Either way they keep their order."""
+    is_upright = _ATOM_BARS < len(values) <= _MOST_COLUMNS
+    chosen = np.sort(_largest(np.abs(values), _MOST_COLUMNS if is_upright else _ATOM_BARS))
+    colours = [BLUE if weight < 0 else RED for weight in values[chosen]]
+    if not is_upright:
+        return _bars(panel, view, values, chosen, colours)
+    panel.vlines(chosen, 0, np.nan_to_num(values), colours, linewidth=min(150 / len(values), 6))
+    named = chosen[:: math.ceil(len(values) / _ATOM_BARS)]
+    panel.set_xticks(named, [plain(name, 10) for name in view.names(named)], rotation=90, size=6)
+
+
 def draw_motif(panel: Any, weights: np.ndarray) -> None:
     turns = 2 * np.pi * np.arange(len(weights)) / (len(weights) + 1)
     nodes, weights = np.c_[np.sin(turns), np.cos(turns)], np.nan_to_num(weights)
@@ -147,7 +160,7 @@ def _draw_patterns(view: View, patterns: dict[str, np.ndarray], words: str) -> C
     columns = 2 if len(patterns) in (1, 2, 4) and view.form != "motif" else columns
     rows = math.ceil(len(patterns) / columns)
     chart = Chart(rows * (min(style.WIDTH / columns, 4) * _aspect(view, first) + 0.25 + 0.6 * is_map) + 0.4)
-    chart.is_dense = view.form in ("picture", "motif")
+    chart.is_dense = view.form in ("picture", "motif") or len(patterns) > 2 * _MOST_MODES
     panels = chart.grid(rows, columns, sharey=is_map)
     _name_axes(panels, view)
     for panel in panels.flat[len(patterns) :]:
@@ -159,23 +172,23 @@ def _draw_patterns(view: View, patterns: dict[str, np.ndarray], words: str) -> C
         elif view.form == "line":
             _line(panel, view, values, BLUE)
         elif view.form == "bars":
-            chosen = _largest(np.abs(values), _ATOM_BARS)
-            _bars(panel, view, values, chosen, [BLUE if weight < 0 else RED for weight in values[chosen]])
+            _weights(panel, view, values)
         else:
             image = _plane(panel, view, values, *_scale(view, values))
             if is_map:
                 colour_bar(chart, image, panel, view.units * (title == "Mean"))
     is_signed = first.ndim == 2 and any(-low == high for _, low, high in map(scale_of, patterns.values()))
     colours = "Red is above 0 and blue below." * (is_signed and view.form == "picture")
-    chart.caption = " ".join(filter(None, [words, _CAPTIONS[view.form], colours, view.left_out]))
+    some = "The largest are shown." * (view.form == "bars" and len(first) > _MOST_COLUMNS)
+    chart.caption = " ".join(filter(None, [words, _CAPTIONS[view.form], some, colours, view.left_out]))
     return chart
 
 
 def draw_atoms(view: View, usage: np.ndarray) -> Chart:
-    stored, order = view.stored, largest(usage, _MOST_PATCHES).tolist()
+    stored, order = view.stored, largest(usage, _MOST_ATOMS).tolist()
     if stored.record.kind == "image":
         return _patch_sheet(view, order)
-    order = order[: min(max(np.count_nonzero(usage), 1), _MOST_ATOMS[view.form])]
+    order = order[: max(np.count_nonzero(usage), 1)]
     noun = "Motif" if view.form == "motif" else "Atom"
     titles = [f"{noun} {number} · {percent(usage[number])}" for number in order]
     words = f"Above each atom is its share of the {'counts' if stored.is_counts else 'sum of squared codes'}."
@@ -184,7 +197,7 @@ def draw_atoms(view: View, usage: np.ndarray) -> Chart:
 
 
 def draw_modes(view: View, modes: Modes) -> Chart:
-    count = min(len(modes.shares), _MOST_ATOMS[view.form] - (not modes.are_standardized), _MOST_MODES)
+    count = min(len(modes.shares), _MOST_MODES)
     patterns = {
         f"Mode {each + 1} · {percent(modes.shares[each])}": modes.patterns[each] for each in range(count)
     }
