@@ -5,11 +5,28 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from numbers import Integral
+from typing import NamedTuple
 
 from ormf.errors import OrmfError
 
 _OVERCOMPLETE_SPARSITY = 1.5
 _FEW_ATOMS = 128  # so few are quick to learn, however small a first run is
+
+
+class NoiseModel(NamedTuple):
+    """What must be known of a likelihood where it cannot be imported: in the settings, and in a store."""
+
+    is_for_counts: bool = False
+    """Whether atoms are distributions over the features and codes are counts, which no other constraint suits."""
+    description: str = ""
+    """For a summary, which does not mention the usual one."""
+
+
+NOISE_MODELS = {
+    "auto": NoiseModel(),
+    "gaussian": NoiseModel(),
+    "poisson": NoiseModel(is_for_counts=True, description="Poisson, as for counts"),
+}
 
 
 @dataclass(frozen=True)
@@ -37,9 +54,9 @@ class LearnerSettings:
             raise OrmfError(f"The half-life must be a positive number of samples, not {self.half_life}.")
         if not (isinstance(self.seed, Integral) and self.seed >= 0):
             raise OrmfError(f"The seed must be a whole number from 0, not {self.seed}.")
-        if self.noise not in ("auto", "gaussian", "poisson"):
+        if self.noise not in NOISE_MODELS:
             raise OrmfError(f"The noise must be auto, gaussian or poisson, not {self.noise!r}.")
-        if self.noise == "poisson" and not self.allows_poisson:
+        if NOISE_MODELS[self.noise].is_for_counts and not self.allows_poisson:
             raise OrmfError("Poisson noise cannot be combined with exact, sparsity or tensor; give only one.")
         if self.tensor and (self.exact or self.sparsity):
             raise OrmfError("A tensor cannot be combined with exact or sparsity; give one or the other.")
@@ -65,7 +82,7 @@ class LearnerSettings:
             )
 
     def sparsity_for(self, n_features: int) -> float:
-        if self.sparsity is not None or self.noise == "poisson":
+        if self.sparsity is not None or NOISE_MODELS[self.noise].is_for_counts:
             return self.sparsity or 0.0
         # In very few features, what the full penalty leaves over would pass for ever more noise.
         usual = min(_OVERCOMPLETE_SPARSITY, math.sqrt(n_features) / 3)

@@ -44,7 +44,7 @@ from ormf.pipeline.store.places import Place
 from ormf.pipeline.store.record import Record
 from ormf.pipeline.store.schema import FEATURES, USUAL_VARIABLES, Variable
 from ormf.pipeline.store.states import StateFolder
-from ormf.settings import LearnerSettings
+from ormf.settings import NOISE_MODELS, LearnerSettings, NoiseModel
 
 _CHUNK_ENTRIES, _SPARSE_CHUNK_FEATURES = 2**21, 2**16
 _BOUNDS = "the least and the greatest value that each feature can have, and 1 if it is an angle in degrees"
@@ -129,7 +129,8 @@ class MatrixJob(Job[FactorizeOptions]):
 
     @classmethod
     def sharded(cls, options: FactorizeOptions) -> type[Job[Any]] | None:
-        is_whole = options.exact or options.sparsity or options.tensor or options.noise == Poisson.name
+        is_counts = NOISE_MODELS.get(options.noise or "", NoiseModel()).is_for_counts
+        is_whole = options.exact or options.sparsity or options.tensor or is_counts
         return None if is_whole else pkgutil.resolve_name("ormf.pipeline.jobs.sharded:ShardedJob")
 
     @property

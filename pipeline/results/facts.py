@@ -49,8 +49,8 @@ def describe_store(record: Record) -> dict[str, str]:
             facts["Dictionary"] += f"; the data supports {details.supported_rank}, and the others are zero"
         if details.is_short_of_memory:
             facts["Dictionary"] += "; more --memory would allow more atoms"
-    if details.noise == "poisson":
-        facts["Noise"] = "Poisson, as for counts"
+    if details.noise_model.description:
+        facts["Noise"] = details.noise_model.description
     if share is not None:
         facts["Explained"] = f"{share:.2%} of the variance about the mean, outliers aside"
     if details.held_out:

@@ -71,7 +71,7 @@ class Stored(Commit):
 
     @property
     def is_counts(self) -> bool:
-        return self.record.details.noise == "poisson"
+        return self.record.details.noise_model.is_for_counts
 
     @property
     def is_timed(self) -> bool:

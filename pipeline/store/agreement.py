@@ -23,7 +23,7 @@ def agrees(commit: Commit, steps: slice, values: np.ndarray) -> np.ndarray:
         mean = np.where(observed, error, 0).sum(axis=1) / np.maximum(observed.sum(axis=1), 1)
         return np.broadcast_to((mean <= limit)[:, None], values.shape)
     rounding = 1e-4 * (np.abs(values) + np.abs(low_rank))
-    if details.noise == "poisson":  # counts promise the outliers, and a total that is within its noise
+    if details.noise_model.is_for_counts:  # they promise the outliers, and a total within its noise
         apart, total = (
             np.nansum(each, axis=1, where=observed) for each in (values - low_rank - outliers, low_rank)
         )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ormf.pipeline.sources.base import Conventions
+from ormf.settings import NOISE_MODELS, NoiseModel
 from ormf.totals import Totals
 
 
@@ -113,6 +114,10 @@ class Details:
     """A video's bound on a frame's mean error."""
     grey_level: float = 1.0
     """Of a video in format 1, in the input's units."""
+
+    @property
+    def noise_model(self) -> NoiseModel:
+        return NOISE_MODELS.get(self.noise or "", NoiseModel())
 
 
 @dataclass
