@@ -104,7 +104,10 @@ class NoiseProfile:
             return np.zeros((2, len(total)))
         # Most values of a tied feature say nothing of its noise, so its others begin at their own usual size.
         sizes = counts.cumsum(axis=1)
-        lowest, middle = (np.argmax(sizes >= share * sizes[:, -1:], axis=1) for share in (0.1, 0.5))
+        middle = _octave_at(0.5, counts)
+        # Values that the model explains, past two empty octaves, do not join the others to the tie.
+        runs = np.cumsum(counts + np.roll(counts, 1, axis=1) == 0, axis=1)
+        lowest = _octave_at(0.1, counts * (runs >= np.take_along_axis(runs, middle[:, None], axis=1)))
         is_tied, far = self.ties > total, 1 - sizes[:, 2].sum(axis=0) / np.maximum(total, 1)
         faults = np.median(far[~is_tied & (total > 0)]) if (~is_tied & (total > 0)).any() else 1
         # They are faults if they lie apart from the tie, and the other features have as many.
@@ -135,6 +138,12 @@ class NoiseProfile:
     def scales(self, model: Model, fit: np.ndarray) -> np.ndarray:
         """Return the noise in noise levels, at a fit of shape (samples, features) in the units of `Coding.z`."""
         return _scales(self.widened(model).slopes / model.whitened.spread, fit)
+
+
+def _octave_at(share: float, counts: np.ndarray) -> np.ndarray:
+    """Return the octave in which this quantile of `NoiseProfile.counts` lies, as (2, features)."""
+    sizes = counts.cumsum(axis=1)
+    return np.asarray(np.argmax(sizes >= share * sizes[:, -1:], axis=1))
 
 
 def _scales(slopes: np.ndarray, fit: np.ndarray) -> np.ndarray:

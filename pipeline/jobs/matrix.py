@@ -129,7 +129,7 @@ class MatrixJob(Job[FactorizeOptions]):
 
     @classmethod
     def sharded(cls, options: FactorizeOptions) -> type[Job[Any]] | None:
-        is_counts = NOISE_MODELS.get(options.noise or "", NoiseModel()).is_for_counts
+        is_counts = NOISE_MODELS.get(options.noise, NoiseModel()).is_for_counts
         is_whole = options.exact or options.sparsity or options.tensor or is_counts
         return None if is_whole else pkgutil.resolve_name("ormf.pipeline.jobs.sharded:ShardedJob")
 

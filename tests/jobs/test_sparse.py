@@ -60,9 +60,9 @@ def test_listed_outliers_are_reported_and_exported(tmp_path):
     assert len(table) == TRUTH.is_outlier.sum()
     np.testing.assert_allclose(table["value"], TRUTH.data[table.iloc[:, 0], table.iloc[:, 1]], rtol=1e-4)
     export(output, tmp_path / "cleaned.csv")
-    assert (
-        relative_error(pd.read_csv(tmp_path / "cleaned.csv").values[:, 1:301].sum(), TRUTH.clean.sum()) < 0.02
-    )
+    cleaned = pd.read_csv(tmp_path / "cleaned.csv").filter(regex=r"\d$")
+    assert cleaned.shape == TRUTH.data.shape
+    assert relative_error(cleaned.values.sum(), TRUTH.clean.sum()) < 0.02
 
 
 def test_a_store_keeps_its_noise_model_and_finds_a_corrected_count(tmp_path):
