@@ -37,7 +37,13 @@ def of_rows(rows: Any) -> np.ndarray:
         return _of_sparse_rows(rows)
     data = np.ascontiguousarray(rows).view(np.uint8)
     if data.shape[1] > _SHORT_ROW_BYTES:
-        sums = np.fromiter(map(google_crc32c.value, data), np.uint32, len(data))
+        from ormf.kernels import crc
+
+        sums = (
+            crc.of_rows(data)
+            if crc.HAS_INSTRUCTION
+            else np.fromiter(map(google_crc32c.value, data), np.uint32, len(data))
+        )
     else:  # multiply-shift hashing
         words = data if data.shape[1] % 4 else data.view("<u4")
         sums = (np.einsum("ij,j->i", words, _WEIGHTS[: words.shape[1]], dtype=np.uint64) >> 32).astype(

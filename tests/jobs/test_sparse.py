@@ -1,3 +1,4 @@
+import google_crc32c
 import numpy as np
 import pandas as pd
 import pytest
@@ -138,3 +139,9 @@ def test_named_features_are_matched_in_a_sparse_read():
         columns.add(source.layout)
         matched = columns.matched(source)
         np.testing.assert_array_equal(matched.read_sparse(3, 40).toarray(), matched.read(3, 40))
+
+
+@pytest.mark.parametrize("shape", [(1, 513), (4, 1000), (5, 1027)])
+def test_long_rows_have_their_crc32c(shape):
+    rows = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+    assert checksums.of_rows(rows).tolist() == [google_crc32c.value(row.tobytes()) for row in rows]
