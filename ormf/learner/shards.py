@@ -19,6 +19,7 @@ from ormf.learner.choosing import start_learner
 from ormf.learner.coder import Coder, code
 from ormf.learner.coding import Coding
 from ormf.learner.constraints import FREE
+from ormf.learner.domain import Domain
 from ormf.learner.evidence import Evidence
 from ormf.learner.features import Features, fit_features
 from ormf.learner.gaussian_encoder import GaussianEncoder
@@ -68,8 +69,11 @@ class Shard(NamedTuple):
 
 
 def with_features(learner: Learner, features: Features) -> Learner:
+    """Give a learner other features. What it held of its own, by their positions, does not carry over."""
     misfits = Misfits.none(len(features.model.known))
-    return replace(learner, model=features.model, summaries=features.summaries, misfits=misfits)
+    return replace(
+        learner, model=features.model, summaries=features.summaries, misfits=misfits, domain=Domain()
+    )
 
 
 def rejoined(pieces: Sequence[tuple[Learner, slice | np.ndarray]]) -> Learner:
