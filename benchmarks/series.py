@@ -99,7 +99,7 @@ def fills(cases: list[Case], scratch: Path) -> None:
             )
             found.insert(0, f"{case.error(result.fills.values):.4g}")
             inside.insert(
-                0, float(np.mean((case.misses(result.fills.values) < 1.645 * errors)[errors == errors]))
+                0, float(np.mean((case.misses(result.fills.values) <= 1.645 * errors)[errors == errors]))
             )
         linear = data.to_pandas().interpolate("time", limit_direction="both").to_numpy()
         row(case.name, *found, case.error(linear), *inside, seconds)

@@ -18,13 +18,17 @@ HAS_INSTRUCTION = binding.get_process_triple().startswith("x86_64") and bool(
 )
 
 
-@intrinsic
-def _with_word(_: Any, crc: Any, word: Any) -> Any:
+def _instruction(_: Any, crc: Any, word: Any) -> Any:
     def generate(_: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         kind = ir.FunctionType(ir.IntType(64), [ir.IntType(64)] * 2)
-        return builder.call(builder.module.declare_intrinsic("llvm.x86.sse42.crc32.64.64", fnty=kind), arguments)
+        return builder.call(
+            builder.module.declare_intrinsic("llvm.x86.sse42.crc32.64.64", fnty=kind), arguments
+        )
 
     return types.uint64(types.uint64, types.uint64), generate
+
+
+_with_word: Any = intrinsic(_instruction)
 
 
 @leaf

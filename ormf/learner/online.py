@@ -129,6 +129,17 @@ class Learner:
         return bool((self.summaries.observed[self.model.known] < 0.9999 * self.summaries.count).any())
 
     @property
+    def optimism(self) -> float:
+        """How much larger the error is on an entry that was not learned than on one that was.
+
+        It is Akaike's ratio for a feature's regression on the codes. Each reading counts for half, since neighbouring
+        samples are alike and the rank was chosen on them too."""
+        observed = self.summaries.observed[self.model.known]
+        return (
+            float(np.exp(2 * min(self.model.rank / max(np.median(observed), 1), 1))) if len(observed) else 1.0
+        )
+
+    @property
     def counts_pilot(self) -> bool:
         """Whether the samples of the start count as learned. Those of a drifting input come again in their turn."""
         return not self.settings.half_life

@@ -282,7 +282,7 @@ class MatrixJob(Job[FactorizeOptions]):
         if encoder := self._in_time:
             share = learner.share_of(stop - start)
             self.timeline = JobExecutor(self).run(
-                partial(self.timeline.studied, encoder, (start, stop), share, seed)
+                partial(self.timeline.studied, encoder, (start, stop), share, learner.optimism, seed)
             )
         elif (
             isinstance(self.encoder, GaussianEncoder)
@@ -290,7 +290,9 @@ class MatrixJob(Job[FactorizeOptions]):
             and learner.share_of(stop - start) > 0.1
         ):
             rows = self.course.drawn(start, stop, self.encoder.calibration_size)
-            self.timeline = JobExecutor(self).run(partial(without_time, self.encoder, rows, seed))
+            self.timeline = JobExecutor(self).run(
+                partial(without_time, self.encoder, rows, learner.optimism, seed)
+            )
 
     def alerts(self, place: Place, record: Record) -> list[str] | None:
         if self._in_time:

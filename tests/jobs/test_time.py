@@ -62,6 +62,14 @@ def test_fills_beat_both_interpolation_and_each_row_by_itself(store, tmp_path):
     verify(store, DATA)
 
 
+def test_the_errors_hold_where_each_feature_has_few_readings(tmp_path):
+    rng = np.random.default_rng(0)
+    truth = wander(rng, (40, 30), 0.7) / np.arange(1, 31) @ rng.normal(size=(30, 1500))
+    data = np.where(wander(rng, truth.shape, 0.5) < 0.25, np.nan, truth)
+    result = open_result(factorize(data, tmp_path / "out.zarr").output)
+    assert 0.84 < (abs(result.fills - truth) < 1.645 * result.fill_error).values[np.isnan(data)].mean() < 0.97
+
+
 def test_shuffled_rows_are_filled_as_without_times(tmp_path):
     values = plant(n=800, d=20, outliers=0.01, gaps=0.1).data
     timed = pd.DataFrame(values, pd.date_range("2025", periods=800, freq="h", name="time"))

@@ -9,6 +9,7 @@ import numpy as np
 
 from ormf.batches import Range
 from ormf.learner.gaussian_encoder import GaussianEncoder
+from ormf.learner.holdout import like_gaps
 from ormf.learner.losses import CUTOFF
 from ormf.learner.time import filling
 from ormf.learner.time.dynamics import Dynamics
@@ -21,7 +22,7 @@ _MOST_WINDOWS, _SHORTEST_WINDOW = 4, 2048
 _GROWTH = 0.1  # of the rows that have been measured, which is worth measuring again for
 _SLACK = 1.05  # of the error without time, which the hidden entries flatter, since the atoms have seen them
 _LEAST_TIMED = 0.1  # of the variance
-_NINE_IN_TEN = 1.645
+_NINE_IN_TEN, _STRETCHES, _USUAL_LOG_FACTOR = 1.645, 8, 0.2
 
 
 def recent_size(n_features: int) -> int:
@@ -62,24 +63,15 @@ def _memory(encoder: GaussianEncoder, pieces: Sequence[tuple[Series, np.ndarray]
     return np.asarray((sums[0] + 10 * sums[0].sum() / sums[1].sum()) / (sums[1] + 10))
 
 
-def _hidden(is_gap: np.ndarray, known: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Return some of the rows' own gaps moved to other rows. Where they have few, add single entries and whole rows."""
-    is_gap, blocks = is_gap & known, np.arange(len(is_gap)) // max(len(is_gap) // 16, 1)
-    hidden = np.roll(is_gap, len(is_gap) // 2, axis=0) & ~is_gap
-    if is_gap.mean() > 0.1:  # hiding as much again would make the task far harder than it is
-        hidden &= (rng.random((17 + blocks.max(), is_gap.shape[1])) < 0.25)[blocks] | is_gap.all(axis=1)[
-            np.arange(len(is_gap)) - len(is_gap) // 2, None
-        ]
-    if np.count_nonzero(hidden) < min(256, hidden.size / 50):
-        hidden |= (rng.random(hidden.shape) < 0.03) | (rng.random((len(hidden), 1)) < 0.01)
-    return hidden & ~is_gap & known
+def tried(
+    encoder: GaussianEncoder, timing: Timing, series: Series, optimism: float, rng: np.random.Generator
+) -> Timing:
+    """Fill entries of the last rows that are hidden for the purpose, with time and without, and keep what is better.
 
-
-def tried(encoder: GaussianEncoder, timing: Timing, series: Series, rng: np.random.Generator) -> Timing:
-    """Fill entries of the last rows that are hidden for the purpose, with time and without, and keep what is better."""
+    The atoms have seen those entries, so the errors on them are multiplied by the learner's `optimism`."""
     series, model = series.tail(max(_TRIED_ENTRIES // series.values.shape[1], 4 * _LEAST_ROWS)), encoder.model
     truth = encoder.domain.readings(series.values)
-    hidden = _hidden(~np.isfinite(truth), model.known, rng) & (encoder(series.values).outliers == 0)
+    hidden = like_gaps(~np.isfinite(truth), rng) & model.known & (encoder(series.values).outliers == 0)
     if np.count_nonzero(hidden) < _LEAST_ROWS:
         return timing
     series, columns = (
@@ -101,11 +93,23 @@ def tried(encoder: GaussianEncoder, timing: Timing, series: Series, rng: np.rand
         np.stack([misses[best], np.abs(truth[hidden] - model.whitened.centre[columns])]),
     )
     assert chosen is not None
-    plain, relative = (np.sqrt(np.mean(each**2, axis=1)) for each in (both, both / spread))
-    factor = np.quantile(misses[best] / np.maximum(chosen.errors[hidden], 1e-30), 0.9) / _NINE_IN_TEN
-    return replace(
-        ways[best], error_factor=float(factor), held_out=np.r_[plain, relative[0] / (relative[1] or 1)]
+    plain, relative = (
+        np.sqrt(np.mean(each**2, axis=1)) for each in (both, np.minimum(both / spread, CUTOFF))
     )
+    factor = _error_factor(misses[best] / np.maximum(chosen.errors[hidden], 1e-30))
+    held_out = np.r_[plain, relative[0] / (relative[1] or 1)] * [optimism, 1, optimism]
+    return replace(ways[best], error_factor=factor * optimism, held_out=held_out)
+
+
+def _error_factor(ratios: np.ndarray) -> float:
+    """Return what makes nine in ten of these misses, in standard errors and in order of time, smaller than 1.645.
+
+    Misses in one outage go together, so it is drawn towards 1 by how much stretches of them differ."""
+    whole, *parts = (
+        np.log(np.quantile(each, 0.9) / _NINE_IN_TEN + 1e-9)
+        for each in (ratios, *np.array_split(ratios, _STRETCHES))
+    )
+    return float(np.exp(whole / (1 + np.var(parts, ddof=1) / _STRETCHES / _USUAL_LOG_FACTOR**2)))
 
 
 def measured(
@@ -114,6 +118,7 @@ def measured(
     recent: Series,
     new: Sequence[Series],
     share: float,
+    optimism: float,
     rng: np.random.Generator,
 ) -> Timing:
     """Add the windows of a segment, which stands for this `share` of all that was learned. `recent` precedes them."""
@@ -139,4 +144,4 @@ def measured(
     is_costly = len(memory) * 4 * _LEAST_ROWS > _TRIED_ENTRIES and not encoder.lacks_readings(
         pieces[-1].values
     )
-    return timing if is_costly else tried(encoder, timing, pieces[-1], rng)
+    return timing if is_costly else tried(encoder, timing, pieces[-1], optimism, rng)

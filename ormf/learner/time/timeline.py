@@ -35,7 +35,13 @@ class Timeline:
         return self.recent if start == self.stop else Series.empty()
 
     def studied(
-        self, encoder: GaussianEncoder, segment: Range, share: float, seed: int, reader: SeriesReader
+        self,
+        encoder: GaussianEncoder,
+        segment: Range,
+        share: float,
+        optimism: float,
+        seed: int,
+        reader: SeriesReader,
     ) -> Timeline:
         """Learn from a segment that has ended, which stands for this `share` of all that was learned."""
         (start, stop), timing = segment, self.timing
@@ -46,7 +52,9 @@ class Timeline:
         share = min(share * (1 + timing.n_pending / (stop - start)), 1)
         return replace(
             self,
-            timing=study.measured(encoder, timing, recent, new, share, np.random.default_rng([seed, stop])),
+            timing=study.measured(
+                encoder, timing, recent, new, share, optimism, np.random.default_rng([seed, stop])
+            ),
         )
 
     def with_margins(
@@ -101,10 +109,12 @@ class Timeline:
         )
 
 
-def without_time(encoder: GaussianEncoder, rows: np.ndarray, seed: int, reader: Reader) -> Timeline:
+def without_time(
+    encoder: GaussianEncoder, rows: np.ndarray, optimism: float, seed: int, reader: Reader
+) -> Timeline:
     """Calibrate the errors of the fills on these rows of samples that have no order."""
     series = Series.counted(dense(reader.read_rows(rows)))
-    return Timeline(study.tried(encoder, Timing(), series, np.random.default_rng(seed)))
+    return Timeline(study.tried(encoder, Timing(), series, optimism, np.random.default_rng(seed)))
 
 
 def _read(reader: SeriesReader, start: int, stop: int) -> Series:
