@@ -1,6 +1,7 @@
-"""What reading costs: a CSV beside the same table as Parquet, and zarr chunks with and without their bypass.
+"""What reading costs: a CSV beside the same table as Parquet, zarr chunks with and without their bypass, the files
+of a folder in turn and side by side, and a run that finds nothing new in years of files.
 
-python benchmarks/reading.py FOLDER {csv,rerun,zarr}
+python benchmarks/reading.py FOLDER {csv,rerun,zarr,folders,history}
 
 The inputs are generated in FOLDER on the first run.
 """
@@ -12,8 +13,11 @@ import shutil
 import subprocess
 import sys
 import time
+import tracemalloc
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from unittest import mock
 
@@ -21,8 +25,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
+import xarray as xr
 import zarr
 
+from ormf import pipeline
+from ormf.batches import batches
+from ormf.kernels.threads import thread_count
 from ormf.pipeline.sources import open_source
 from ormf.pipeline.sources.formats import zarr_chunks
 
@@ -98,8 +106,60 @@ def chunks(folder: Path) -> None:
         print(f"{name}: {direct:.2f} s directly, {plain:.2f} s through zarr, {plain / direct:.2f}×")
 
 
+def timed(work: Callable[[], object]) -> str:
+    wall, cpu = time.perf_counter(), time.process_time()
+    work()
+    return f"{time.perf_counter() - wall:.2f} s ({time.process_time() - cpu:.2f} s of CPU)"
+
+
+def write_files(folder: Path, suffix: str, count: int, rows: int, sensors: int) -> Path:
+    """Each has a day."""
+    random, files = np.random.default_rng(0), folder / f"{count}-{suffix}"
+    atoms, days = random.normal(size=(5, sensors)), pd.date_range("2020-01-01", periods=count + 1)
+    files.mkdir(exist_ok=True)
+    for start, stop in pairwise(days):
+        if not (path := files / f"{start:%Y-%m-%d}.{suffix}").exists():
+            times = pd.date_range(start, stop, periods=rows + 1, name="time")[:-1]
+            values = random.normal(size=(rows, 5)) @ atoms + random.normal(size=(rows, sensors)) / 10
+            frame = pd.DataFrame(values.round(3), times).add_prefix("s")
+            if suffix == "nc":
+                xr.DataArray(frame, name="x").to_netcdf(path, encoding={"x": {"zlib": True}})
+            else:
+                getattr(frame, f"to_{suffix}")(path)
+    return files
+
+
+def read_folder(files: Path, room: int) -> None:
+    with open_source(files, room=room) as source:
+        source.spread(room)
+        ranges = batches(0, source.layout.n_samples, 2048)
+        with ThreadPoolExecutor(thread_count() if source.reads_at_once(2048) else 1) as pool:
+            sum(pool.map(lambda each: len(source.read(*each)), ranges))
+
+
+def folders(folder: Path) -> None:
+    for suffix in "parquet", "csv", "nc":
+        files, store = write_files(folder, suffix, 40, 14_400, 100), folder / f"{suffix}.zarr"
+        in_turn, at_once = (timed(partial(read_folder, files, room)) for room in (0, 8 * 10**9))
+        job = timed(partial(pipeline.factorize, files, store, overwrite=True))
+        print(f"{suffix}: counted and read in {in_turn} in turn, {at_once} side by side; factorized in {job}")
+
+
+def history(folder: Path) -> None:
+    for years in 1, 5:
+        files = write_files(folder, "csv", 365 * years, 144, 10)
+        (run := partial(pipeline.factorize, files, folder / f"{years}-years.zarr"))()
+        took = timed(run)
+        tracemalloc.start()
+        run()
+        print(
+            f"{years} year(s) of days with nothing new: {took}, {tracemalloc.get_traced_memory()[1] / 1e6:.1f} MB"
+        )
+        tracemalloc.stop()
+
+
 if __name__ == "__main__":
-    parts = {"csv": csv, "rerun": rerun, "zarr": chunks}
+    parts = {"csv": csv, "rerun": rerun, "zarr": chunks, "folders": folders, "history": history}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("part", choices=parts)

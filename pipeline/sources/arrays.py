@@ -123,6 +123,11 @@ class ArraySource(Source):
             self.layout = replace(self.layout, dtype=layout.dtype)
             self._budget(BAND_BYTES if self._keeps_band else 0)
 
+    def spread(self, n_bytes: int) -> None:
+        if self.threads > 1:
+            self.threads = max(self.threads, min(thread_count(), self.threads + n_bytes // self._tile_bytes))
+            self._budget(BAND_BYTES if self._keeps_band else 0)
+
     def shrink(self) -> None:
         self.threads = 1
         self._budget(4 * TILE_BYTES)
@@ -226,6 +231,9 @@ class ArraySource(Source):
         with self.turns, reading(self.label):
             if self.stored.read_into and self.packing.is_plain and self.stored.dtype == target.dtype:
                 self.stored.read_into(tile, target)
+            elif self.stored.read_into:
+                self.stored.read_into(tile, numbers := np.empty(target.shape, self.stored.dtype))
+                self.packing.unpack(numbers, target)
             else:
                 self.packing.unpack(self.stored.array[tile], target)
 

@@ -141,6 +141,8 @@ class Request:
     known_features: frozenset[str] = frozenset()
     seen_columns: dict[str, None] = field(default_factory=dict)
     """Those of all tables so far, if `var` chooses among them."""
+    room: int = 0
+    """The memory in which the files of a folder may be opened side by side, to count them."""
     known: Part | None = None
     """What counting this very file gave before."""
     indexes: dict[Any, Any] = field(default_factory=dict)
@@ -272,6 +274,13 @@ class Source(ABC):
     def shrink(self) -> None:  # noqa: B027 - most sources have nothing to give up
         """Trade speed for memory. This may lower `overhead_bytes` and set `needs_restaging`."""
 
+    def spread(self, n_bytes: int) -> None:  # noqa: B027 - most sources have no use for more
+        """Trade up to this much more memory for more cores. It changes only `overhead_bytes` and `reads_at_once`."""
+
+    def reads_at_once(self, batch: int) -> bool:
+        """Whether consecutive ranges of this size may be read side by side, and not only one after another."""
+        return not batch % self.chunk_samples
+
     def conform(self, layout: Layout) -> None:  # noqa: B027 - most sources have just one layout
         """Give the features of `layout`, if the format can be converted to them as a clip can be scaled."""
 
@@ -313,6 +322,13 @@ class Wrapper(Source):
     def shrink(self) -> None:
         self.source.shrink()
         self.overhead_bytes, self.needs_restaging = self.source.overhead_bytes, self.source.needs_restaging
+
+    def spread(self, n_bytes: int) -> None:
+        self.source.spread(n_bytes)
+        self.overhead_bytes = self.source.overhead_bytes
+
+    def reads_at_once(self, batch: int) -> bool:
+        return self.source.reads_at_once(batch)
 
 
 def runs(labels: np.ndarray) -> list[slice]:

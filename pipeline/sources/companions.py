@@ -63,6 +63,7 @@ def join_companions(
         open_set if width > 1 else partial(open_file, request),
         known,
         are_clips=False,
+        request=request,
     )
     joined.notes, joined.alerts = (*joined.notes, *notes[:1]), (*joined.alerts, *dict.fromkeys(alerts))
     return joined

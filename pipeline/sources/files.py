@@ -32,6 +32,7 @@ _natural = natsort_keygen(alg=ns.IGNORECASE | ns.PATH)
 
 # The most that fsspec keeps of a remote file. Its default for S3 is 50 MB.
 _REMOTE_BLOCK_BYTES = 4 << 20
+_THREAD_BYTES = 256 << 10
 
 
 def natural_order(path: str) -> tuple[Any, str]:
@@ -74,6 +75,11 @@ class File:
     @property
     def is_temporary(self) -> bool:
         return bool(_TEMPORARY.search(self.name))
+
+    @property
+    def is_worth_a_thread(self) -> bool:
+        """A small local file takes mostly Python's own time, which threads only fight over."""
+        return self.is_folder or self.n_bytes >= _THREAD_BYTES or not self.is_local
 
     def open(self) -> IO[bytes]:
         if self.is_local:

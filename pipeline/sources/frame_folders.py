@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ormf.kernels.threads import thread_count
 from ormf.pipeline.sources.base import ALL_FEATURES, Indices
 from ormf.pipeline.sources.joined import JoinedSource
 from ormf.pipeline.sources.threads import IN_FLIGHT_BYTES, THREADS, in_threads
@@ -18,10 +19,12 @@ class FrameFolder(JoinedSource):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._frame_bytes = self._source(self.parts[0].name).overhead_bytes
-        self._threads = max(1, min(THREADS, IN_FLIGHT_BYTES // self._frame_bytes))
-        self._turns = threading.Semaphore(self._threads)
-        self.overhead_bytes += (self._threads - 1) * self._frame_bytes
+        self._frame_bytes, self._threads = self._source(self.parts[0].name).overhead_bytes, 1
+        self._use(max(1, min(THREADS, IN_FLIGHT_BYTES // self._frame_bytes)))
+
+    def _use(self, threads: int) -> None:
+        self.overhead_bytes += (threads - self._threads) * self._frame_bytes
+        self._threads, self._turns = threads, threading.Semaphore(threads)
 
     def read(self, start: int, stop: int, features: slice = ALL_FEATURES) -> np.ndarray:
         out, features = self._allocate(start, stop, features)
@@ -32,8 +35,10 @@ class FrameFolder(JoinedSource):
         return self._decode_into(out, indices, ALL_FEATURES)
 
     def shrink(self) -> None:
-        self.overhead_bytes -= (self._threads - 1) * self._frame_bytes
-        self._threads, self._turns = 1, threading.Semaphore()
+        self._use(1)
+
+    def spread(self, n_bytes: int) -> None:
+        self._use(max(self._threads, min(thread_count(), self._threads + n_bytes // self._frame_bytes)))
 
     def _decode_into(self, out: np.ndarray, numbers: Indices, features: slice) -> np.ndarray:
         def decode(row: int, number: int) -> None:

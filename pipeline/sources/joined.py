@@ -5,25 +5,43 @@ from __future__ import annotations
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import cached_property
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import xarray as xr
 from scipy.sparse import csr_array
 
-from ormf.batches import stacked
+from ormf.batches import Range, stacked
 from ormf.errors import OrmfError
-from ormf.pipeline.sources.base import ALL_FEATURES, QUIET_SECONDS, Indices, Layout, Part, Source, runs
+from ormf.kernels.threads import thread_count
+from ormf.pipeline.sources.base import (
+    ALL_FEATURES,
+    QUIET_SECONDS,
+    Indices,
+    Layout,
+    Part,
+    Request,
+    Source,
+    runs,
+)
 from ormf.pipeline.sources.boxes import overlaps
 from ormf.pipeline.sources.files import File, UnlikeError, UnreadableError, natural_order
-from ormf.pipeline.sources.matching import Columns, digest_of_names, feature_names, join_labels
+from ormf.pipeline.sources.matching import Columns, feature_names, join_labels
+from ormf.pipeline.sources.open_files import OpenFiles
 from ormf.pipeline.sources.packing import Packing
-from ormf.pipeline.sources.parts import difference_from, partitions, time_span
+from ormf.pipeline.sources.parts import counted, difference_from, partitions
+from ormf.pipeline.sources.threads import in_threads
 from ormf.pipeline.sources.times import as_dates, calendar_of, in_units_of, time_in_name
 
+T = TypeVar("T")
+
+_LARGEST = float(np.finfo(np.float32).max)
+_RANGES_IN_A_FILE = 3  # with fewer, ranges that are read at once are in different files anyway
 _PART_BYTES = 1024  # a file's name, path and details, as Python objects
 
 
@@ -41,7 +59,7 @@ class Known(NamedTuple):
 
 
 class JoinedSource(Source):
-    """Keeps one file open at a time, which threads take turns to read."""
+    """One file is open at a time, until `spread` gives it the memory for more."""
 
     def __init__(
         self,
@@ -49,16 +67,22 @@ class JoinedSource(Source):
         open_file: Callable[[File, Part | None], Source],
         known: Known,
         are_clips: bool,
+        request: Request | None = None,
     ) -> None:
+        """With a `request`, new files are counted side by side in its room."""
         self._open_file, self._are_clips, self._files = open_file, are_clips, files
-        self._lock = threading.RLock()
-        self._current: tuple[str, Source] | None = None
+        self._lock, self._open = threading.Lock(), OpenFiles(self._opened)
+        self._recent = deque[Range]()
+        """The last ranges that were read."""
         self._shrunk = False
         self._first: Layout | None = None
         self._parts: dict[str, Part] = {}
         self._columns, self._is_counted = Columns(known.features), False
         self._frame_sizes = dict(known.sizes) if are_clips else {}
-        self._count(known.parts)
+        with ExitStack() as resources:
+            resources.callback(self.close)
+            self._count(known.parts, request or Request(), resources)
+            resources.pop_all()
         self.parts, self._is_counted = self.in_order(self._parts.values()), True
         if self._first is None or self._first_name != self.parts[0].name:
             self.close()
@@ -94,7 +118,7 @@ class JoinedSource(Source):
         starts = itertools.accumulate((clip.seconds or 0.0 for clip in clips), initial=0.0)
         self.clip_starts: dict[str, float] = dict(zip((clip.name for clip in clips), starts, strict=False))
 
-    def _count(self, known_parts: Sequence[Part]) -> None:
+    def _count(self, known_parts: Sequence[Part], request: Request, resources: ExitStack) -> None:
         """Find each file's `Part`. One that cannot be read is set aside, unless none can."""
         for part in known_parts:
             file = self._files.get(part.name)
@@ -104,15 +128,24 @@ class JoinedSource(Source):
             self._source(next(iter(self._parts)))  # new files are compared with it
         names = list(self._files)
         latest = {names[-1], max(reversed(names), key=lambda name: self._files[name].modified_ns)}
-        errors = []
-        for name in [name for name in names if name not in self._parts]:
-            file, is_latest = self._files[name], name in latest and len(names) > 1
-            is_fresh = is_latest and time.time() - file.modified_ns / 1e9 < QUIET_SECONDS
+        latest, errors = latest if len(names) > 1 else set(), []
+        new = {name: self._files[name] for name in names if name not in self._parts}
+
+        def width() -> int:
+            """The first file shows how much memory one takes."""
+            self.close()
+            return min(request.room // max(self.overhead_bytes, 1), thread_count()) if self._first else 1
+
+        for name, found in resources.enter_context(
+            closing(counted(new, self._open_file, latest, width, request))
+        ):
+            file = self._files[name]
+            is_fresh = name in latest and time.time() - file.modified_ns / 1e9 < QUIET_SECONDS
             waiting = f"{file.label} is not fully written; it is left for a later run"
             try:
-                source = self._source(name)
-                if is_latest and source.layout.n_samples == 1:
-                    source.read(0, 1)  # an image's header may be all that there is of it
+                if isinstance(found, Exception):
+                    raise found
+                source = self._source(name, self._admitted(name, found[0]))
             except (UnreadableError, UnlikeError) as error:
                 if isinstance(error, UnlikeError) and not known_parts:
                     raise  # nothing tells yet which of two files is the odd one
@@ -128,17 +161,7 @@ class JoinedSource(Source):
                 self.notes += (waiting,)
                 continue
             self.notes, self.alerts = self.notes + source.notes, self.alerts + source.alerts
-            sizes = source.layout.n_samples, file.n_bytes, file.modified_ns
-            self._parts[name] = Part(
-                name,
-                *sizes,
-                source.seconds,
-                *time_span(source),
-                source.memo,
-                file.tag,
-                self._names,
-                source.status.members,
-            )
+            self._parts[name] = found[1]
         if not self._parts:
             raise errors[0]
 
@@ -154,28 +177,27 @@ class JoinedSource(Source):
                 filled = by_time
         return (*filled, *(part for part in by_name if not part.n_samples))
 
-    def _source(self, name: str) -> Source:
-        if self._current is not None and self._current[0] == name:
-            return self._current[1]
-        self.close()
-        source = self._open_file(self._files[name], self._parts.get(name))
-        self._current = name, source
-        if self._shrunk:
-            source.shrink()
-        try:
+    def _source(self, name: str, opened: Source | None = None) -> Source:
+        """For a look at its layout and its status, while no other thread reads."""
+        with self._open.using(name, opened) as (source, _):
+            return source
+
+    def _opened(self, name: str) -> Source:
+        return self._admitted(name, self._open_file(self._files[name], self._parts.get(name)))
+
+    def _admitted(self, name: str, source: Source) -> Source:
+        with ExitStack() as resources:
+            resources.enter_context(source)
+            if self._shrunk:
+                source.shrink()
             self._admit(name, source)
-        except BaseException:
-            self.close()
-            raise
-        if feature_names(source.layout):
-            source = self._columns.matched(source)
-            self._current = name, source
-        return source
+            resources.pop_all()
+        return self._columns.matched(source) if feature_names(source.layout) else source
 
     def _admit(self, name: str, source: Source) -> None:
         label, count = self._files[name].label, source.layout.n_samples
         coords = {} if self._are_clips else source.sample_coords(0, min(1, count))
-        names, self._names = feature_names(source.layout), digest_of_names(source.layout)
+        names = feature_names(source.layout)
         if names and (unlike := self._columns.difference(names)):
             raise UnlikeError(
                 f"{label} cannot be joined to the earlier data: {unlike}; remove it, or give it another output"
@@ -211,63 +233,101 @@ class JoinedSource(Source):
         self.overhead_bytes = max(self.overhead_bytes, source.overhead_bytes)
         self.needs_restaging |= source.needs_restaging
 
-    def _pieces(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        """The files under samples `start:stop`, each with the range of its own samples."""
-        return (
-            (number, rows.start, rows.stop) for number, rows in overlaps(self._starts, slice(start, stop))
-        )
+    def _each(self, start: int, stop: int, work: Callable[[int, int, int], T]) -> Sequence[T]:
+        """Work on the files under samples `start:stop`, each by its number and the range of its own samples."""
+        pieces = overlaps(self._starts, slice(start, stop))
+        return in_threads([partial(work, n, own.start, own.stop) for n, own in pieces], self._threads_at_once)
+
+    @property
+    def _threads_at_once(self) -> int:
+        return min(self._open.width, thread_count())
+
+    def _read_ahead(self, number: int, start: int, stop: int) -> None:
+        """Where ranges follow each other through a file, it and the next ones are each decoded whole, side by side."""
+        at, part = self._starts[number], self.parts[number]
+        with self._lock:
+            follows = any(
+                a <= at + stop and at + start <= b and (a, b) != (at + start, at + stop)
+                for a, b in self._recent
+            )
+            self._recent.append((at + start, at + stop))
+        if follows and part.n_samples >= _RANGES_IN_A_FILE * (stop - start):
+            self._open.decode_ahead([each.name for each in self.parts[number + 1 :][: self._open.width // 2]])
+            self._open.decode(part.name, start)
+
+    def _within_range(self, name: str, values: np.ndarray) -> np.ndarray:
+        """No result could hold a value beyond float32, such as a logger's 1.8e308. As infinity it is a gap."""
+        if values.dtype.itemsize <= 4 or self.layout.is_verbatim or not values.size:
+            return values
+        if max(np.fmax.reduce(values, None), -np.fmin.reduce(values, None)) > _LARGEST:
+            if ((np.abs(values) > _LARGEST) & np.isfinite(values)).any():
+                alert = f"{self._files[name].label} has a value beyond 3.4e38. It is a gap until the file is corrected"
+                with self._lock:
+                    self.alerts += (alert,) * (alert not in self.alerts)
+            return np.where(np.abs(values) > _LARGEST, np.inf, values)
+        return values
 
     def read(self, start: int, stop: int, features: slice = ALL_FEATURES) -> np.ndarray:
         out, features = self._allocate(start, stop, features)
-        for number, first, end in self._pieces(start, stop):
-            # The only file is never closed to open another, so its readers need not take turns.
-            with self._lock:
-                source = self._source(self.parts[number].name)
-                piece = source.read(first, end, features) if len(self.parts) > 1 else None
-            piece = source.read(first, end, features) if piece is None else piece
-            if len(piece) == len(out):
-                return piece.astype(out.dtype, copy=False)
-            at = self._starts[number] + first - start
-            out[at : at + len(piece)] = piece
-        return out
+
+        def piece(number: int, first: int, end: int) -> np.ndarray:
+            name, is_all = self.parts[number].name, end - first == len(out)
+            if is_all and self._open.width > 1:
+                self._read_ahead(number, first, end)
+            with self._open.using(name) as (source, slot):
+                at, decoded = slot.decoded or (end, out)
+                values = (
+                    decoded[first - at : end - at, features]
+                    if at <= first
+                    else source.read(first, end, features)
+                )
+            values = self._within_range(name, values)
+            if is_all and at > first:
+                return values.astype(out.dtype, copy=False)
+            out[self._starts[number] + first - start :][: end - first] = values
+            return out
+
+        return next(iter(self._each(start, stop, piece)), out)
 
     def read_sparse(self, start: int, stop: int) -> csr_array:
-        with self._lock:
-            pieces = [
-                self._source(self.parts[number].name).read_sparse(a, b)
-                for number, a, b in self._pieces(start, stop)
-            ]
-        return stacked(pieces).astype(self.layout.dtype, copy=False)
+        def piece(number: int, first: int, end: int) -> csr_array:
+            with self._open.using(self.parts[number].name) as (source, _):
+                return source.read_sparse(first, end)
+
+        return stacked(self._each(start, stop, piece)).astype(self.layout.dtype, copy=False)
 
     def read_rows(self, indices: Indices) -> np.ndarray:
         rows = np.asarray(indices, dtype=np.int64)
         out = np.empty((len(rows), self.layout.n_features), self.layout.dtype)
         numbers = np.searchsorted(self._starts, rows, side="right") - 1
-        for run in runs(numbers):
-            number = int(numbers[run.start])
-            with self._lock:
-                out[run] = self._source(self.parts[number].name).read_rows(rows[run] - self._starts[number])
+
+        def take(run: slice) -> None:
+            name, first = self.parts[numbers[run.start]].name, self._starts[numbers[run.start]]
+            with self._open.using(name) as (source, _):
+                out[run] = self._within_range(name, source.read_rows(rows[run] - first))
+
+        in_threads([partial(take, run) for run in runs(numbers)], self._threads_at_once)
         return out
 
     def sample_coords(self, start: int, stop: int) -> dict[str, xr.Variable]:
-        dim, line = self.layout.sample_dim, self.layout.line
-        pieces = list(self._pieces(start * line, stop * line)) or [(0, 0, 0)]
-        with self._lock:
-            found = [
-                ((b - a) // line, self._coords_of(number, a // line, b // line)) for number, a, b in pieces
-            ]
-        return join_labels(found, dim)
+        line = self.layout.line
+
+        def piece(number: int, first: int, end: int) -> tuple[int, dict[str, xr.Variable]]:
+            return (end - first) // line, self._coords_of(number, first // line, end // line)
+
+        return join_labels(
+            self._each(start * line, stop * line, piece) or [piece(0, 0, 0)], self.layout.sample_dim
+        )
 
     def _coords_of(self, number: int, start: int, stop: int) -> dict[str, xr.Variable]:
         part, dim = self.parts[number], self.layout.sample_dim
         labels: dict[str, Any] = {}
-        coords = (
-            self._source(part.name).sample_coords(start, stop)
-            if self._first_coords or self.layout.is_verbatim
-            else {}
-        )
+        coords = {}
+        if self._first_coords or self.layout.is_verbatim or self._are_clips:
+            with self._open.using(part.name) as (source, _):
+                coords = source.sample_coords(start, stop)
         if self._are_clips:
-            seconds = self._source(part.name).sample_coords(start, stop)["time"].values
+            seconds = coords["time"].values
             coords = {"time": xr.Variable(dim, seconds + self.clip_starts[part.name], {"units": "s"})}
             labels = {"clip": part.name, "clip_frame": np.arange(start, stop)}
             if self._has_clock:
@@ -311,7 +371,22 @@ class JoinedSource(Source):
                 self._source(part.name)
             self.overhead_bytes += len(self.parts) * _PART_BYTES
 
+    def spread(self, n_bytes: int) -> None:
+        """Each further file takes what the first does, and each may be held decoded."""
+        decoded = (
+            max(part.n_samples for part in self.parts) * self.layout.n_features * self.layout.dtype.itemsize
+        )
+        each = (
+            self.overhead_bytes - len(self._files) * _PART_BYTES + 2 * decoded
+        )  # its columns may be reordered
+        width = min(n_bytes // max(each, 1), 2 * thread_count(), len(self.parts))
+        is_worth_it = any(file.is_worth_a_thread for file in self._files.values())
+        if width > 1 and is_worth_it and not (self._are_clips or self.nonzeros or self.needs_restaging):
+            self._open.widen(width, [part.name for part in self.parts])
+            self._recent, self.overhead_bytes = deque(maxlen=width), self.overhead_bytes + width * each
+
+    def reads_at_once(self, batch: int) -> bool:
+        return self._open.width > 1
+
     def close(self) -> None:
-        if self._current is not None:
-            self._current[1].close()
-        self._current = None
+        self._open.close()

@@ -42,6 +42,7 @@ def open_source(
     known_sizes: Sequence[tuple[str, int]] = (),
     conventions: Conventions | None = None,
     is_verbatim: bool = False,
+    room: int = 0,
 ) -> Source:
     """Open a path, a glob, a URL, or an array or a table in memory.
 
@@ -49,14 +50,14 @@ def open_source(
     `parts` of an earlier run: a file that has not changed since is counted without being opened. Features
     with names are given in the order of `known_features`, and new ones after those.
     Clips are scaled to `known_sizes`. `conventions` are those of an earlier run's `status`.
-    `is_verbatim` is for writing a copy of the input; see `Request`.
+    For `is_verbatim` and `room`, see `Request`.
     """
     if isinstance(input, Source):
         return _matched(input, known_features)
     var = (var if var is None or isinstance(var, str) else ",".join(var)) or None
     sample_dims = (sample_dims,) if isinstance(sample_dims, str) else tuple(map(str, sample_dims))
     conventions = copy.deepcopy(conventions or Conventions())
-    request = Request(var, sample_dims, False, is_verbatim, conventions, frozenset(known_features))
+    request = Request(var, sample_dims, False, is_verbatim, conventions, frozenset(known_features), room=room)
     if isinstance(input, str | os.PathLike):
         source = _open_path(input, request, Known(known_parts, known_features, known_sizes))
     else:
@@ -159,7 +160,12 @@ def _join(place: File, matches: list[File], request: Request, known: Known) -> S
         source.notes += notes
         return source
     try:
-        source = (FrameFolder if kind == "images" else JoinedSource)(named, open_file, known, kind == "video")
+        if kind in ("images", "video"):  # which have threads of their own
+            source = (FrameFolder if kind == "images" else JoinedSource)(
+                named, open_file, known, kind == "video"
+            )
+        else:
+            source = JoinedSource(named, open_file, known, False, request)
     except NoSuchVariableError:
         if (apart := join_companions(named, partial(_open_file, kind), request, known)) is None:
             raise

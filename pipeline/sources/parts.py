@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
-import math
+from collections import deque
+from collections.abc import Callable, Container, Generator, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 from urllib.parse import unquote
 
-from ormf.pipeline.sources.base import Layout, Source
-from ormf.pipeline.sources.matching import are_same_labels, feature_names
+import numpy as np
+
+from ormf.batches import batches
+from ormf.errors import OrmfError
+from ormf.pipeline.sources.base import Layout, Part, Request, Source
+from ormf.pipeline.sources.files import File
+from ormf.pipeline.sources.matching import are_same_labels, digest_of_names, feature_names
 from ormf.pipeline.sources.tables.names import is_time_name
+from ormf.pipeline.sources.threads import in_threads
 from ormf.pipeline.sources.times import calendar_of, in_seconds
 
-_END_STEPS = 16  # looked at for a time at each end of a file, in case some have none
+Opener = Callable[[File, Part | None], Source]
+_TIMES_AT_ONCE = 2**16
 
 
 def difference_from(this: Layout, first: Layout) -> str | None:
@@ -37,15 +48,60 @@ def difference_from(this: Layout, first: Layout) -> str | None:
 
 
 def time_span(source: Source) -> tuple[float | None, float | None]:
-    """The times of a file's earliest and latest samples, which are taken to be at its ends."""
-    dim, steps = next(iter(source.layout.samples.items()))
-    seconds = []
-    for start, stop in {(0, min(_END_STEPS, steps)), (max(steps - _END_STEPS, 0), steps)}:
+    """The times of a file's earliest and latest samples."""
+    (dim, steps), ends = next(iter(source.layout.samples.items())), []
+    for start, stop in batches(0, steps, _TIMES_AT_ONCE):
         coords = source.sample_coords(start, stop)
         times = coords.get("clock", coords.get(dim))
-        if times is not None and (calendar_of(times) or (is_time_name(dim) and times.dtype.kind in "iuf")):
-            seconds += [each for each in in_seconds(times).ravel().tolist() if math.isfinite(each)]
-    return min(seconds, default=None), max(seconds, default=None)
+        if times is None or not (calendar_of(times) or (is_time_name(dim) and times.dtype.kind in "iuf")):
+            break
+        seconds = (seconds := in_seconds(times))[np.isfinite(seconds)]
+        ends += [float(seconds.min()), float(seconds.max())] if seconds.size else []
+    return min(ends, default=None), max(ends, default=None)
+
+
+def _opened(name: str, file: File, open_file: Opener, is_latest: bool) -> tuple[Source, Part] | OrmfError:
+    try:
+        with ExitStack() as resources:
+            source = resources.enter_context(open_file(file, None))
+            if is_latest and source.layout.n_samples == 1:
+                source.read(0, 1)  # an image's header may be all that there is of it
+            (first, last), names = time_span(source), digest_of_names(source.layout)
+            sizes = source.layout.n_samples, file.n_bytes, file.modified_ns
+            part = Part(
+                name, *sizes, source.seconds, first, last, source.memo, file.tag, names, source.status.members
+            )
+            resources.pop_all()
+    except OrmfError as error:
+        return error
+    return source, part
+
+
+def counted(
+    files: Mapping[str, File],
+    open_file: Opener,
+    latest: Container[str],
+    width: Callable[[], int],
+    request: Request,
+) -> Generator[tuple[str, tuple[Source, Part] | OrmfError]]:
+    """Each file in order, open and described, or else what is wrong with it. `width()` are opened side by side."""
+    names, counters, in_turn = deque(files), request.conventions.counters, 0
+    while names:
+        most, n_counters = width(), len(counters)
+        some = [*islice(names, max(most, 1) if in_turn <= 0 and files[names[0]].is_worth_a_thread else 1)]
+        tasks = [partial(_opened, name, files[name], open_file, name in latest) for name in some]
+        found = deque(in_threads(tasks, len(tasks)))
+        try:
+            if len(some) > 1 and len(counters) > n_counters:  # which the earlier of these files must not see
+                del counters[n_counters:]
+                in_turn = len(some)
+                continue
+            while found:
+                in_turn -= 1
+                yield names.popleft(), found.popleft()
+        finally:
+            for source, _ in (each for each in found if isinstance(each, tuple)):
+                source.close()
 
 
 def partitions(name: str) -> dict[str, str]:

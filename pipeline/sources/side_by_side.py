@@ -58,11 +58,11 @@ class SideBySide(Source):
         settled = min(source.layout.n_samples - source.unsettled for source in self._sources)
         self.unsettled = self.layout.n_samples - settled
         self.chunk_samples = max(source.chunk_samples for source in self._sources)
-        for source in self._sources:
-            source.turns = first.turns  # they share a file
         self._add_up()
 
     def _add_up(self) -> None:
+        for source in self._sources:
+            source.turns = self._sources[0].turns  # they share a file
         held = [source.stored.held_bytes for source in self._sources]
         bands = [source.band_bytes for source in self._sources]
         tiles = [
@@ -95,7 +95,11 @@ class SideBySide(Source):
     def shrink(self) -> None:
         for source in self._sources:
             source.shrink()
-            source.turns = self._sources[0].turns
+        self._add_up()
+
+    def spread(self, n_bytes: int) -> None:
+        for source in self._sources:
+            source.spread(n_bytes // 2)
         self._add_up()
 
     def sample_coords(self, start: int, stop: int) -> dict[str, xr.Variable]:

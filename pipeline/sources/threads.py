@@ -7,7 +7,7 @@ from typing import Any
 import dask.threaded
 from dask.system import CPU_COUNT
 
-# More decoders than this would take cores and memory from the learner, which they already keep fed.
+# The decoders that a source begins with. A job whose memory has room gives it more, through `Source.spread`.
 THREADS = min(CPU_COUNT, 4)
 IN_FLIGHT_BYTES = 96 << 20
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
-from datetime import UTC, datetime
+import zoneinfo
+from datetime import UTC, datetime, timedelta
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,19 +16,20 @@ from ormf.pipeline.sources.extras import require
 
 ANY_YEAR = xr.coders.CFDatetimeCoder(time_unit="us")
 """It keeps nanoseconds where they are stored, which reach only from 1678 to 2262."""
+_LAST_HOUR = 10**7  # since 1970, which is within the years that Python has
 _EPOCH = "seconds since 1970-01-01"
 _SAME_CALENDAR = {"gregorian": "standard", "proleptic_gregorian": "standard"} | {
     "365_day": "noleap",
     "366_day": "all_leap",
 }
-_DAY = r"(?<!\d)(19[7-9]\d|20\d\d)[-_./]?(0[1-9]|1[0-2])[-_./]?(0[1-9]|[12]\d|3[01])"
+DAY = r"(?<!\d)(19[7-9]\d|20\d\d)[-_./]?(0[1-9]|1[0-2])[-_./]?(0[1-9]|[12]\d|3[01])"
 _HOUR, _SIXTY = r"([01]\d|2[0-3])", r"([0-5]\d)"
 _CLOCK = rf"{_HOUR}[-_.:h]?{_SIXTY}(?:[-_.:m]?{_SIXTY}(?:\.?(\d{{3}}))?)?(?!\d)"
 _NAMED_TIMES = [
-    re.compile(rf"{_DAY}(?:[-_ T.]{{0,3}}| at ){_CLOCK}[^/]*$"),  # cam_20240501_090500.mp4
-    re.compile(rf"{_DAY}/{_HOUR}/(?:[^/]+/)?{_SIXTY}\.{_SIXTY}()\.\w+$"),  # 2024-05-01/09/door/05.00.mp4
+    re.compile(rf"{DAY}(?:[-_ T.]{{0,3}}| at ){_CLOCK}[^/]*$"),  # cam_20240501_090500.mp4
+    re.compile(rf"{DAY}/{_HOUR}/(?:[^/]+/)?{_SIXTY}\.{_SIXTY}()\.\w+$"),  # 2024-05-01/09/door/05.00.mp4
     # 2024-05-01/09.05.00.dav and 2024-05-01/door_090500.mp4, but not a counter as in clip_000012.mp4
-    re.compile(rf"{_DAY}/(?:.*/)?(?:[^/]*?[-_ ](?!0000))??(?=\d\d[-.:h]\d\d|\d\d_?\d\d_?\d\d){_CLOCK}[^/]*$"),
+    re.compile(rf"{DAY}/(?:.*/)?(?:[^/]*?[-_ ](?!0000))??(?=\d\d[-.:h]\d\d|\d\d_?\d\d_?\d\d){_CLOCK}[^/]*$"),
 ]
 _UNIX_TIME = re.compile(r"(?<![^\W_])([12]\d{9})(\d{3})?(?![^\W_])[^/]*$")
 
@@ -70,13 +73,31 @@ def calendar_of(times: Any) -> str | None:
 
 
 def in_seconds(times: xr.Variable) -> np.ndarray:
-    """Dates as seconds since 1970 in their own calendar. Other numbers stay as they are."""
-    if times.dtype.kind == "M":
-        return (times.values.astype("M8[us]") - np.datetime64(0, "us")) / np.timedelta64(1, "s")
+    """Dates as seconds since 1970 in their own calendar, and durations as seconds. Other numbers stay as they are."""
+    if times.dtype.kind in "Mm":
+        values = times.values.astype(f"{times.dtype.kind}8[us]")
+        return (values - np.zeros((), values.dtype)) / np.timedelta64(1, "s")
+    if not calendar_of(times):
+        return times.values.astype(np.float64)
     try:
-        return _counted(times, _EPOCH) if calendar_of(times) else times.values.astype(np.float64)
+        if unit := seconds_in(str(times.attrs["units"]).partition(" since ")[0]):
+            origin = _counted(xr.Variable("step", [0], times.attrs), _EPOCH)[0]
+            return np.round(origin + unit * times.values.astype(np.float64), 3)
+        return _counted(times, _EPOCH)
     except ValueError:  # months or years, which have no length
         return np.full(times.shape, np.nan)
+
+
+@cache
+def _zones() -> list[Any]:
+    return list(map(zoneinfo.ZoneInfo, zoneinfo.available_timezones()))
+
+
+def is_repeated_somewhere(hour: float) -> bool:
+    """Whether the clocks of any zone showed this hour since 1970 twice."""
+    first = datetime(1970, 1, 1) + timedelta(hours=hour if 0 < hour < _LAST_HOUR else 12, minutes=45)
+    zones = _zones() if first.hour in (23, 0, 1, 2, 3) else ()
+    return any(zone.utcoffset(first) > zone.utcoffset(first.replace(fold=1)) for zone in zones)
 
 
 def in_units_of(times: xr.Variable, like: xr.Variable) -> xr.Variable:

@@ -17,6 +17,7 @@ from ormf.pipeline.sources.base import Request, Source
 from ormf.pipeline.sources.extras import require
 from ormf.pipeline.sources.fields import Field, text_of
 from ormf.pipeline.sources.files import File
+from ormf.pipeline.sources.formats import hdf5_chunks
 from ormf.pipeline.sources.growth import settle_file
 from ormf.pipeline.sources.packing import UNWRITTEN
 from ormf.pipeline.sources.variables import open_variables
@@ -125,7 +126,7 @@ def as_field(dataset: Any, is_netcdf: bool = False) -> Field:
     if dataset.dtype == "S1" and dataset.ndim > 1:
         return Field(spelled(dataset), dims[:-1], attrs)
     stored = Field(dataset, dims if any(names) or not names else None, attrs, dataset.chunks, order="C")
-    stored.fill, stored.held_bytes = fill, LIBRARY_BYTES
+    stored.fill, stored.held_bytes, stored.read_into = fill, LIBRARY_BYTES, hdf5_chunks.reader(dataset)
     for dim, scale in zip(dims, scales, strict=True):
         if scale and scale.ndim == 1 and _holds_values(scale):
             stored.coords[dim] = as_field(scale)

@@ -20,7 +20,7 @@ from ormf.pipeline.sources.boxes import Box
 from ormf.pipeline.sources.extras import require
 from ormf.pipeline.sources.fields import Field
 from ormf.pipeline.sources.files import File
-from ormf.pipeline.sources.formats import hdf5
+from ormf.pipeline.sources.formats import hdf5, hdf5_chunks
 from ormf.pipeline.sources.growth import settle_file
 from ormf.pipeline.sources.packing import UNWRITTEN
 from ormf.pipeline.sources.variables import open_variables
@@ -40,7 +40,7 @@ def open_file(file: File, request: Request, resources: ExitStack) -> Source:
         # Version 4 is HDF5. Unlike netCDF's library, h5py reads it remotely and without locking its writer out.
         with ExitStack() as attempt:
             found = hdf5.datasets(hdf5.open_root(file, attempt), file, request.var)
-            if all(_filters(dataset) <= _H5PY_FILTERS for dataset in found.values()):
+            if all(_H5PY_FILTERS.issuperset(hdf5_chunks.filters(dataset)) for dataset in found.values()):
                 resources.enter_context(attempt.pop_all())
                 return hdf5.open_datasets(found, file, request, is_netcdf=True)
     path = file.path
@@ -63,11 +63,6 @@ def open_file(file: File, request: Request, resources: ExitStack) -> Source:
             settle_file(source)
 
     return open_variables(fields, request, file.label, settle=settle, attrs=attrs)
-
-
-def _filters(dataset: Any) -> set[int]:
-    properties = dataset.id.get_create_plist()
-    return {properties.get_filter(number)[0] for number in range(properties.get_nfilters())}
 
 
 def _classic_size(handle: IO[bytes]) -> int:

@@ -42,17 +42,21 @@ def settle(source: ArraySource, folder: Folder | None) -> None:
         leave_out(source, tail.valued, "are not written yet")
     source.unsettled = max(0, n_steps(source) - tail.complete) * source.layout.line
     if folder and "http" not in folder.fs.protocol:  # a web server lists nothing
-        source.stamps = cache(partial(_stamps, array, axis, folder))  # type: ignore[method-assign]
+        labels = [each.array.path for each in source.growing.values() if hasattr(each.array, "path")]
+        source.stamps = cache(partial(_stamps, array, axis, labels, folder))  # type: ignore[method-assign]
 
 
-def _stamps(array: Any, axis: int, folder: Folder) -> np.ndarray:
-    """One for each band of chunks that has any, and one for all that says how to read them."""
+def _stamps(array: Any, axis: int, labels: list[str], folder: Folder) -> np.ndarray:
+    """One for each band of chunks that has any, one for all that says how to read them, and one for each label."""
     length, bands = (array.shards or array.chunks)[axis], Counter[int]()
     for key, stamp in stamps_under(folder.fs, posixpath.join(folder.path, array.path)).items():
         if found := _CHUNK_KEY.fullmatch(key):
             bands[int(re.split("[./]", found[1])[axis])] += stamp
     meaning = zlib.crc32(repr((array.dtype, array.fill_value, sorted(array.attrs.items()))).encode())
     stamps = [(band * length, (band + 1) * length, stamp) for band, stamp in bands.items()]
+    stamps += [
+        (0, 0, sum(stamps_under(folder.fs, posixpath.join(folder.path, each)).values())) for each in labels
+    ]
     return np.array([(0, ALL_STEPS, meaning), *sorted(stamps)], np.int64)
 
 

@@ -16,9 +16,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ormf.batches import batches
 from ormf.pipeline.sources.base import Conventions
 from ormf.pipeline.sources.files import AmbiguousDatesError
-from ormf.pipeline.sources.ranges import batches
 from ormf.pipeline.sources.tables import dates, names
 from ormf.pipeline.sources.tables.dates import ORDERS, Stamps
 from ormf.pipeline.sources.tables.table import TEXT, TEXT_TYPES, Table

@@ -12,8 +12,8 @@ from unicodedata import normalize
 import numpy as np
 import pandas as pd
 
+from ormf.batches import batches
 from ormf.pipeline.sources.base import Conventions
-from ormf.pipeline.sources.ranges import batches
 from ormf.pipeline.sources.tables import names
 from ormf.pipeline.sources.tables.roles import Roles
 

@@ -5,28 +5,27 @@ from __future__ import annotations
 import itertools
 import math
 import tempfile
-import zoneinfo
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from datetime import datetime, timedelta
-from functools import cache
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from natsort import natsorted
 
+from ormf.batches import batches
 from ormf.errors import OrmfError
 from ormf.pipeline.sources.arrays import ArraySource
 from ormf.pipeline.sources.base import Conventions, runs
 from ormf.pipeline.sources.fields import Field
 from ormf.pipeline.sources.files import UnlikeError
 from ormf.pipeline.sources.matching import look_alikes
-from ormf.pipeline.sources.ranges import batches
 from ormf.pipeline.sources.tables import keys, names
 from ormf.pipeline.sources.tables.roles import Roles
 from ormf.pipeline.sources.tables.wide import matrix_source, time_coords, value_dtype
+from ormf.pipeline.sources.times import is_repeated_somewhere
 from ormf.pipeline.sources.views import mapped
 
 _MOST_CELLS_PER_READING = 1000
@@ -121,18 +120,6 @@ class _Readings:
             yield _Block._make([*arrays, columns, file])
 
 
-@cache
-def _zones() -> list[Any]:
-    return list(map(zoneinfo.ZoneInfo, zoneinfo.available_timezones()))
-
-
-def _is_repeated_somewhere(hour: int) -> bool:
-    """Whether the clocks of any zone showed this hour since 1970 twice."""
-    first = datetime(1970, 1, 1) + timedelta(hours=hour, minutes=45)
-    zones = _zones() if first.hour in (23, 0, 1, 2, 3) else ()
-    return any(zone.utcoffset(first) > zone.utcoffset(first.replace(fold=1)) for zone in zones)
-
-
 def _second_passing(rows: pd.DataFrame) -> np.ndarray:
     """Of the rows of one hour, those that came after the clocks went back. None do if they were only sent twice."""
     is_copy = rows.duplicated(["time", "sensor", "value"])
@@ -154,7 +141,7 @@ class _Timeline:
         self._readings, self._grid, self.is_gridded = readings, (step, conventions.shift), bool(step)
         crowded = [hour for hour in count if count[hour] >= 1.5 * max(count[hour - 1], count[hour + 1]) > 0]
         may_go_back, found, first = step <= _HOUR and not readings.is_zoned, [], 0
-        hours = [hour for hour in crowded if may_go_back and _is_repeated_somewhere(hour)]
+        hours = [hour for hour in crowded if may_go_back and is_repeated_somewhere(hour)]
         for block in readings if hours else ():
             at = np.flatnonzero(np.isin(block.times // _HOUR, hours))
             total = np.nansum(block.values[at], axis=1, dtype=np.float64)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import posixpath
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -41,13 +42,13 @@ class TableFolder:
         self._files, self._open_table, self._request, self._known = named, opener, request, known
         self._names = {file.path: name for name, file in named.items()}
         self._is_searching, self._has_asked_around = False, False
-        self._alerts: list[str] = []
+        self._alerts, self._asking = list[str](), threading.RLock()
 
     def source(self) -> JoinedSource:
         if not self._request.conventions.keys and all(part.members is None for part in self._known.parts):
             self._find_keys()
         if not self._request.conventions.keys:
-            return JoinedSource(self._files, self._open_wide, self._known, are_clips=False)
+            return JoinedSource(self._files, self._open_wide, self._known, False, self._request)
         groups = self._groups()
         stamped = {name: files.as_one([self._files[each] for each in groups[name]]) for name in groups}
 
@@ -59,7 +60,7 @@ class TableFolder:
             return source
 
         named = {name: replace(file, path=name) for name, file in stamped.items()}
-        joined = JoinedSource(named, open_group, self._known, are_clips=False)
+        joined = JoinedSource(named, open_group, self._known, False, self._request)
         joined.alerts += tuple(self._alerts)
         return joined
 
@@ -82,12 +83,14 @@ class TableFolder:
         try:
             return Roles(table, self._request)
         except AmbiguousDatesError:
-            others = [] if self._has_asked_around else [other for other in self._files if other != name]
-            self._has_asked_around, table.status = True, before
-            for other in others:
-                if not conventions.date_order:
-                    with suppress(OrmfError), self._roles(other):
-                        pass
+            table.status = before
+            with self._asking:
+                others = [] if self._has_asked_around else [other for other in self._files if other != name]
+                self._has_asked_around = True
+                for other in others:
+                    if not conventions.date_order:
+                        with suppress(OrmfError), self._roles(other):
+                            pass
             return Roles(table, self._request)
 
     def _each(self, group: Sequence[str], is_known: bool) -> Iterator[Roles]:
