@@ -31,9 +31,9 @@ import psutil
 import zarr
 from zarr.codecs import BloscCodec
 
+from ormf.batches import batches
 from ormf.pipeline import events, separate
 from ormf.pipeline.sources import Source, open_source
-from ormf.pipeline.sources.ranges import batches
 from ormf.video.scene import stream_scene
 from ormf.video.settings import VideoSettings
 

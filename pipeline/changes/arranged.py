@@ -19,8 +19,9 @@ from ormf.pipeline.sources.base import ALL_FEATURES, Indices, Wrapper
 from ormf.pipeline.sources.matching import join_labels
 from ormf.pipeline.sources.ranges import Ranges
 from ormf.pipeline.store.checksums import Checksums
+from ormf.pipeline.store.ledger import Entry
 
-Span = tuple[int, int, str, int]
+Stretch = tuple[int, int, str, int]
 """A first step of the view and a length; a file's name, and the step in that file."""
 
 
@@ -30,6 +31,16 @@ def first_steps(source: Source) -> dict[str, int]:
     return dict(zip([part.name for part in source.parts] or [""], starts.tolist(), strict=False))
 
 
+def stretches(entries: list[Entry], limit: int) -> list[Stretch]:
+    """Where the first `limit` stored steps are to be read. Of the files that hold one, the first to begin is taken."""
+    usable = (entry for entry in entries if not (entry.is_gone or entry.fault))
+    spans, found, end = ((s.stored, s.length, e.part.name, s.step) for e in usable for s in e.spans), [], 0
+    for stored, length, name, step in sorted(spans):
+        if (stop := min(stored + length, limit)) > (start := max(stored, end)):
+            found.append((start, (end := stop) - start, name, step + start - stored))
+    return found
+
+
 class Arranged(Wrapper):
     """Rows that the input no longer has read as gaps, or as 0 where its type has none."""
 
@@ -37,7 +48,7 @@ class Arranged(Wrapper):
     """Told of all whole rows that are read."""
 
     def __init__(
-        self, source: Source, spans: list[Span], n_steps: int, n_features: int | None = None
+        self, source: Source, spans: list[Stretch], n_steps: int, n_features: int | None = None
     ) -> None:
         """With `n_features`, only so many of the first are given."""
         super().__init__(source)
@@ -122,7 +133,7 @@ class Arrangement:
 
     arguments: dict[str, Any]
     """For `open_source`."""
-    spans: list[Span]
+    spans: list[Stretch]
     n_steps: int
     n_features: int
 

@@ -12,10 +12,13 @@ from typing import Any
 import numpy as np
 
 from ormf.errors import OrmfError
-from ormf.pipeline.changes.survey import Survey, is_lone
+from ormf.pipeline.changes.diff import Changes
+from ormf.pipeline.changes.in_place import SPOT_CHECKS
+from ormf.pipeline.changes.reader import Reader
 from ormf.pipeline.sources import Layout, Source
 from ormf.pipeline.sources.fields import as_text
 from ormf.pipeline.sources.matching import are_same_labels, as_names, feature_names
+from ormf.pipeline.sources.ranges import Ranges
 from ormf.pipeline.store.commit import Commit
 from ormf.pipeline.store.fields import Input
 from ormf.pipeline.store.ledger import NOWHERE
@@ -134,27 +137,38 @@ def check_samples(commit: Commit, source: Source) -> None:
         )
 
 
-def check_same_data(survey: Survey, follows_on: bool) -> None:
+def _is_bulk_correction(reader: Reader, changes: Changes) -> bool:
+    """Whether rows that have kept their keys have also kept most of their entries."""
+    shares, corrected = [], [each for each in changes.fresh if each.replaces != NOWHERE and each.is_learned]
+    for each in corrected[:: 1 + len(corrected) // SPOT_CHECKS] if reader.traits.has_keys else ():
+        rows = reader.listed(0, each.name, each.step + np.arange(min(each.length, reader.block)))
+        for at, values in reader.values(each.name, rows):
+            shares.append(reader.agreement(each.replaces + at, values).mean())
+    return bool(np.mean(shares or [0]) >= _LEAST_AGREEMENT)
+
+
+def check_same_data(reader: Reader, changes: Changes) -> None:
     """Most of the rows that input and store have in common must be unchanged.
 
-    With none in common, only a folder that is where it was, and has later files, is the same input.
+    With none in common, the input must be where it was, and its rows must have dates or come in later files.
     """
-    commit, source = survey.commit, survey.source
+    commit, source, traits = reader.commit, reader.source, reader.traits
     known, owner = commit.record.input, commit.place.label
     here = source.identity.removesuffix(f"#{source.variable}")
     is_in_place = here in (_origin(commit.record), input_of(commit))
-    is_alike = is_in_place and np.mean(survey.agreement or [0]) >= _LEAST_AGREEMENT
-    is_same = survey.shared and (2 * survey.differing <= survey.shared or is_alike)
-    pieces = (piece for entry in survey.ledger.entries for piece in entry.pieces)
-    has_nothing = not any(piece.is_learned and piece.stored != NOWHERE for piece in pieces)
-    goes_on = is_in_place and not survey.shared and (has_nothing or (follows_on and not is_lone(source)))
+    shared, differing, result = changes.shared, changes.differing, Ranges(reader.ledger.earlier)
+    is_same = shared and (2 * differing <= shared or (is_in_place and _is_bulk_correction(reader, changes)))
+    has_nothing = not result - Ranges(reader.ledger.blank)
+    is_later = not changes.fresh or any(each.at == result.size for each in changes.fresh)
+    follows_on = (is_later and (traits.has_dates or not traits.is_lone)) or (traits.has_dates and here)
+    goes_on = is_in_place and not shared and (has_nothing or follows_on)
     if known.variable == source.variable and (is_same or goes_on):
         return
     if known.variable != source.variable or not is_in_place:
         was, now = (name or "an array in memory" for name in (known.identity, source.identity))
         raise Mismatch(f"{owner} was made from another input, {was}, not {now}; {START_OVER}.")
     line = source.layout.line
-    how = f"{survey.differing * line:,} of the {survey.shared * line:,}" if survey.shared else "all"
+    how = f"{differing * line:,} of the {shared * line:,}" if shared else "all"
     raise Mismatch(
         f"The input was rewritten: {how} samples that {owner} took from it are different; restore it, or {START_OVER}."
     )

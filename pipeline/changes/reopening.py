@@ -9,16 +9,17 @@ import numpy as np
 
 from ormf.errors import OrmfError
 from ormf.pipeline.changes import continuity
-from ormf.pipeline.changes.arranged import Arranged, Span
-from ormf.pipeline.changes.survey import Survey
-from ormf.pipeline.changes.upgrading import conventions_of
+from ormf.pipeline.changes.arranged import Arranged, Stretch, stretches
+from ormf.pipeline.changes.diff import Changes, diff
+from ormf.pipeline.changes.survey import survey
+from ormf.pipeline.changes.upgrading import conventions_of, reader_of
 from ormf.pipeline.sources import open_source
 from ormf.pipeline.sources.ranges import Ranges
 from ormf.pipeline.store.commit import Commit
 from ormf.pipeline.store.ledger import Ledger
 
 
-def _in_result_order(spans: list[Span], order: list[list[int]]) -> list[Span]:
+def _in_result_order(spans: list[Stretch], order: list[list[int]]) -> list[Stretch]:
     spans, moved, first = sorted(spans), [], 0
     starts = np.array([span[0] for span in spans])
     for start, stop in order:
@@ -32,7 +33,7 @@ def _in_result_order(spans: list[Span], order: list[list[int]]) -> list[Span]:
 
 def reopen_input(
     commit: Commit, stack: ExitStack, input: Any = None, is_verbatim: bool = False
-) -> tuple[Arranged, Survey]:
+) -> tuple[Arranged, Changes]:
     """The input, sample for sample as the result has it; `has` tells which are still there, unchanged."""
     record, input = commit.record, continuity.input_of(commit) if input is None else input
     if input is None:
@@ -53,7 +54,8 @@ def reopen_input(
         stack.enter_context(source)
     continuity.check_samples(commit, source)
     continuity.check_features(commit, source.layout, continuity.START_OVER)
-    survey = Survey(commit, ledger, source, {})
-    continuity.check_same_data(survey, follows_on=True)
-    spans = _in_result_order(survey.spans(), record.order)
-    return Arranged(source, spans, record.n_steps, record.n_features), survey
+    with ExitStack() as scratch:
+        reader = reader_of(source, commit, ledger, scratch)
+        continuity.check_same_data(reader, changes := diff(*survey(reader, {})))
+    spans = _in_result_order(stretches(changes.entries, encoded), record.order)
+    return Arranged(source, spans, record.n_steps, record.n_features), changes

@@ -11,12 +11,12 @@ from typing import IO
 import numpy as np
 import xarray as xr
 
+from ormf.batches import batches
 from ormf.errors import OrmfError
 from ormf.pipeline import events
 from ormf.pipeline.budget import size_text
 from ormf.pipeline.sources import Source
 from ormf.pipeline.sources.base import ALL_FEATURES
-from ormf.pipeline.sources.ranges import batches
 
 _TILE_BYTES = 48_000_000
 

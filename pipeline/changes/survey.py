@@ -1,314 +1,214 @@
-"""Which of a store's rows the input still has, and which of those it has changed.
+"""Making the manifest and the listing, by reading as little as `diff` needs.
 
-Only what bears a new size, time or ETag is read. Rows are known by their file, and in it by their time or
-other label, or else by their position.
+Rows that are still where they were stored are passed over, and so are the values of new rows that nothing can
+match. Memory grows only with the others.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
-from itertools import count
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from ormf.batches import dense
-from ormf.pipeline import events
-from ormf.pipeline.changes.arranged import Span, first_steps
-from ormf.pipeline.changes.restaging import Restaged
-from ormf.pipeline.changes.upgrading import is_outdated, stored_times, with_span
-from ormf.pipeline.sources import Part, Source
+from ormf.pipeline.changes import in_place
+from ormf.pipeline.changes import rows as tables
+from ormf.pipeline.changes.matching import match
+from ormf.pipeline.changes.reader import Reader, blocks
+from ormf.pipeline.changes.rows import Listing, Manifest, Rows, covered, digest, merged, new_rows, stacked
 from ormf.pipeline.sources.base import ALL_STEPS, runs
-from ormf.pipeline.sources.fields import as_text
 from ormf.pipeline.sources.files import UnreadableError
 from ormf.pipeline.sources.joined import set_aside
-from ormf.pipeline.sources.matching import digest_of_names
-from ormf.pipeline.sources.ranges import Ranges, batches
-from ormf.pipeline.store import checksums
-from ormf.pipeline.store.agreement import agrees
-from ormf.pipeline.store.commit import Commit
-from ormf.pipeline.store.coordinates import as_stored
-from ormf.pipeline.store.ledger import NOWHERE, Entry, Form, Ledger, Piece, merged
+from ormf.pipeline.sources.ranges import Ranges
+from ormf.pipeline.store.ledger import NOWHERE, Entry
 
-_VALUES_AT_ONCE = 2**19
-_LABELS_AT_ONCE = 2**18
-_SPOT_CHECKS = 16
-_BLOCKS_BETWEEN_REPORTS = 64
-_EVERYTHING = Ranges([(0, ALL_STEPS)])
+_MANY_ROWS = 2**15  # from which on it pays to look for a cheaper way than matching each
+_FIRST_ROWS = 4  # which stand for a file
 
 
-def parts_of(source: Source) -> dict[str, Part]:
-    """By name. An input that is not made of files is one part without a name."""
-    names = digest_of_names(source.layout) if source.status.names is None else source.status.names
-    return {
-        part.name: part for part in source.parts or [Part("", source.layout.n_samples, 0, 0, names=names)]
-    }
+def survey(reader: Reader, faults: Mapping[str, str]) -> tuple[Manifest, Listing]:
+    """`faults` are the files that have proved unreadable, each with the reason."""
+    found = _Survey(reader, dict(faults))
+    found.entries = [found.compared(file, entry) for file, entry in enumerate(found.old)]
+    if found.added:
+        (found.read_by_time if reader.traits.is_timed else found.read_by_values)()
+    listed = stacked([*found.changed, *found.added.values()])
+    if found.faults != faults:
+        return survey(reader, found.faults)
+    listed = listed[np.argsort(tables.addresses(listed))]
+    stored = found.stored(read) if len(read := listed[listed.checksum != 0]) else new_rows(0)
+    manifest = Manifest(replace(reader.ledger, entries=found.old), reader.n_stored, stored)
+    return manifest, Listing(found.entries, listed, reader.traits)
 
 
-def is_lone(source: Source) -> bool:
-    return not source.parts or source.identity.endswith(f"/{source.parts[0].name}")
+def _meeting(intervals: np.ndarray, first: np.ndarray, last: np.ndarray) -> np.ndarray:
+    """How many closed intervals, given as a row of starts and one of ends, meet each of some others."""
+    starts, ends = np.sort(intervals)
+    return (np.searchsorted(starts, last, "right") - np.searchsorted(ends, first)) * ~np.isnan(first)
 
 
-def usable(entry: Entry, n_steps: int) -> Iterator[Piece]:
-    """The pieces that are stored as a file of this length has them."""
-    for piece in entry.pieces:
-        if NOWHERE not in (piece.step, piece.stored) and not piece.is_stale and piece.step < n_steps:
-            yield piece.part(0, min(piece.length, n_steps - piece.step))
+class _Survey:
+    entries: list[Entry]
 
+    def __init__(self, reader: Reader, faults: dict[str, str]) -> None:
+        self.reader, self.traits, self.faults = reader, reader.traits, faults
+        self.old = in_place.named_as_now(reader)
+        self.displaced, self.changed = list[Rows](), list[Rows]()
+        """Stored rows that have left their steps, and the rows that are at those steps now."""
+        self.added: dict[int, Rows] = {}
+        """For each file, the steps that had no stored row, at first as a few records that are not read."""
 
-class Survey:
-    def __init__(self, commit: Commit, ledger: Ledger, source: Source, faults: Mapping[str, str]) -> None:
-        """`ledger` has no run under way. `faults` are files that have just proved unreadable."""
-        self.commit, self.source, self.line = commit.as_stored(), source, source.layout.line
-        self.parts, self.firsts = parts_of(source), first_steps(source)
-        self.block = max(_VALUES_AT_ONCE // (self.line * source.layout.n_features), 1)
-        self.shared = 0
-        """Learned steps that the input still has."""
-        self.differing = 0
-        """Those among them in which a feature that was stored has changed."""
-        self.agreement: list[float] = []
-        """For some blocks of those, if they have their times, the share of entries that are still right."""
-        self._reader, self._blocks_read = source, count(1)
-        self._old_times = stored_times(self.commit, source, source.layout.sample_dim)
-        with ExitStack() as self._scratch:
-            self.is_read_anew = is_outdated(commit.record) and self._reads_differently(ledger.entries)
-            """Whether files that have not changed may give other rows than they gave an earlier release."""
-            entries = [with_span(entry, self._old_times) for entry in ledger.entries]
-            entries = self._renamed(self._joined(entries))
-            entries = [self._surveyed(entry, ledger, faults) for entry in entries]
-        self.ledger = Ledger(entries, ledger.stamps)
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except UnreadableError as error:
+            if self.traits.is_lone:
+                raise
+            self.faults[name] = set_aside(error)
 
-    def spans(self) -> list[Span]:
-        """Where the stored rows that have not changed are to be found."""
-        return [
-            (piece.stored, piece.length, entry.part.name, piece.step)
-            for entry in self.ledger.entries
-            if entry.part.name in self.parts and not entry.fault
-            for piece in usable(entry, entry.part.n_samples // self.line)
-        ]
-
-    def _is_untouched(self, old: Part) -> bool:
-        return old == self.parts.get(old.name) and bool(old.modified_ns or old.tag) and not self.is_read_anew
-
-    def _reads_differently(self, entries: list[Entry]) -> bool:
-        """Any table may. Of other files, the first rows that are still there stand for all."""
-        if self.source.status.roles or self.commit.record.kind != "matrix" or self.source.needs_restaging:
-            return bool(self.source.status.roles)
-        for entry in entries:
-            is_there = entry.part == self.parts.get(entry.part.name) and not entry.fault
-            for piece in usable(entry, ALL_STEPS) if is_there else ():
-                first = piece.part(0, min(piece.length, self.block))
-                return bool(self._changed(entry.part, [first], _EVERYTHING)[0])
-        return False
-
-    def _joined(self, entries: list[Entry]) -> list[Entry]:
-        """The files of a long table are one part from the run on in which they come to overlap in time."""
-        part_of = {name: part.name for part in self.parts.values() for name in part.members or ()}
-        joined: dict[str, Entry] = {}
-        for entry in entries:
-            part = entry.part
-            own = (part_of[each] for each in [part.name, *(part.members or ())] if each in part_of)
-            if (name := part.name if part.name in self.parts else next(own, part.name)) in joined:
-                part, entry = (
-                    replace(part, tag="joined"),
-                    replace(entry, pieces=joined[name].pieces + entry.pieces),
-                )
-            joined[name] = replace(entry, part=replace(part, name=name))
-        return list(joined.values())
-
-    def _renamed(self, entries: list[Entry]) -> list[Entry]:
-        """A file may go on under a new name, as a log does when it is rotated."""
-        if is_lone(self.source) and len(entries) == 1:
-            return [replace(entries[0], part=replace(entries[0].part, name=next(iter(self.parts))))]
-
-        def marks(part: Part) -> list[object]:
-            return [(part.n_bytes, part.modified_ns), *([] if part.first_time is None else [part.first_time])]
-
-        entries, known = list(entries), {entry.part.name for entry in entries}
-        touched = (
-            n for n, each in enumerate(entries) if not each.is_gone and not self._is_untouched(each.part)
-        )
-        candidates = {mark: number for number in touched for mark in marks(entries[number].part)}
-        for part in (part for part in self.parts.values() if part.name not in known):
-            for number in {candidates[mark] for mark in marks(part) if mark in candidates}:
-                entry = entries[number]
-                head = [
-                    piece.part(0, min(piece.length, self.block))
-                    for piece in usable(entry, part.n_samples // self.line)
-                ][:1]
-                if entry.part.name in known and head and not self._changed(part, head, _EVERYTHING)[0]:
-                    entries[number] = replace(entry, part=replace(entry.part, name=part.name, tag="renamed"))
-                    known.discard(entry.part.name)
-                    break
-        return entries
-
-    def _surveyed(self, entry: Entry, ledger: Ledger, faults: Mapping[str, str]) -> Entry:
-        part = self.parts.get(entry.part.name)
-        if part is None:
+    def compared(self, file: int, old: Entry) -> Entry:
+        """A file with the spans that it still has."""
+        reader, stamps, is_timed = self.reader, self.reader.ledger.stamps, self.traits.is_timed
+        if (part := reader.parts.get(old.part.name)) is None:
+            return replace(old, is_gone=True)
+        has_stamp = part.modified_ns or part.tag or (reader.stamps[1:] and reader.stamps == stamps)
+        is_touched = reader.is_read_anew or old.part != part or not has_stamp
+        fault = self.faults.get(part.name, None if is_touched else old.fault)
+        entry, length = Entry(part, old.spans, old.former, None, fault), part.n_samples // reader.line
+        if fault or (not is_touched and sum(span.length for span in old.spans) == length):
             return entry
-        if not self._is_untouched(entry.part):
-            try:
-                entry = replace(entry, pieces=self._compared(replace(entry, part=part), ledger), fault=None)
-            except UnreadableError as error:
-                if is_lone(self.source):
-                    raise
-                return replace(entry, part=part, fault=set_aside(error))
-        else:
-            self.shared += sum(piece.length for piece in usable(entry, ALL_STEPS) if piece.is_learned)
-        return replace(entry, part=part, fault=faults.get(part.name, entry.fault))
+        lost, has_rolled = [(length, ALL_STEPS)], False
+        with self._reading(part.name):
+            may_roll = is_touched and self.traits.has_dates and length >= _MANY_ROWS
+            if may_roll and (rolled := in_place.rolled(reader, entry)):
+                entry, has_rolled = rolled, True
+                old = self.old[file] = replace(old, spans=entry.spans)
+            steps = Ranges([(0, length)]) - old.steps
+            if is_timed and (old.spans or part.first_time is None):
+                added = [merged(reader.listed(file, part.name, some))[0] for some in blocks(steps)]
+            else:
+                times = {"key": part.first_time, "last": part.last_time} if is_timed else {}
+                added = [new_rows(1, file=file, step=a, length=b - a, **times) for a, b in steps]
+            self.added |= {file: stacked(added)} if steps else {}
+            if is_touched and old.spans:
+                suspects = in_place.EVERYTHING if has_rolled else in_place.suspects(reader, entry)
+                within = in_place.EVERYTHING if reader.has_labels and len(reader.stamps) != 1 else suspects
+                for displaced, changed in in_place.mismatches(reader, file, entry, within, suspects):
+                    self.displaced.append(displaced)
+                    self.changed.append(changed)
+                    lost += covered((whole := merged(changed)[0]).step, whole)
+        return entry.without(Ranges(lost))
 
-    def _compared(self, entry: Entry, ledger: Ledger) -> list[Piece]:
-        part, stamps = entry.part, self.source.stamps()
-        moved = self._realigned(entry)
-        if self.is_read_anew and moved and len(moved) > max(part.n_samples / 2, _SPOT_CHECKS):
-            # The file begins with its newest row. Stored again in order, its rows need no piece each.
-            self.shared += sum(piece.length for piece in moved if piece.step != NOWHERE)
-            return [piece._replace(is_stale=piece.step != NOWHERE) for piece in moved]
-        # Rows that repeated another file's may no longer do so.
-        own = [piece for piece in entry.pieces if piece.stored != NOWHERE or piece.is_stale]
-        entry = replace(entry, pieces=moved or own)
-        pieces = list(usable(entry, part.n_samples // self.line))
-        suspects = _EVERYTHING
-        if not part.name and moved is None:
-            old, new = (
-                {*map(tuple, each)} for each in (ledger.stamps, [] if stamps is None else stamps.tolist())
-            )
-            suspects = Ranges(stamp[:2] for stamp in old ^ new)
-            if len(new) <= 1 and not (new and self.source.needs_restaging):
-                suspects = suspects or self._spot_checked(part, pieces)
-        changed, differing = self._changed(part, pieces, suspects)
-        learned = [piece for piece in pieces if piece.is_learned]
-        differing &= Ranges((piece.stored, piece.stored + piece.length) for piece in learned)
-        self.shared += sum(piece.length for piece in learned)
-        self.differing += differing.size
-        if self._has_labels(part):
-            worst = [each for piece in learned for each, differs in piece.split(differing) if differs]
-            for piece in worst[:: 1 + len(worst) // _SPOT_CHECKS]:
-                rows = self._read(part, piece := piece.part(0, min(piece.length, self.block)))
-                self.agreement.append(float(self._agrees(piece, rows).mean()))
-        split = (each for piece in entry.pieces for each in piece.split(changed))
-        return merged([piece._replace(is_stale=piece.is_stale or is_changed) for piece, is_changed in split])
+    @cached_property
+    def _let_go(self) -> Rows:
+        """The stored rows that the files have lost since the last run. Pictures are not looked for elsewhere."""
+        before, now = (covered(each.stored, each) for each in map(tables.spans_of, (self.old, self.entries)))
+        return stacked([*map(self.reader.stored, () if self.traits.is_footage else blocks(before - now))])
 
-    def _spot_checked(self, part: Part, pieces: list[Piece]) -> Ranges:
-        """For an object that has no stamps, or a file that may draw on others: all if a few blocks have changed."""
-        end = max((piece.step + piece.length for piece in pieces), default=0)
-        starts = np.linspace(0, max(end - self.block, 0), _SPOT_CHECKS).astype(int).tolist()
-        spots = Ranges((start, start + self.block) for start in starts)
-        if self._changed(part, [piece for piece in pieces if piece.is_learned], spots)[0]:
-            return _EVERYTHING
-        return Ranges((piece.step, piece.step + piece.length) for piece in pieces if not piece.is_learned)
+    def _may_be_known(self, file: int, added: Rows) -> bool:
+        """Whether added rows with no time may have been pushed along in their file, or begin with another file's."""
+        reader, old, name = self.reader, self.old[file], self.old[file].part.name
+        if old.former or self.entries[file].steps.stop < old.steps.stop:
+            return not self.traits.is_footage
+        if not len(self._let_go) or reader.source.needs_restaging:
+            return False
+        head = reader.listed(file, name, added.step[0] + np.arange(min(added.length[0], _FIRST_ROWS)))
+        return bool(np.isin(reader.summed(name, head).checksum, self._let_go.checksum).any())
 
-    def _read(self, part: Part, piece: Piece) -> Any:
-        if self._reader.needs_restaging:
-            self._reader = self._scratch.enter_context(Restaged(self.source, None))
-        start = (self.firsts[part.name] + piece.step) * self.line
-        read = self._reader.read_sparse if self._reader.nonzeros else self._reader.read
-        return read(start, start + piece.length * self.line)
+    def _read(self, file: int, choose: Callable[[Rows], Any], starts: Any = ()) -> Rows:
+        """A file's added rows, of which some are read. No run of the others has one of `starts` within it."""
+        reader, name, added, found = self.reader, self.old[file].part.name, self.added[file], []
+        with self._reading(name):
+            for rows in (reader.listed(file, name, steps) for steps in blocks(covered(added.step, added))):
+                unread = rows[~(is_read := np.broadcast_to(choose(rows), len(rows)))]
+                found += [reader.summed(name, rows[is_read])]
+                found += [merged(unread, np.searchsorted(starts, unread.key, "right"))[0]]
+        return stacked(found)
 
-    def _agrees(self, piece: Piece, rows: Any) -> np.ndarray:
-        steps = slice(piece.stored, piece.stored + piece.length)
-        return agrees(self.commit, steps, dense(rows[:, : self.commit.record.n_features]))
+    def read_by_time(self) -> None:
+        """Read the added rows whose times the store or another file may have.
 
-    def _changed(self, part: Part, pieces: list[Piece], suspects: Ranges) -> tuple[Ranges, Ranges]:
-        """The stored steps that must be encoded again, and those of them that have not just gained features."""
-        changed: list[tuple[int, int]] = []
-        differing: list[tuple[int, int]] = []
-        for piece in pieces:
-            for start, stop, is_suspect in suspects.split(piece.step, piece.step + piece.length):
-                for first, last in batches(start, stop, self.block) if is_suspect else ():
-                    if next(self._blocks_read) % _BLOCKS_BETWEEN_REPORTS == 0:
-                        done = (self.firsts[part.name] + first) * self.line
-                        events.checkpoint("comparing", done, self.source.layout.n_samples, "samples")
-                    block = piece.part(first - piece.step, last - piece.step)
-                    differs, has_gained = self._differences(block, self._read(part, block), part.names)
-                    differing += Ranges.where(differs, block.stored)
-                    changed += Ranges.where(differs | has_gained, block.stored)
-        return Ranges(changed), Ranges(differing)
+        Where they are many, a sample first shows which files are not just other sites, and only those are read."""
+        ledger, every = self.reader.ledger, stacked([*self.changed, *self.added.values()])
+        extents = np.c_[
+            np.full((2, len(self.old)), np.nan), ledger.times
+        ]  # of each file, and then of the store
+        np.fmin.at(extents[0], every.file, every.key)
+        np.fmax.at(extents[1], every.file, every.last)
+        is_met, starts = (_meeting(extents, *extents) > 1) | bool(ledger.learned), np.sort(extents[0])
+        stride = np.uint64(1 + every.length[is_met[every.file]].sum() // _MANY_ROWS)
+        known = [-1, *(rows.file[0] for rows in self.changed)]
 
-    def _differences(self, block: Piece, rows: Any, names: int) -> tuple[np.ndarray, np.ndarray]:
-        """By checksums where the rows are read as they were then, and otherwise by the result itself."""
-        form, stored = Form(*block.form), np.full(rows.shape[0], checksums.UNKNOWN)
-        if self.source.layout.is_verbatim and form.dtype.startswith("float"):
-            with np.errstate(over="ignore"):
-                rows = rows.astype(form.dtype)
-        if checksums.NAME in self.commit and (form.names, form.dtype) == (names, rows.dtype.name):
-            array = self.commit.record.array(self.commit.place, checksums.NAME)
-            stored = array.read(block.stored, block.stored + block.length).ravel()
-        differs, is_unknown = stored != checksums.of_rows(rows[:, : form.width]), stored == checksums.UNKNOWN
-        if is_unknown.any():
-            differs[is_unknown] = ~self._agrees(block, rows)[is_unknown, : form.width].all(axis=1)
-        has_gained = np.isfinite(dense(rows[:, form.width :])).any(axis=1) & (
-            "model" not in self.commit.record.settings
-        )
-        return differs.reshape(block.length, -1).any(axis=1), has_gained.reshape(block.length, -1).any(axis=1)
+        def choose(others: list[int], rows: Rows) -> np.ndarray:
+            n_begun = np.r_[[0] * _FIRST_ROWS, np.searchsorted(starts, rows.key, "right")]
+            is_drawn = (digest(rows.key) % stride == 0) | (n_begun[_FIRST_ROWS:] != n_begun[:-_FIRST_ROWS])
+            is_wanted = is_drawn | (_meeting(extents[:, others], rows.key, rows.key) > 0)
+            return (is_wanted & (_meeting(extents, rows.key, rows.key) > 1)) | np.isnan(rows.key)
 
-    def _has_labels(self, part: Part) -> bool:
-        first, dim = self.firsts[part.name], self.source.layout.sample_dim
-        is_stored = self.commit.record.sample_dim in self.commit
-        return is_stored and part.n_samples > 0 and dim in self.source.sample_coords(first, first + 1)
+        self.added |= {n: self._read(n, partial(choose, known), starts) for n in self.added if is_met[n]}
+        if stride > 1:
+            sample = Listing(self.entries, stacked([*self.added.values()]), self.traits)
+            row = match(Manifest(ledger, 0, new_rows(0)), sample).row
+            pairs = np.unique([sample.rows.file, sample.rows.file[row]], axis=1)
+            for file in np.unique(pairs := pairs[:, pairs[0] != pairs[1]]).tolist():
+                others = np.setdiff1d(pairs[:, (pairs == file).any(axis=0)], file)
+                self.added[file] = self._read(file, partial(choose, [*known, *others]), starts)
 
-    def _labels(self, part: Part, start: int, stop: int, pieces: list[Piece]) -> tuple[pd.Index, pd.Index]:
-        """Those of these steps of a file, and those of stored pieces, in one type."""
-        record, first = self.commit.record, self.firsts[part.name]
-        array = record.array(self.commit.place, record.sample_dim)
-        labels = self.source.sample_coords(first + start, first + stop)[self.source.layout.sample_dim]
-        if self._old_times is not None:
-            old = self._old_times[np.r_[*(slice(each.stored, each.stored + each.length) for each in pieces)]]
-            return pd.Index(labels.values.astype(old.dtype)), pd.Index(old)
-        new = as_stored(labels, array)
-        old = np.concatenate([array.read(piece.stored, piece.stored + piece.length) for piece in pieces])
-        if object in (new.dtype, old.dtype):
-            new, old = as_text(new), as_text(old)
-        return pd.Index(new), pd.Index(old)
+    def read_by_values(self) -> None:
+        for file, added in self.added.items():
+            with self._reading(self.old[file].part.name):
+                if self._may_be_known(file, added):
+                    self.added[file] = self._read(file, lambda _: True)
+                elif self.reader.ledger.learned:  # which rows were learned shows when they are listed
+                    self.added[file] = self._read(file, lambda _: False)
 
-    def _realigned(self, entry: Entry) -> list[Piece] | None:
-        """The pieces at the steps where their labels now are, or None if those have not moved."""
-        part, n_steps = entry.part, entry.part.n_samples // self.line
-        pieces = [piece for piece in entry.pieces if piece.stored != NOWHERE]
+    def _concerned(self, read: Rows) -> Iterator[Rows]:
+        """The stored rows that may be among those that were read, and the last before each in time."""
+        reader, keys = self.reader, np.unique(read.key)
+        if not self.traits.is_timed or np.isnan(keys).any():
+            yield self._let_go
+        for steps in blocks(Ranges([(0, reader.n_stored * self.traits.is_timed)])):
+            order = np.argsort(times := reader.times(steps), kind="stable")
+            is_wanted = np.isin(times, keys)
+            is_wanted[order[np.searchsorted(times[order], keys, "right") - 1]] = True
+            yield reader.stored(steps[is_wanted])
+        former = Ranges(each for file in np.unique(read.file) for each in self.old[file].former)
+        for rows in map(reader.stored, blocks(former)):
+            yield rows[np.isin(rows.checksum, read.checksum)]
 
-        def is_in_place(piece: Piece) -> bool:
-            blocks = batches(piece.step, piece.step + piece.length, _LABELS_AT_ONCE)
-            labels = (
-                self._labels(part, a, b, [piece.part(a - piece.step, b - piece.step)]) for a, b in blocks
-            )
-            return 0 <= piece.step <= n_steps - piece.length and all(new.equals(old) for new, old in labels)
+    def _restate(self, stored: Rows, read: Rows) -> None:
+        """Give today's checksums to the stored rows that were read in another form, and have moved since."""
+        reader, layout, is_doubted, forms = self.reader, self.reader.source.layout, stored.checksum == 0, {}
+        for form, places in reader.forms(stored):
+            if (form.width, form.dtype) != (layout.n_features, layout.dtype.name):
+                is_doubted[places], forms[form.width, form.dtype] = True, form
+        old = stored[doubted := np.flatnonzero(is_doubted)]
+        for rows in (read[run] for run in runs(read.file) if len(old)):
+            for at, values in reader.values(self.old[rows.file[0]].part.name, rows):
+                new, twins = rows[at], np.full(len(at), NOWHERE)
+                here, there = tables.paired(digest(new.key, new.labels), digest(old.key, old.labels))
+                twins[here] = np.where(np.isnan(new.key[here]), NOWHERE, there)
+                for sums in (reader.checksums_in(form, values) for form in forms.values()):
+                    here, there = tables.paired(digest(new.key, sums), digest(old.key, old.checksum))
+                    twins[here] = there
+                own = np.flatnonzero(twins != NOWHERE)
+                found = reader.restated(old[twins[own]], new[own], reader.among(values, own))
+                is_same = found.checksum == new.checksum[own]
+                stored[doubted[twins[own][is_same]]] = found[is_same]
 
-        if not self._has_labels(part) or all(map(is_in_place, pieces)):
-            return None
-        new, old = (
-            pd.MultiIndex.from_arrays([each, each.to_series().groupby(each, dropna=False).cumcount()])
-            for each in self._labels(part, 0, n_steps, pieces)
-        )  # a label that is repeated is known by which repeat it is
-        steps = new.get_indexer(old)
-        before = np.concatenate(
-            [np.where(p.step == NOWHERE, NOWHERE, p.step + np.arange(p.length)) for p in pieces]
-        )
-        # Rows that are as they were, and where they were, but for their labels have had those corrected.
-        is_free = (steps == NOWHERE) & (before != NOWHERE) & (before < n_steps) & ~np.isin(before, steps)
-        free = [
-            piece for piece in _at_steps(pieces, np.where(is_free, before, NOWHERE)) if piece.step != NOWHERE
-        ]
-        if not free or self._changed(part, free, _EVERYTHING)[0]:
-            return _at_steps(pieces, steps)
-        self.shared += int(is_free.sum())
-        relabelled = Ranges((piece.stored, piece.stored + piece.length) for piece in free)
-        moved = _at_steps(pieces, np.where(is_free, before, steps))
-        return [
-            each._replace(is_stale=each.is_stale or is_new)
-            for p in moved
-            for each, is_new in p.split(relabelled)
-        ]
-
-
-def _at_steps(pieces: list[Piece], steps: np.ndarray) -> list[Piece]:
-    """The same stored rows, each at its own step of the file."""
-    moved, first = [], 0
-    for piece in pieces:
-        own = steps[first : first + piece.length]
-        for run in runs(np.where(own == NOWHERE, ALL_STEPS, own - np.arange(piece.length))):
-            moved.append(piece.part(run.start, run.stop)._replace(step=int(own[run.start])))
-        first += piece.length
-    return moved
+    def stored(self, read: Rows) -> Rows:
+        """The manifest's rows."""
+        stored = stacked([*self.displaced, *self._concerned(read)])
+        stored = stored[np.unique(stored.stored, return_index=True)[1]]
+        self._restate(stored, read)
+        had, has = tables.spans_of(self.old, with_former=True), tables.spans_of(self.entries)
+        span, held = tables.between(stored.stored, had.stored, had.stored + had.length - 1)
+        copies, had, stored.file[:], stored.step[:] = stored[held], had[span], NOWHERE, NOWHERE
+        copies.file = had.file
+        copies.step = np.where(had.step == NOWHERE, NOWHERE, had.step + copies.stored - had.stored)
+        copies.is_there = covered(tables.addresses(has), has).has(tables.addresses(copies))
+        return stacked([stored[np.delete(np.arange(len(stored)), held)], copies])

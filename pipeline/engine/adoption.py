@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from ormf.pipeline.changes import continuity, upgrading
 from ormf.pipeline.changes.arranged import Arranged
+from ormf.pipeline.changes.intake import probe
 from ormf.pipeline.engine.preparation import Preparation
 from ormf.pipeline.sources.joined import JoinedSource
 from ormf.pipeline.sources.matching import feature_names, listed
 from ormf.pipeline.store.coordinates import Coordinates
 from ormf.pipeline.store.fields import RunState
-from ormf.pipeline.store.ledger import NOWHERE
 from ormf.pipeline.store.record import Record
 from ormf.pipeline.store.schema import Schema
 from ormf.pipeline.store.states import StateFolder
@@ -37,9 +37,13 @@ def _remarks(prepared: Preparation) -> Iterator[str]:
 def take_note(prepared: Preparation, record: Record) -> None:
     """Begin a run, or add to one that was stopped, with where the input is and what there is to say of it."""
     position, source, entries = record.position, prepared.input, prepared.ledger.entries
+    if prepared.intake:  # which may have dropped doubled rows
+        n_samples, record.order = record.n_samples, prepared.ledger.earlier
+        if record.run and record.run.samples is not None:
+            record.run.samples += record.n_samples - n_samples
     run = record.run = record.run or RunState(position.encoded, position.versions, record.n_samples)
     faults = [*source.alerts, *(entry.fault for entry in entries if entry.fault and not entry.is_gone)]
-    notes = [*_remarks(prepared), *(prepared.intake.notes() if prepared.intake else ())]
+    notes = [*_remarks(prepared), *(prepared.intake.notes(record.line) if prepared.intake else ())]
     run.faults, run.notes = list(dict.fromkeys(run.faults + faults)), list(dict.fromkeys(run.notes + notes))
     if upgrading.is_outdated(record) and source.status.roles:
         job = prepared.new_job()
@@ -61,6 +65,8 @@ def adopt(prepared: Preparation, writer: Writer) -> None:
     record, position = writer.record, writer.record.position
     take_note(prepared, record)
     record.input.ledger = None
+    for first in prepared.ledger.fresh[:1]:  # this reads a sample, so it has waited for the plan
+        prepared.ledger.probe = probe(prepared.input, first, prepared.source.layout.n_features)
     if position.learned > position.frozen:  # a stopped run whose rows have left the input is forgotten
         position.state = position.frozen_state
     position.learned = position.frozen = position.encoded
@@ -94,12 +100,12 @@ def _add_features(prepared: Preparation, writer: Writer, record: Record) -> None
 def _shift_clips(prepared: Preparation, writer: Writer, record: Record) -> None:
     """A frame's time counts through all clips before it, so a clip that comes late moves those after it."""
     source, intake, encoded = prepared.input, prepared.intake, record.position.encoded
-    if not (isinstance(source, JoinedSource) and source.clip_starts and intake and intake.files["late"]):
+    if not (isinstance(source, JoinedSource) and source.clip_starts and intake and "late" in intake.events):
         return
     times, shifts = record.array(writer.place, "time"), []
     for entry in prepared.ledger.entries:
-        pieces = [piece for piece in entry.pieces if NOWHERE < piece.stored < encoded]
-        if pieces and pieces[0].step == 0:
-            amount = source.clip_starts[entry.part.name] - times.open()[pieces[0].stored]
-            shifts += [(piece.stored, piece.stored + piece.length, amount) for piece in pieces]
+        spans = [span for span in entry.spans if span.stored < encoded]
+        if spans and spans[0].step == 0:
+            amount = source.clip_starts[entry.part.name] - times.open()[spans[0].stored]
+            shifts += [(span.stored, min(span.stored + span.length, encoded), amount) for span in spans]
     writer.coordinates.shift("time", shifts)

@@ -15,6 +15,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
+from ormf.batches import Range
 from ormf.errors import OrmfError
 from ormf.pipeline.changes.arranged import Arrangement
 from ormf.pipeline.engine import workers
@@ -23,7 +24,6 @@ from ormf.pipeline.engine.job import Job, Learned
 from ormf.pipeline.options import StoreOptions
 from ormf.pipeline.sources import Source, require
 from ormf.pipeline.sources.files import redact
-from ormf.pipeline.sources.ranges import Range
 from ormf.pipeline.store.places import Folder, Place
 from ormf.pipeline.store.states import StateFolder
 

@@ -24,7 +24,7 @@ def end_run(prepared: Preparation, place: Place, record: Record, own_alerts: lis
     # A fault of the input is an alert when it is first seen, and then a note for as long as it lasts.
     # It is known by its words without the input's folder, which may move.
     folder, told = re.sub(r"[^/]*([*?[].*)?$", "", prepared.input.identity), record.input.faults
-    faults = {fault.replace(folder, ""): fault for fault in run.faults}
+    faults = {fault.replace(folder, ""): fault for fault in [*run.faults, *prepared.input.alerts]}
     found.alerts = [
         *(fault for key, fault in faults.items() if key not in told),
         *(found.alerts if own_alerts is None else own_alerts),

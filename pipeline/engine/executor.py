@@ -8,8 +8,8 @@ from functools import partial
 from operator import add
 from typing import Any, Generic, TypeVar
 
+from ormf.batches import Range
 from ormf.kernels.threads import limit_threads, thread_count
-from ormf.pipeline.sources.ranges import Range
 from ormf.pipeline.sources.threads import compute
 from ormf.pipeline.store.places import Place
 from ormf.pipeline.store.states import StateFolder

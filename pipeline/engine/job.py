@@ -11,12 +11,12 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
+from ormf.batches import Range
 from ormf.errors import OrmfError
 from ormf.pipeline.budget import Cost
 from ormf.pipeline.engine.executor import Executor, SavedState, Work
 from ormf.pipeline.options import StoreOptions
 from ormf.pipeline.sources import Source
-from ormf.pipeline.sources.ranges import Range
 from ormf.pipeline.store.arrays import Slot
 from ormf.pipeline.store.fields import Details, Plan
 from ormf.pipeline.store.places import Place

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ormf.batches import Range, batches
 from ormf.pipeline import events
 from ormf.pipeline.changes.arranged import Arranged
 from ormf.pipeline.engine import figures, scores
 from ormf.pipeline.engine.job import Demand, Destination, Job, Learned
-from ormf.pipeline.sources.ranges import Range, Ranges, batches
+from ormf.pipeline.sources.ranges import Ranges
 from ormf.pipeline.store import checksums
 from ormf.pipeline.store.ledger import Ledger
 from ormf.pipeline.store.places import Place

@@ -12,10 +12,11 @@ from ormf.errors import OrmfError
 from ormf.kernels.threads import thread_count
 from ormf.pipeline.budget import Budget, size_text
 from ormf.pipeline.changes import continuity, upgrading
-from ormf.pipeline.changes.arranged import Arranged, Arrangement
-from ormf.pipeline.changes.intake import Intake, can_resume, pending_spans
+from ormf.pipeline.changes.arranged import Arranged, Arrangement, stretches
+from ormf.pipeline.changes.diff import diff
+from ormf.pipeline.changes.intake import Intake, can_resume, take_in
 from ormf.pipeline.changes.restaging import Restaged
-from ormf.pipeline.changes.survey import Survey
+from ormf.pipeline.changes.survey import survey
 from ormf.pipeline.engine.cluster import connect
 from ormf.pipeline.engine.job import Job
 from ormf.pipeline.engine.paths import check_apart
@@ -31,9 +32,10 @@ from ormf.pipeline.sources.tables import is_time_name
 from ormf.pipeline.sources.tables.dates import ORDERS
 from ormf.pipeline.store.checksums import Checksums
 from ormf.pipeline.store.commit import Commit
-from ormf.pipeline.store.fields import Plan
-from ormf.pipeline.store.ledger import Ledger
+from ormf.pipeline.store.fields import Plan, Position
+from ormf.pipeline.store.ledger import Entry, Ledger
 from ormf.pipeline.store.places import Folder, Place
+from ormf.pipeline.store.publishing import DRAFT
 from ormf.pipeline.store.record import Record, require_record
 
 _LEAST_FEATURE_BYTES = 16  # of a sample, an atom, a noise level and an outlier
@@ -89,6 +91,10 @@ class Preparation:
         self.plan = self.budget.first_fitting(self._plans())
         if self.reader is not self.source:
             stack.enter_context(self.reader)
+        elif not self.cluster:  # after the plan, which must not depend on the number of cores
+            self.source.spread((self.budget.allowed - self.budget.peak) // 2)
+            self.budget.held = self.source.overhead_bytes + Checksums.n_bytes
+            self.budget.require(self.new_job().cost(self.plan).memory)
 
     def _open(self, input: Any, stack: ExitStack) -> Source:
         options, like = self.options, self._model or (self.earlier and Commit(self.place, self.earlier))
@@ -103,6 +109,7 @@ class Preparation:
         known: dict[str, Any] = {
             "known_parts": self.ledger.parts,
             "known_features": continuity.stored_features(like) if like else (),
+            "room": self.budget.room // 2,
         }
         try:
             source = open_source(input, **self.arguments, **known)
@@ -193,31 +200,35 @@ class Preparation:
             self.notes.append(
                 f"{len(unknown):,} feature(s) that the model lacks are left out, such as {unknown[0]}"
             )
-        encoded, self.settled, survey = 0, Ledger(), None
-        if earlier:
-            position = earlier.position
-            encoded = position.encoded // line
-            self.settled = self.ledger.cut(encoded, position.frozen // line)
-            survey = Survey(Commit(self.place, earlier), self.settled, source, faults)
-            is_unfinished = position.encoded < position.target or position.reencoded is not None
-            is_unfinished &= not survey.is_read_anew
-            if is_unfinished and can_resume(self.ledger, encoded, source, earlier.n_features, faults):
-                continuity.check_same_data(survey, follows_on=True)
-                spans = survey.spans() + pending_spans(self.ledger, encoded)
-                return Arranged(source, spans, position.target // line, earlier.n_features)
-            if not encoded:
-                continuity.check_same_data(survey, follows_on=True)
-                self.earlier = survey = None
-        how = {"is_live": self.options.live, "learns_all": self.job_type.learns_all}
-        intake = self.intake = Intake(
-            survey.ledger if survey else Ledger(), source, encoded, width, faults, **how
-        )
-        if survey:
-            continuity.check_same_data(survey, intake.follows_on)
-        self.ledger = intake.ledger
-        if self.earlier and intake.target == encoded:  # new features wait for their first rows
+        commit, position = (Commit(self.place, earlier), earlier.position) if earlier else (None, Position())
+        self.settled = self.ledger.cut(position.encoded // line, position.frozen // line)
+        is_unfinished = position.encoded < position.target or position.reencoded is not None
+        with ExitStack() as scratch:
+            reader = upgrading.reader_of(source, commit, replace(self.settled), scratch)
+            is_unfinished &= not reader.is_read_anew
+            if earlier and is_unfinished and can_resume(reader, self.ledger, earlier.n_features, faults):
+                changes = diff(*survey(reader, faults))
+                if reader.n_stored:
+                    continuity.check_same_data(reader, changes)
+                return self._view(changes.entries, reader.n_stored, earlier.n_features)
+            if earlier and not reader.n_stored:
+                if self.place.url.endswith(DRAFT):  # which must not replace a result with any other input's
+                    continuity.check_same_data(reader, diff(*survey(reader, faults)))
+                reader, self.earlier = upgrading.reader_of(source, None, Ledger(), scratch), None
+            n_doubled, how = upgrading.undouble(reader), (self.options.live, self.job_type.learns_all)
+            intake = self.intake = take_in(reader, *survey(reader, faults), width, *how)
+            if self.earlier:
+                continuity.check_same_data(reader, intake.changes)
+        self.ledger, intake.events["doubled"] = intake.ledger, {"": n_doubled}
+        if self.earlier and not self.ledger.fresh:  # new features wait for their first rows
             width = self.earlier.n_features
-        return Arranged(source, (survey.spans() if survey else []) + intake.spans, intake.target, width)
+        return self._view(self.ledger.entries, reader.n_stored, width)
+
+    def _view(self, entries: list[Entry], encoded: int, width: int) -> Arranged:
+        """The stored rows where these files have them, and the run's own in the files that it takes them from."""
+        pending = [(each.stored, each.length, each.name, each.step) for each in self.ledger.pending(encoded)]
+        target = encoded + sum(length for _, length, _, _ in pending)
+        return Arranged(self.input, stretches(entries, encoded) + pending, target, width)
 
     @property
     def n_new(self) -> int:
@@ -275,5 +286,5 @@ class Preparation:
             self.place.label,
             facts,
             found | asdict(self.plan),
-            (*self.notes, *(self.intake.notes() if self.intake else ())),
+            (*self.notes, *(self.intake.notes(layout.line) if self.intake else ())),
         )

@@ -11,11 +11,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from ormf.batches import batches
 from ormf.kernels.threads import serial_blas
 from ormf.learner.rank.search import reporting
 from ormf.pipeline import events
 from ormf.pipeline.changes import continuity
-from ormf.pipeline.changes.intake import pending_spans
 from ormf.pipeline.engine import adoption
 from ormf.pipeline.engine.ending import end_run
 from ormf.pipeline.engine.job import Job
@@ -25,7 +25,6 @@ from ormf.pipeline.events import Outcome
 from ormf.pipeline.options import StoreOptions
 from ormf.pipeline.sources.files import UnreadableError
 from ormf.pipeline.sources.joined import set_aside
-from ormf.pipeline.sources.ranges import batches
 from ormf.pipeline.store import publishing
 from ormf.pipeline.store.fields import Position
 from ormf.pipeline.store.migration import migrate
@@ -181,8 +180,8 @@ class Run:
         prepared, known = self.prepared, len(self._faults)
         source, line = prepared.source, prepared.source.layout.line
         encoded = prepared.earlier.position.encoded // line if prepared.earlier else 0
-        spans = pending_spans(prepared.ledger, encoded) if len(source.parts) > 1 else []
-        for done, (start, length, name, _) in enumerate(spans):
+        spans = prepared.ledger.pending(encoded) if len(source.parts) > 1 else []
+        for done, (name, _, start, length, *_) in enumerate(spans):
             events.checkpoint("checking", done, len(spans), "files")
             try:
                 for first, last in batches(start * line, (start + length) * line, prepared.plan.batch):
@@ -212,7 +211,6 @@ class Run:
         job.plan = prepared.plan
         writer = Writer(self.place, record, Schema(prepared.source.layout, record, job.variables()))
         if prepared.intake and is_behind:
-            prepared.intake.take_probe()
             adoption.adopt(prepared, writer)
         model = Model.at(prepared.model) if prepared.model else None
         job.chunk_features = writer.schema.chunk_features

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ormf.batches import Range
 from ormf.errors import OrmfError
 from ormf.kernels.threads import limit_threads, serial_blas
 from ormf.learner.choosing import find_backend
@@ -25,7 +26,6 @@ from ormf.pipeline.engine.executor import Work
 from ormf.pipeline.engine.job import Job, Learned
 from ormf.pipeline.options import StoreOptions
 from ormf.pipeline.sources import Source
-from ormf.pipeline.sources.ranges import Range
 from ormf.pipeline.store.fields import Plan
 from ormf.pipeline.store.places import ROOT, Place
 from ormf.pipeline.store.states import StateFolder

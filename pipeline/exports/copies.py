@@ -21,6 +21,7 @@ import pandas as pd
 import xarray as xr
 import zarr
 
+from ormf.batches import batches
 from ormf.pipeline.exports import tables
 from ormf.pipeline.exports.earlier import FLAG, stored_label
 from ormf.pipeline.exports.netcdf import portable
@@ -29,7 +30,6 @@ from ormf.pipeline.output_files import replacing_folder
 from ormf.pipeline.results.stored import Stored
 from ormf.pipeline.sources.extras import require
 from ormf.pipeline.sources.fields import LINKS
-from ormf.pipeline.sources.ranges import batches
 from ormf.pipeline.sources.tables.wide import OFFSET
 from ormf.pipeline.sources.times import in_units_of
 from ormf.pipeline.store.atomic import drafting

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ormf.batches import batches
 from ormf.pipeline.exports.earlier import TABLES, Earlier, Flag, flagged_names
 from ormf.pipeline.results.stored import Stored, holds
 from ormf.pipeline.sources import Layout, Source
@@ -19,7 +20,6 @@ from ormf.pipeline.sources.base import runs
 from ormf.pipeline.sources.fields import as_text
 from ormf.pipeline.sources.matching import ABSENT
 from ormf.pipeline.sources.packing import Packing
-from ormf.pipeline.sources.ranges import batches
 from ormf.pipeline.spreadsheet import as_text as escaped
 
 _ANY_VALUE = Packing(np.dtype(np.float64))

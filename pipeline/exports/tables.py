@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from ormf.batches import batches
 from ormf.pipeline.events import checkpoint
 from ormf.pipeline.results import footage, forecasts
 from ormf.pipeline.results.crossings import Crossing
 from ormf.pipeline.results.stored import Stored
-from ormf.pipeline.sources.ranges import batches
 from ormf.video.tracks import TRACK_FIELDS
 
 Columns = dict[str, np.ndarray]

@@ -9,10 +9,10 @@ from typing import TypeVar
 
 import numpy as np
 
+from ormf.batches import batches
 from ormf.kernels.threads import map_pieces
 from ormf.pipeline.sources import Source
 from ormf.pipeline.sources.base import runs
-from ormf.pipeline.sources.ranges import batches
 
 Piece = TypeVar("Piece")
 T = TypeVar("T")

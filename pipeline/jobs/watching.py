@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ormf.batches import dense
+from ormf.batches import batches, dense
 from ormf.learner import state
 from ormf.learner.backends import Backend
 from ormf.learner.encoding import Encoder
@@ -24,7 +24,6 @@ from ormf.pipeline.jobs.reading import JobReader
 from ormf.pipeline.results.stored import as_labels
 from ormf.pipeline.sources import Source
 from ormf.pipeline.sources.base import Layout
-from ormf.pipeline.sources.ranges import batches
 from ormf.pipeline.store.record import Record
 
 _MOST_FEATURES = 10_000

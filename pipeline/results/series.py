@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ormf.batches import batches
 from ormf.pipeline.results.facts import drift
 from ormf.pipeline.results.modes import Modes
 from ormf.pipeline.results.stored import Stored
-from ormf.pipeline.sources.ranges import batches
 
 BINS = 1000
 _MOST_CODE_BLOCKS = 32

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from ormf.batches import batches
 from ormf.errors import OrmfError
 from ormf.pipeline import events
 from ormf.pipeline.changes.arranged import Arranged
 from ormf.pipeline.changes.reopening import reopen_input
 from ormf.pipeline.sources import Source
-from ormf.pipeline.sources.ranges import batches
 from ormf.pipeline.sources.times import ANY_YEAR
 from ormf.pipeline.store.commit import Commit
 from ormf.pipeline.store.ledger import Ledger

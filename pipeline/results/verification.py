@@ -51,11 +51,11 @@ def _check_chunks(place: Place, record: Record) -> tuple[int, list[str]]:
 
 def _check_against_input(commit: Commit, input: Any) -> str:
     with ExitStack() as stack:
-        source, survey = reopen_input(commit, stack, input)
+        source, changes = reopen_input(commit, stack, input)
         line, label = source.layout.line, commit.place.label
-        if survey.differing:
+        if changes.differing:
             raise OrmfError(
-                f"{survey.differing * line:,} sample(s) were rewritten in the input after {label} took them; "
+                f"{changes.differing * line:,} sample(s) were rewritten in the input after {label} took them; "
                 "run the job again to encode them anew."
             )
         present = [[start // line, stop // line] for start, stop in source.present]

@@ -4,24 +4,15 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
-
-Range = tuple[int, int]
-
-
-def batches(start: int, stop: int, size: int) -> Iterator[Range]:
-    """Ranges that end on multiples of `size`, so that they fill whole chunks wherever a run begins."""
-    while start < stop:
-        end = min((start // size + 1) * size, stop)
-        yield start, end
-        start = end
 
 
 class Ranges:
     """Each range leaves out its end. They are kept sorted and apart."""
 
-    def __init__(self, ranges: Iterable[Sequence[int]] = ()) -> None:
+    def __init__(self, ranges: Iterable[Any] = ()) -> None:
         self._edges: list[int] = []
         for start, stop in sorted((int(start), int(stop)) for start, stop in ranges if start < stop):
             if self._edges and start <= self._edges[-1]:
@@ -36,6 +27,11 @@ class Ranges:
             (first + np.flatnonzero(np.diff(mask, prepend=False, append=False))).reshape(-1, 2).tolist()
         )
 
+    @classmethod
+    def of(cls, numbers: np.ndarray) -> Ranges:
+        ends = np.flatnonzero(np.diff(numbers := np.unique(numbers), prepend=-np.inf, append=np.inf) != 1)
+        return cls(zip(numbers[ends[:-1]], numbers[ends[1:] - 1] + 1, strict=True))
+
     def split(self, start: int, stop: int) -> Iterator[tuple[int, int, bool]]:
         """The parts of a range, each with whether it is in the set."""
         edge = bisect_right(self._edges, start)
@@ -43,6 +39,18 @@ class Ranges:
             end = min(self._edges[edge], stop) if edge < len(self._edges) else stop
             yield start, end, edge % 2 == 1
             start, edge = end, edge + 1
+
+    def has(self, numbers: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self._edges, numbers, "right") % 2 == 1
+
+    def through(self, spans: Iterable[Sequence[int]]) -> Iterator[tuple[int, int, int]]:
+        """The parts that are in the set of some spans, which each give a first number, its image and a length."""
+        for first, image, length in spans:
+            parts = self.split(first, first + length)
+            yield from ((a, image + a - first, b - a) for a, b, is_inside in parts if is_inside)
+
+    def tolist(self) -> list[list[int]]:
+        return [list(each) for each in self]
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
         return zip(self._edges[::2], self._edges[1::2], strict=True)
@@ -58,6 +66,10 @@ class Ranges:
 
     def __sub__(self, other: Ranges) -> Ranges:
         return Ranges(part[:2] for each in self for part in other.split(*each) if not part[2])
+
+    @property
+    def stop(self) -> int:
+        return self._edges[-1] if self._edges else 0
 
     @property
     def size(self) -> int:

@@ -9,7 +9,7 @@ from ormf.pipeline.store.commit import Commit
 _MOST_GREY_LEVELS = 8.0  # what format 1 promised of a video
 
 
-def agrees(commit: Commit, steps: slice, values: np.ndarray) -> np.ndarray:
+def agrees(commit: Commit, steps: slice | np.ndarray, values: np.ndarray) -> np.ndarray:
     """For each entry of these samples, whether low-rank part plus outliers is as near as the method promises."""
     values, details = values.astype(np.float64), commit.record.details
     if "outliers" not in commit:

@@ -22,6 +22,14 @@ def stored_steps(order: list[list[int]], steps: Any) -> Any:
     return stops[run] - (ends[run] - steps)
 
 
+def result_steps(order: list[list[int]], stored: np.ndarray) -> np.ndarray:
+    """Where stored steps lie in the result, or -1 if they are not in it."""
+    starts, stops = np.array([(-1, -1), *order], np.int64).T
+    firsts, by_start = np.cumsum(stops - starts) - (stops - starts), np.argsort(starts)
+    run = by_start[np.searchsorted(starts[by_start], stored, "right") - 1]
+    return np.where(stored < stops[run], firsts[run] + stored - starts[run], -1)
+
+
 class _Ordered:
     """A zarr array, of which only the steps in `order` are seen."""
 
@@ -101,7 +109,7 @@ class Commit:
             shape = [self.record.n_steps, *shape[1:]]
         return dict(zip(metadata["dimension_names"], shape, strict=True))
 
-    def low_rank(self, steps: slice, features: tuple[slice, ...] = ()) -> np.ndarray:
+    def low_rank(self, steps: slice | np.ndarray, features: tuple[slice, ...] = ()) -> np.ndarray:
         transforms = self["transform"][steps] if "transform" in self else None
         codes, versions = self["codes"][steps], self["dictionary_version"][steps]
         return rebuild(

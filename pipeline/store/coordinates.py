@@ -14,9 +14,14 @@ from ormf.pipeline.sources.times import in_units_of
 from ormf.pipeline.store.arrays import Slot, StoredArray, array_metadata
 from ormf.pipeline.store.places import Place
 from ormf.pipeline.store.record import Record
-from ormf.pipeline.store.schema import Schema, encode_labels
+from ormf.pipeline.store.schema import Schema
 
 _NO_TIME = np.iinfo(np.int64).min
+_TIME_TYPES = {
+    "nanoseconds since 1970-01-01": "M8[ns]",
+    "microseconds since 1970-01-01": "M8[us]",
+    "nanoseconds": "m8[ns]",
+}
 
 
 def _no_label(array: StoredArray) -> Any:
@@ -31,8 +36,12 @@ def _in_stored_units(variable: xr.Variable, metadata: dict[str, Any]) -> xr.Vari
     return in_units_of(variable, xr.Variable((), 0.0, metadata["attributes"]))
 
 
-def as_stored(variable: xr.Variable, array: StoredArray) -> np.ndarray:
-    return encode_labels(_in_stored_units(variable, array.metadata), array.metadata["attributes"])[0]
+def decoded(values: np.ndarray, metadata: dict[str, Any]) -> xr.Variable:
+    """Some values of a stored coordinate, with its dates and durations as NumPy's."""
+    attrs = metadata["attributes"]
+    dtype = _TIME_TYPES.get(attrs.get("units"), "") if values.dtype == np.int64 else ""
+    is_time = dtype and (attrs.get("calendar") == "proleptic_gregorian" or "dtype" in attrs)
+    return xr.Variable("step", values.view(dtype)) if is_time else xr.Variable("step", values, attrs)
 
 
 def _reconciled(

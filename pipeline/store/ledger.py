@@ -1,4 +1,4 @@
-"""Which rows of which input files became which stored rows.
+"""Which stored rows each input file holds, and what the run under way adds to them.
 
 The stored arrays only grow. A row that comes late or is corrected is appended like any other, and the ledger
 says where it belongs. Everything is counted in steps of the first sample dimension.
@@ -7,8 +7,10 @@ says where it belongs. Everything is counted in steps of the first sample dimens
 from __future__ import annotations
 
 import json
+import math
 import zlib
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -23,82 +25,107 @@ from ormf.pipeline.store.states import StateFolder
 NOWHERE = -1
 
 
-class Form(NamedTuple):
-    """How rows were read for their checksums."""
-
-    names: int = 0
-    """A digest of the file's own features."""
-    width: int = 0
-    """How many features the store had."""
-    dtype: str = ""
-
-
-class Piece(NamedTuple):
+class Span(NamedTuple):
     """Steps that follow each other both in a file and in the store."""
 
     step: int
-    """The first, in its file; NOWHERE if the file has dropped them."""
     stored: int
-    """The first, in the store; NOWHERE if they repeat another file's, or if a run stopped before it encoded them."""
     length: int
-    form: Form = Form()
-    is_learned: bool = True
-    """By the time that they are encoded."""
-    is_stale: bool = False
-    """Whether the file now has other values for them."""
+
+
+class Form(NamedTuple):
+    """How the rows from `stored` on were read for their checksums."""
+
+    stored: int
+    names: int
+    """A digest of the names of the file's own features."""
+    width: int
+    dtype: str
+
+
+class Fresh(NamedTuple):
+    """A span of a file that a run encodes."""
+
+    name: str
+    step: int
+    stored: int
+    length: int
+    at: int
+    """The place in the earlier result before which it goes; NOWHERE if the same run has a newer version of it."""
     replaces: int = NOWHERE
-    """The stored steps that stand in the result until these are encoded."""
-
-    def part(self, start: int, stop: int) -> Piece:
-        """Counted from its own first step."""
-        step, stored, replaces = (
-            first if first == NOWHERE else first + start for first in (self.step, self.stored, self.replaces)
-        )
-        return self._replace(step=step, stored=stored, length=stop - start, replaces=replaces)
-
-    def split(self, stored: Ranges) -> Iterator[tuple[Piece, bool]]:
-        """Its parts, each with whether it is among these stored steps."""
-        if self.stored == NOWHERE:
-            yield self, False
-            return
-        for start, stop, is_inside in stored.split(self.stored, self.stored + self.length):
-            yield self.part(start - self.stored, stop - self.stored), is_inside
+    """The first of the stored steps that it puts out of the result."""
+    is_learned: bool = False
+    """Whether a version of it was learned before."""
+    first: float = math.nan
+    last: float = math.nan
+    """The least and the greatest of its keys, such as times."""
 
 
-def merged(pieces: list[Piece]) -> list[Piece]:
-    joined: list[Piece] = []
-    for piece in pieces:
-        if joined and (last := joined[-1]).part(last.length, last.length + piece.length) == piece:
-            joined[-1] = last._replace(length=last.length + piece.length)
-        else:
-            joined.append(piece)
-    return joined
-
-
-@dataclass
+@dataclass(frozen=True)
 class Entry:
     """A file, or a whole input that is not made of files."""
 
     part: Part
-    pieces: list[Piece] = field(default_factory=list)
-    """In the order of the result."""
+    spans: list[Span] = field(default_factory=list)
+    """Several files may hold one stored row, and a file may hold a row that another has since corrected."""
+    former: list[list[int]] = field(default_factory=list)
+    """The stored steps that it has dropped, if they have no time to be found by."""
     waiting: list[int] | None = None
     """The range of its steps that was left for later, because they looked unwritten."""
     fault: str | None = None
     """Why it is set aside, as long as it stays as `part` describes it."""
     is_gone: bool = False
 
+    @property
+    def held(self) -> Ranges:
+        return Ranges((span.stored, span.stored + span.length) for span in self.spans)
+
+    @property
+    def steps(self) -> Ranges:
+        return Ranges((span.step, span.step + span.length) for span in self.spans)
+
+    def without(self, steps: Ranges) -> Entry:
+        return replace(self, spans=[Span(*each) for each in (self.steps - steps).through(self.spans)])
+
+    def with_spans(self, more: Iterable[Sequence[int]]) -> Entry:
+        spans: list[Span] = []
+        for step, stored, length in sorted([*self.spans, *map(tuple, more)]):
+            if spans and step - spans[-1].step == stored - spans[-1].stored == spans[-1].length:
+                step, stored, length = spans[-1].step, spans[-1].stored, spans.pop().length + length
+            spans.append(Span(step, stored, length))
+        return replace(self, spans=spans)
+
+    def steps_of(self, stored: Ranges) -> Ranges:
+        """Where it has these stored steps."""
+        found = stored.through((span.stored, span.step, span.length) for span in self.spans)
+        return Ranges((step, step + length) for _, step, length in found)
+
 
 @dataclass
 class Ledger:
     entries: list[Entry] = field(default_factory=list)
-    """In the order of the result. Those of deleted files stay."""
-    stamps: list[list[int]] = field(default_factory=list)
-    """Of an input that is not made of files, when it was last compared."""
+    """A deleted file keeps its entry only where time does not suffice to know its rows."""
+    earlier: list[list[int]] = field(default_factory=list)
+    """The result before the run under way, as ranges of stored steps."""
+    fresh: list[Fresh] = field(default_factory=list)
+    """What that run adds, in the order of both the store and the result."""
+    forms: list[Form] = field(default_factory=list)
+    blank: list[list[int]] = field(default_factory=list)
+    """The stored steps that looked unwritten, and so were never learned."""
     unlearned: list[list[int]] = field(default_factory=list)
     """The stored steps that the run under way encodes without learning them."""
-    probe: list[Any] | None = None
-    """The file, the step and a checksum of that run's first sample, by which it knows its input again."""
+    learned: list[Fresh] = field(default_factory=list)
+    """What stopped runs have learned and not encoded."""
+    probe: int | None = None
+    """A checksum of the run's first sample, by which it knows its input again."""
+    stamps: list[list[int]] = field(default_factory=list)
+    """Of an input that is not made of files, when it was last compared."""
+    times: tuple[float, float] = (math.nan, math.nan)
+    """The earliest and the latest that any stored row may have."""
+    has_sites: bool = False
+    """Whether two files have had other values for the same times and labels, and both were kept."""
+    may_be_doubled: bool = False
+    """Whether an earlier release wrote it, which knew a row by its file."""
 
     @property
     def parts(self) -> list[Part]:
@@ -106,50 +133,58 @@ class Ledger:
 
     def order(self, encoded: int) -> list[list[int]]:
         """The result as ranges of stored steps, when so many are encoded."""
-        order: list[list[int]] = []
-        for piece in (piece for entry in self.entries for piece in entry.pieces if piece.stored != NOWHERE):
-            done = min(max(encoded - piece.stored, 0), piece.length)
-            waiting = piece.length if piece.replaces != NOWHERE else done
-            for start, stop in (
-                (piece.stored, piece.stored + done),
-                (piece.replaces + done, piece.replaces + waiting),
-            ):
-                if start < stop and order and order[-1][1] == start:
-                    order[-1][1] = stop
-                elif start < stop:
-                    order.append([start, stop])
-        return order
+        done = [(each, min(each.length, encoded - each.stored)) for each in self.fresh if each.at != NOWHERE]
+        done = [(each, length) for each, length in reversed(done) if length > 0]
+        replaced = Ranges((each.replaces, each.replaces + n) for each, n in done if each.replaces != NOWHERE)
+        ranges, position = list[tuple[int, int]](), 0
+        for start, stop in [*self.earlier, (0, 0)]:
+            shift, position = start - position, position + stop - start
+            while done and done[-1][0].at <= position:
+                each, length = done.pop()
+                ranges += [
+                    *Ranges([(start, each.at + shift)]) - replaced,
+                    (each.stored, each.stored + length),
+                ]
+                start = each.at + shift
+            ranges += Ranges([(start, stop)]) - replaced
+        return joined(ranges)
+
+    def pending(self, encoded: int) -> list[Fresh]:
+        """The parts of the run's spans that are not among the first `encoded` steps."""
+        return [
+            each._replace(
+                step=each.step + done,
+                stored=each.stored + done,
+                length=each.length - done,
+                replaces=each.replaces + done * (each.replaces != NOWHERE),
+            )
+            for each in self.fresh
+            if (done := max(encoded - each.stored, 0)) < each.length
+        ]
 
     def cut(self, encoded: int, frozen: int) -> Ledger:
         """As if the run under way had ended at `encoded`, and learned up to `frozen`."""
-        done, learned = Ranges([(0, encoded)]), Ranges([(0, frozen)]) - Ranges(self.unlearned)
-        skipped = Ranges(self.unlearned)
-
-        def left_of(piece: Piece) -> Iterator[Piece]:
-            if piece.stored + piece.length <= encoded or piece.stored == NOWHERE:
-                yield piece._replace(replaces=NOWHERE)
-                return
-            for part, is_done in piece.split(done):
-                if is_done:
-                    yield part._replace(replaces=NOWHERE)
-                    continue
-                for each, is_settled in part.split(learned | skipped):
-                    is_learned = is_settled and each.is_learned
-                    if is_learned or each.replaces != NOWHERE:
-                        yield Piece(each.step, each.replaces, each.length, Form(), is_learned, is_stale=True)
-
-        entries = [
-            replace(entry, pieces=merged([each for piece in entry.pieces for each in left_of(piece)]))
-            for entry in self.entries
-        ]
-        return Ledger(entries, self.stamps)
+        ended = replace(self, earlier=self.order(encoded), fresh=[], unlearned=[], probe=None)
+        if not (pending := self.pending(encoded)):
+            return ended
+        spans = [(each.stored, each.step, each.length) for each in pending]
+        unstored, blank = Ranges((first, first + n) for first, _, n in spans), Ranges(self.blank)
+        uncorrected, learned, entries = defaultdict[str, list[Span]](list), [*self.learned], []
+        for each, span in zip(pending, spans, strict=True):
+            if each.replaces != NOWHERE:  # its file is compared again, with the rows that were to be replaced
+                uncorrected[each.name].append(Span(each.step, each.replaces, each.length))
+                ended.stamps = []
+            seen = (unstored if each.is_learned else Ranges([(0, frozen)]) - blank).through([span])
+            learned += [each._replace(step=step, length=length) for _, step, length in seen]
+        for entry in self.entries:
+            own, part = uncorrected[entry.part.name], entry.part
+            entry = entry.without(entry.steps_of(unstored)).with_spans(own)
+            entries.append(replace(entry, part=replace(part, tag="?") if own else part))
+        ended.forms = [form for form in self.forms if form.stored < encoded]
+        return replace(ended, entries=entries, learned=learned, blank=(blank - unstored).tolist())
 
     def to_json(self) -> bytes:
-        entries = [
-            (list(vars(entry.part).values()), entry.pieces, entry.waiting, entry.fault, entry.is_gone)
-            for entry in self.entries
-        ]
-        return json.dumps(vars(self) | {"entries": entries}).encode()
+        return json.dumps(vars(self), default=lambda each: list(vars(each).values())).encode()
 
     def save(self, place: Place, record: Record) -> None:
         folder = StateFolder.new(place)
@@ -159,31 +194,62 @@ class Ledger:
     @classmethod
     def load(cls, place: Place, record: Record) -> Ledger:
         if record.format_version == 1:
-            return cls(list(_entries_of_format_1(place, record)))
+            return _from_pieces(_format_1(place, record), record)
         packed = StateFolder(place, str(record.input.ledger)).read("ledger")["json"].tobytes()
         values: dict[str, Any] = json.loads(zlib.decompress(packed))
-        entries = [
-            Entry(
-                Part(*part), [Piece(a, b, c, Form(*form), *rest) for a, b, c, form, *rest in pieces], *others
-            )
-            for part, pieces, *others in values.pop("entries")
+        if "fresh" not in values:
+            return _from_pieces(values, record)
+        values["entries"] = [
+            Entry(Part(*part), [Span(*span) for span in spans], *rest)
+            for part, spans, *rest in values["entries"]
         ]
-        return cls(entries, **values)
+        for name, kind in ("fresh", Fresh), ("learned", Fresh), ("forms", Form):
+            values[name] = [kind(*each) for each in values[name]]
+        return cls(**values)
 
 
-def _entries_of_format_1(place: Place, record: Record) -> Iterator[Entry]:
-    """Its rows are its files' rows, end to end."""
-    parts, line, target, first = (
-        [Part("", record.position.target, 0, 0)],
-        record.line,
-        record.position.target,
-        0,
-    )
+def joined(ranges: list[tuple[int, int]]) -> list[list[int]]:
+    """The same steps in the same order, in the fewest ranges."""
+    order: list[list[int]] = []
+    for start, stop in ranges:
+        if order and order[-1][1] == start:
+            order[-1][1] = stop
+        else:
+            order.append([start, stop])
+    return order
+
+
+def _format_1(place: Place, record: Record) -> dict[str, Any]:
+    """As format 2 would have it. Its rows are its files' rows, end to end."""
+    parts, entries, first, line = [["", record.position.target, 0, 0]], [], 0, record.line
     if record.input.parts:
-        text = StateFolder(place, str(record.input.parts)).read("parts")["json"].tobytes()
-        parts = [Part(*values) for values in json.loads(text)]
+        parts = json.loads(StateFolder(place, str(record.input.parts)).read("parts")["json"].tobytes())
     for part in parts:
-        length = min(part.n_samples, target - first)
-        piece = Piece(0, first // line, length // line, Form(width=record.n_features))
-        yield Entry(part, [piece] if length > 0 else [])
-        first += part.n_samples
+        length = min(Part(*part).n_samples, record.position.target - first)  # type: ignore[arg-type]
+        piece = 0, first // line, length // line, (0, record.n_features, ""), True, False, NOWHERE
+        entries.append((part, [piece] * (length > 0), None, None, False))
+        first += max(length, 0)
+    return {"entries": entries, "stamps": [], "unlearned": [], "probe": None}
+
+
+def _from_pieces(old: dict[str, Any], record: Record) -> Ledger:
+    """Format 2 lists the result file by file, in pieces."""
+    ledger = Ledger(stamps=old["stamps"], unlearned=old["unlearned"], may_be_doubled=True)
+    encoded, earlier, at = record.position.encoded // record.line, [], 0
+    for values, pieces, *state in old["entries"]:
+        part, spans, former = Part(*values), [], []
+        for step, stored, length, form, is_learned, is_stale, replaces in (p for p in pieces if p[1] >= 0):
+            part = replace(part, tag="?") if is_stale else part
+            spans += [Span(step, stored, length)] * (step >= 0)
+            former += [[stored, stored + length]] * (step < 0)
+            ledger.forms.append(Form(stored, *form))
+            ledger.blank += [[stored, stored + length]] * (not is_learned)
+            if stored + length > encoded:
+                ledger.fresh.append(Fresh(part.name, step, stored, length, at, replaces, replaces >= 0))
+                stored, length = replaces, length * (replaces >= 0)
+            earlier += [(stored, stored + length)] * bool(length)
+            at += length
+        ledger.entries.append(Entry(part, [], former, *state).with_spans(spans))
+    forms = sorted(ledger.forms)
+    ledger.forms = [form for n, form in enumerate(forms) if not n or form[1:] != forms[n - 1][1:]]
+    return replace(ledger, earlier=joined(earlier), probe=old["probe"] and old["probe"][2])

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ormf.pipeline.sources.ranges import batches
+from ormf.batches import batches
 from ormf.pipeline.store import publishing
 from ormf.pipeline.store.arrays import Slot, StoredArray
 from ormf.pipeline.store.coordinates import Coordinates

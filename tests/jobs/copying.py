@@ -3,12 +3,12 @@
 import numpy as np
 import pandas as pd
 
+from ormf.batches import batches
 from ormf.pipeline import open_result
 from ormf.pipeline.budget import Cost
 from ormf.pipeline.engine.job import Encoded, Job, Learned
 from ormf.pipeline.engine.run import run_job
 from ormf.pipeline.options import StoreOptions
-from ormf.pipeline.sources.ranges import batches
 from ormf.pipeline.store.commit import Commit
 from ormf.pipeline.store.fields import Plan
 from ormf.pipeline.store.schema import FEATURES, Variable

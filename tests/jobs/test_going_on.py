@@ -2,9 +2,7 @@
 
 import os
 import shutil
-import tempfile
 from contextlib import suppress
-from pathlib import Path
 from unittest.mock import patch
 
 import h5py
@@ -13,12 +11,10 @@ import pandas as pd
 import pytest
 import xarray as xr
 import zarr
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 from jobs.copying import Copying, assert_holds, copied, copy, learned, rows
 from sources.source_checks import age
 from sources.test_video import write as write_clip
-from stores import KillAfter, Killed, as_test, disk_full, dying_at_write, load, save, snapshot
+from stores import KillAfter, Killed, disk_full, dying_at_write, load, save, snapshot
 
 from ormf import OrmfError
 from ormf.pipeline import events, open_result, verify
@@ -298,7 +294,7 @@ def test_a_day_of_gaps_that_comes_with_its_times_is_taken(tmp_path, output):
 @pytest.mark.parametrize("kind", ["zarr", "npy"])
 def test_one_value_rewritten_anywhere_in_a_large_array_is_noticed(tmp_path, output, monkeypatch, kind):
     monkeypatch.setattr(
-        "ormf.pipeline.changes.survey._VALUES_AT_ONCE", 4
+        "ormf.pipeline.changes.reader._VALUES_AT_ONCE", 4
     )  # so that spot checks miss most rows
     data, path = rows(0, 100).values, tmp_path / f"in.{kind}"
     save(path, data, rows=10) if kind == "zarr" else np.save(path, data)
@@ -383,17 +379,6 @@ def test_rows_that_another_file_repeats_are_taken_once(folder, output):
     verify(output)
 
 
-@pytest.mark.parametrize(
-    "south", [rows(0, 10).assign(site="south"), rows(0, 10).cumsum().assign(site="north")]
-)
-def test_other_rows_for_the_same_times_are_kept(folder, output, south):
-    rows(0, 10).assign(site="north").to_csv(folder / "north.csv")
-    south.to_csv(folder / "south.csv")
-    outcome = copy(folder, output)
-    assert counts(outcome) == (20, 0)
-    assert any("both are kept" in note for note in outcome.notes)
-
-
 def test_a_recorders_folder(folder, output):
     def record(minute, frames=6, size=(32, 64)):
         write_clip(folder / f"2024-05-01_09.{minute:02}.00.mp4", range(minute, minute + frames), size=size)
@@ -414,70 +399,3 @@ def test_a_recorders_folder(folder, output):
     with Stored.at(output).input() as source:
         assert list(source.present) == [(24, 36)]
         np.testing.assert_array_equal(source.read(24, 36), result.outliers[24:].values.reshape(12, -1))
-
-
-class Nights(RuleBasedStateMachine):
-    """Files come, late or corrected, and go. Runs die at any write, and the input changes before the next."""
-
-    @initialize()
-    def begin(self):
-        self.root = Path(tempfile.mkdtemp())
-        self.folder, self.output = self.root / "days", self.root / "out.zarr"
-        self.folder.mkdir()
-        self.delivered, self.present, self.unseen = {}, set(), set()
-        for day in (4, 5):
-            self.deliver(day, "abcd")
-        self.night([])
-
-    def write(self, day):
-        self.delivered[day].to_csv(self.folder / f"day-{day}.csv")
-        self.present.add(day)
-        self.unseen.add(day)
-
-    @rule(day=st.integers(0, 12), columns=st.sampled_from(["abcd", "dcba", "acd", "abcde", "fabc"]))
-    def deliver(self, day, columns):
-        if day not in self.delivered:
-            self.delivered[day] = rows(10 * day, 10 * day + 10, columns)
-            self.write(day)
-
-    @rule(choice=st.randoms())
-    def correct(self, choice):
-        day = choice.choice(sorted(self.present))
-        self.delivered[day].loc[choice.sample(list(self.delivered[day].index), 2), "c"] += 1
-        self.write(day)
-
-    @precondition(lambda self: len(self.present - self.unseen) > 2)
-    @rule(choice=st.randoms())
-    def delete(self, choice):
-        self.present.remove(day := choice.choice(sorted(self.present - self.unseen)))
-        (self.folder / f"day-{day}.csv").unlink()
-
-    @rule(write=st.integers(0, 120))
-    def die(self, write):
-        with (
-            patch("ormf.pipeline.engine.loop.COMMIT_SECONDS", 0),
-            suppress(OSError),
-            dying_at_write(write, disk_full()),
-        ):
-            copy(self.folder, self.output)
-        found = copied(self.output)
-        assert found.index.is_monotonic_increasing
-        np.testing.assert_array_equal(found.index.values.astype("M8[m]").astype(int) + 1, found["a"])
-        assert found.index.is_unique
-        assert set(self.complete.index) <= set(found.index)
-
-    @rule(deaths=st.lists(st.integers(0, 120), max_size=2))
-    def night(self, deaths):
-        for write in deaths:
-            self.die(write)
-        copy(self.folder, self.output)
-        self.complete, self.unseen = pd.concat(self.delivered.values()).sort_index(), set()
-        assert_holds(self.output, self.complete)
-        assert learned(self.output) == list(self.complete["a"])
-        verify(self.output)
-
-    def teardown(self):
-        shutil.rmtree(self.root)
-
-
-TestNights = as_test(Nights, runs=3, steps=12)

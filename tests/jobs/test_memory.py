@@ -13,9 +13,9 @@ from inputs import write_noisy_image
 from planted import plant
 
 from ormf import OrmfError
+from ormf.batches import batches
 from ormf.pipeline import factorize
 from ormf.pipeline.engine.executor import Executor, Work
-from ormf.pipeline.sources.ranges import batches
 from ormf.pipeline.store.fields import Plan
 from ormf.recycling import Recycler
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from jobs.released import inputs
+from jobs.released import doubled, inputs
 from PIL import Image
 from planted import relative_error
 from stores import load, rebuilt, snapshot
@@ -15,6 +15,8 @@ from stores import load, rebuilt, snapshot
 from ormf import OrmfError
 from ormf.batches import dense
 from ormf.pipeline import apply, denoise, factorize, networks, open_result, separate, verify
+from ormf.pipeline.store import checksums
+from ormf.pipeline.store.commit import Commit
 
 DATA, CLEAN = inputs.matrix()
 
@@ -149,4 +151,27 @@ def test_a_folder_goes_on_after_a_move_retention_and_a_correction(released, tmp_
     assert result.outliers[107, 3] == pytest.approx(40, abs=3)
     assert set(result.Shift.values) == {"early"}
     assert_keeps(store, old)
+    verify(store)
+
+
+@pytest.mark.parametrize("name", doubled.HISTORIES)
+@pytest.mark.parametrize("has_checksums", [True, False], ids=["format 2", "from format 1"])
+def test_rows_that_were_taken_twice_are_put_right(tmp_path, name, has_checksums):
+    with tarfile.open(Path(doubled.__file__).with_suffix(".tar.xz")) as archive:
+        archive.extractall(tmp_path, [each for each in archive if name in each.name], filter="data")
+    store, files = tmp_path / f"{name}.zarr", doubled.HISTORIES[name][-1] | doubled.FIRST
+    before, commit = open_result(store).sizes["time"], Commit.at(store)
+    if not has_checksums:
+        (sums := commit.record.array(commit.place, checksums.NAME)).write(np.zeros(sums.shape, "u4"), (0,))
+    expected = pd.concat(files.values()) if name == "sites" else doubled.TABLE[:96]
+    expected = pd.concat([*doubled.FIRST.values(), expected[expected.index >= doubled.TABLE.index[0]]])
+    outcome = factorize(doubled.write(tmp_path / name, files), store, rank=2)
+    assert (outcome.figures["new_samples"], outcome.figures["corrected_samples"]) == (0, 0)
+    notes = [note for note in outcome.notes if "twice" in note]
+    assert (before > len(expected)) == (name != "sites") == bool(notes)
+    assert all(note.startswith(f"{before - len(expected)} sample(s)") for note in notes)
+    result = open_result(store)
+    np.testing.assert_array_equal(result.time, expected.index)
+    np.testing.assert_allclose(result.low_rank + result.outliers, expected, atol=0.9)
+    assert not factorize(tmp_path / name, store, rank=2).notes
     verify(store)
