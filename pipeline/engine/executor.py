@@ -61,7 +61,7 @@ class Executor:
         """The sum of the ranges' results. No more than `job.lanes` are worked on at once, while one more is read."""
         lanes, source = min(job.lanes, len(ranges)), job.source
         # Ranges that share a chunk or a decoder are read one after another.
-        in_turn = bool(job.reads_in_turn or source.parts or job.plan.batch % source.chunk_samples)
+        in_turn = job.reads_in_turn or not source.reads_at_once(job.plan.batch)
         task = partial(partial, _on_threads, max(self.threads // lanes, 1))
         graph: dict[tuple[str, int], Any] = {}
         for k, (start, stop) in enumerate(ranges):

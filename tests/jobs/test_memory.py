@@ -144,7 +144,7 @@ def test_the_graph_reads_one_range_ahead_of_its_lanes(lanes):
     job = SimpleNamespace(
         lanes=lanes,
         reads_in_turn=False,
-        source=SimpleNamespace(parts=(), chunk_samples=1),
+        source=SimpleNamespace(reads_at_once=lambda batch: True),
         plan=Plan(10, 10, 1),
     )
     assert Executor().total(job, Work(read, compute), list(batches(5, 200, 10))) == [5, *range(10, 200, 10)]
