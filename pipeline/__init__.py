@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from ormf.pipeline.estimators import load_estimator
     from ormf.pipeline.exports.export import export
     from ormf.pipeline.jobs.images.denoising import denoise
+    from ormf.pipeline.jobs.marking import mark
     from ormf.pipeline.report.page import write_report
     from ormf.pipeline.results.verification import verify
 
@@ -18,6 +19,7 @@ __all__ = [
     "export",
     "factorize",
     "load_estimator",
+    "mark",
     "open_result",
     "separate",
     "verify",

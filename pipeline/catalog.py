@@ -10,7 +10,14 @@ from typing import Any
 from ormf.pipeline.exports.options import ExportOptions
 from ormf.pipeline.jobs.images.options import DenoiseOptions
 from ormf.pipeline.jobs.networks.options import LearnOptions, ReconstructOptions, ScoreOptions
-from ormf.pipeline.options import FactorizeOptions, NoOptions, SeparateOptions, StoreOptions, VerifyOptions
+from ormf.pipeline.options import (
+    FactorizeOptions,
+    MarkOptions,
+    NoOptions,
+    SeparateOptions,
+    StoreOptions,
+    VerifyOptions,
+)
 from ormf.pipeline.report.options import ReportOptions
 
 
@@ -127,7 +134,7 @@ def job_type(kind: str) -> Any:
 
 _RESULT = {"result": "a result store"}
 
-# These only read a result, and so are not flows.
+# These take no input, and so are not flows.
 TOOLS = {
     entry.name: entry
     for entry in (
@@ -138,6 +145,13 @@ TOOLS = {
             _RESULT,
             VerifyOptions,
             "ormf.pipeline.results.verification:verify",
+        ),
+        Entry(
+            "mark",
+            "say that a period was bad and is never to be learned, or was fine and needs no alert",
+            _RESULT | {"verdict": "bad or fine"},
+            MarkOptions,
+            "ormf.pipeline.jobs.marking:mark",
         ),
         Entry(
             "report",

@@ -43,6 +43,13 @@ class VerifyOptions(NoOptions):
 
 
 @dataclass(frozen=True)
+class MarkOptions(NoOptions):
+    from_: str | None = option(None, "the first time of the period, such as 2025-03-07T08:00", "TIME")
+    to: str | None = option(None, "its last time; a date stands for the whole day", "TIME")
+    feature: tuple[str, ...] = option((), "only this feature; may be repeated (default: all)", "NAME")
+
+
+@dataclass(frozen=True)
 class Options(NoOptions):
     """What every job takes."""
 

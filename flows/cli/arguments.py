@@ -50,7 +50,8 @@ def _add_entry(commands: Any, entry: Entry) -> None:
             hints[each.name]
         )
         keywords["help"] = keywords["help"].replace("%", "%%")
-        parser.add_argument(f"--{each.name.replace('_', '-')}", default=argparse.SUPPRESS, **keywords)
+        flag = f"--{each.name.rstrip('_').replace('_', '-')}"  # `from` is a keyword in Python
+        parser.add_argument(flag, dest=each.name, default=argparse.SUPPRESS, **keywords)
     if entry.name in JOBS:
         explanation = "run as a Prefect flow (default: only when a Prefect server is configured)"
         parser.add_argument("--prefect", action="store_true", help=explanation)

@@ -17,9 +17,9 @@ from ormf.pipeline.store.record import Record
 
 
 def end_run(prepared: Preparation, place: Place, record: Record, own_alerts: list[str] | None) -> Outcome:
-    """`own_alerts` are the job's, in place of those of the general rules."""
+    """`own_alerts` are the job's, besides its news."""
     run = record.run_under_way
-    found = figures.end_run(place, record, prepared.source)
+    found = figures.end_run(place, record)
     has_encoded = record.position.encoded > run.first
     # A fault of the input is an alert when it is first seen, and then a note for as long as it lasts.
     # It is known by its words without the input's folder, which may move.
@@ -27,7 +27,7 @@ def end_run(prepared: Preparation, place: Place, record: Record, own_alerts: lis
     faults = {fault.replace(folder, ""): fault for fault in [*run.faults, *prepared.input.alerts]}
     found.alerts = [
         *(fault for key, fault in faults.items() if key not in told),
-        *(found.alerts if own_alerts is None else own_alerts),
+        *(own_alerts or ()),
         *(deliveries.note_run(record, has_encoded) if runs_along_time(prepared.source) else ()),
     ]
     record.input.faults = list(faults if has_encoded else dict.fromkeys([*told, *faults]))

@@ -1,4 +1,4 @@
-"""What a run found: its figures, whether they are out of the ordinary, and the same in words."""
+"""What a run found: its figures, and the same in words."""
 
 from __future__ import annotations
 
@@ -17,7 +17,6 @@ from ormf.totals import Totals
 _UNUSUAL_SAMPLES = 5
 _RUNS_KEPT = 30
 _DRIFT_SAMPLES = 1024
-_ALERT_FACTOR = 2.0  # times the usual top score, for a job that has no alerts of its own
 
 
 def add_encoded(record: Record, encoded: Encoded, again: bool) -> None:
@@ -48,19 +47,7 @@ def _run_drift(place: Place, record: Record, line: int) -> float | None:
     return drift(place, record, old, new, codes[versions == old]) if (versions == old).any() else None
 
 
-def score_alerts(record: Record, source: Source) -> list[str]:
-    """The general rule, for the run under way."""
-    earlier = [each.top_score for each in record.runs if each.top_score is not None]
-    usual = float(np.median(earlier)) if earlier else np.inf
-    return [
-        f"at {sample_label(source, record.order, sample)}, the outlier score is {score:.3g}, "
-        f"where a run's highest is usually {usual:.3g}"
-        for sample, score in record.run_under_way.unusual[:1]
-        if score > _ALERT_FACTOR * max(usual, 1)
-    ]
-
-
-def end_run(place: Place, record: Record, source: Source) -> RunFigures:
+def end_run(place: Place, record: Record) -> RunFigures:
     """Move the run from `record.run` to `record.runs`, and return its figures."""
     run = record.run_under_way
     new = record.n_samples - (run.first if run.samples is None else run.samples)
@@ -72,7 +59,8 @@ def end_run(place: Place, record: Record, source: Source) -> RunFigures:
         unusual=run.unusual,
         top_score=run.unusual[0][1] if run.unusual else None,
         drift=_run_drift(place, record, record.line),
-        alerts=score_alerts(record, source),
+        alerts=[],
+        incidents=run.news,
     )
     if record.position.encoded > run.first:
         record.runs = [*record.runs, found][-_RUNS_KEPT:]

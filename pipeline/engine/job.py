@@ -18,6 +18,7 @@ from ormf.pipeline.engine.executor import Executor, SavedState, Work
 from ormf.pipeline.options import StoreOptions
 from ormf.pipeline.sources import Source
 from ormf.pipeline.store.arrays import Slot
+from ormf.pipeline.store.commit import Commit
 from ormf.pipeline.store.fields import Details, Plan
 from ormf.pipeline.store.places import Place
 from ormf.pipeline.store.record import Record
@@ -187,8 +188,11 @@ class Job(ABC, Generic[OptionsT]):
         It is asked again before each version, and may then name more, or larger ones."""
         return {}
 
+    def attach(self, commit: Commit, model: Place | None) -> None:
+        """Take note of the store before any work, and of the one whose model is applied."""
+
     def alerts(self, place: Place, record: Record) -> list[str] | None:
-        """What is out of the ordinary in the run under way, if the job knows better than the general rules."""
+        """Return what is out of the ordinary in the run under way, or add it to the run's `news`."""
         return None
 
     def add_features(self, count: int) -> None:

@@ -17,6 +17,7 @@ from ormf.pipeline.engine import figures, scores
 from ormf.pipeline.engine.job import Demand, Destination, Job, Learned
 from ormf.pipeline.sources.ranges import Ranges
 from ormf.pipeline.store import checksums
+from ormf.pipeline.store.commit import Commit
 from ormf.pipeline.store.ledger import Ledger
 from ormf.pipeline.store.places import Place
 from ormf.pipeline.store.record import require_record
@@ -62,6 +63,7 @@ class Loop:
         self._is_saved = True
         self._deadline, self._commit_seconds = 0.0, 0.0
         self._with_coordinates = self.position.encoded
+        job.attach(Commit(writer.place, self.record), model.state.place if model else None)
         if self.position.state:
             job.load(StateFolder(writer.place, self.position.state))
 

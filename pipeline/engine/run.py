@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import time
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from ormf.kernels.threads import serial_blas
 from ormf.learner.rank.search import reporting
 from ormf.pipeline import events
 from ormf.pipeline.changes import continuity
-from ormf.pipeline.engine import adoption
+from ormf.pipeline.engine import adoption, untold
 from ormf.pipeline.engine.ending import end_run
 from ormf.pipeline.engine.job import Job
 from ormf.pipeline.engine.loop import Loop, Model
@@ -28,14 +27,12 @@ from ormf.pipeline.sources.joined import set_aside
 from ormf.pipeline.store import publishing
 from ormf.pipeline.store.fields import Position
 from ormf.pipeline.store.migration import migrate
-from ormf.pipeline.store.places import STATES, Place, place_of
+from ormf.pipeline.store.places import Place, place_of
 from ormf.pipeline.store.record import Record, read_record
 from ormf.pipeline.store.schema import Schema
 from ormf.pipeline.store.writer import Writer
 
 _PATIENCE = 1.0  # seconds
-_UNTOLD = f"{STATES}/alerts.json"
-"""The alerts of a run that has made its last commit, until they are handed over. The next run repeats them."""
 
 
 def _rank_listener(position: Position) -> Callable[[int], None]:
@@ -147,7 +144,7 @@ class Run:
         with self._resources:
             self._close_loop()
             if self._has_alerted:
-                self.output.delete([_UNTOLD])
+                self.output.delete([untold.KEY])
 
     def finish(self) -> Outcome:
         with closing(self):
@@ -262,12 +259,9 @@ class Run:
         return self._end(record, None, commit)
 
     def _end(self, record: Record, own_alerts: list[str] | None, commit: Callable[[], None]) -> Outcome:
-        outcome = end_run(self.prepared, self.place, record, own_alerts)
-        alerts = list(dict.fromkeys([*json.loads(self.output.get(_UNTOLD) or "[]"), *outcome.alerts]))
-        if alerts:
-            self.output.put(_UNTOLD, json.dumps(alerts).encode())
+        outcome = untold.with_untold(end_run(self.prepared, self.place, record, own_alerts), self.output)
         commit()
         if self.place is not self.output:
             publishing.promote(self.output)
-        self._has_alerted = bool(alerts)
-        return replace(outcome, alerts=tuple(alerts), figures=outcome.figures | {"alerts": alerts})
+        self._has_alerted = bool(outcome.alerts or outcome.figures["incidents"])
+        return outcome

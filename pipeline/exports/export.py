@@ -15,7 +15,7 @@ from ormf.errors import OrmfError
 from ormf.kernels.threads import serial_blas
 from ormf.pipeline.changes.continuity import input_of
 from ormf.pipeline.events import Outcome
-from ormf.pipeline.exports import cleaned, copies, movies, naming, table_files, tables
+from ormf.pipeline.exports import alerts, cleaned, copies, movies, naming, table_files, tables
 from ormf.pipeline.exports.clips import write_clips
 from ormf.pipeline.exports.frames import Frames
 from ormf.pipeline.exports.options import FOLDER, TABLE, ExportOptions
@@ -156,7 +156,7 @@ def _write_table(
 
 def _export_table(stored: Stored, output: Location, suffix: str, what: str, given: ExportOptions) -> _Written:
     arguments = {"outliers": [given.top], "forecast": [given.steps]}.get(what, [])
-    pieces = getattr(tables, what)(stored, *arguments)
+    pieces = getattr(alerts if what == "alerts" else tables, what)(stored, *arguments)
     path, rows = _write_table(stored, output, suffix, pieces)
     total = int(stored.record.totals.outliers) if what == "outliers" else 0
     more = f"These are the largest of {total:,} outliers; give --top for more"

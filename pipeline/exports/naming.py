@@ -20,6 +20,7 @@ _DEFAULTS = {
     ".zarr": "cleaned",
 }
 _SYNONYMS = {
+    "incidents": "alerts",
     "imputed": "filled",
     "predictions": "forecast",
     "atoms": "dictionary",

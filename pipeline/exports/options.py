@@ -19,6 +19,7 @@ FORMATS = {
     "codes": TABLE,
     "dictionary": TABLE,
     "outliers": TABLE,
+    "alerts": TABLE,
     "events": TABLE,
     "tracks": TABLE,
     "crossings": TABLE,

@@ -26,19 +26,29 @@ from ormf.learner.likelihoods.poisson import Poisson
 from ormf.learner.memory import model_bytes, sparse_bytes, start_bytes, step_bytes
 from ormf.learner.online import Learner
 from ormf.learner.sizes import glance_size, held_size, minibatch_size, pilot_size
+from ormf.learner.time.filling import Timing
 from ormf.learner.time.timeline import Timeline, without_time
+from ormf.monitoring.incidents import Incident
+from ormf.monitoring.marks import BAD, Mark
+from ormf.monitoring.state import Detector
+from ormf.pipeline import events
 from ormf.pipeline.budget import Cost
+from ormf.pipeline.changes.arranged import Arranged
+from ormf.pipeline.changes.restaging import Restaged
 from ormf.pipeline.engine.executor import SavedState
 from ormf.pipeline.engine.job import Destination, Encoded, Job, Learned
 from ormf.pipeline.engine.scores import runs_along_time
-from ormf.pipeline.jobs import findings, tensor, watching
+from ormf.pipeline.jobs import findings, tensor, unlearning
 from ormf.pipeline.jobs.reading import JobExecutor, JobReader, ReadAhead
 from ormf.pipeline.jobs.rehearsal import rehearse
+from ormf.pipeline.jobs.watching import Watching
 from ormf.pipeline.options import FactorizeOptions
 from ormf.pipeline.results import matrix_states
+from ormf.pipeline.results.incidents import Log
 from ormf.pipeline.sources import Source
 from ormf.pipeline.store import checksums, listed
 from ormf.pipeline.store.arrays import Slot
+from ormf.pipeline.store.commit import Commit
 from ormf.pipeline.store.fields import Details, Plan
 from ormf.pipeline.store.places import Place
 from ormf.pipeline.store.record import Record
@@ -81,8 +91,14 @@ class MatrixJob(Job[FactorizeOptions]):
         self.backend, self.scores_along_time = find_backend(options.device), runs_along_time(source)
         self.progress = stream.Progress()
         self.timeline = Timeline()
-        self.watched: state.Arrays = {}
-        """The watch's state."""
+        self.marks: list[Mark] = []
+        self.is_tainted = False
+        """Whether the dictionary may have learned what has since been marked bad."""
+        self.model_place: Place | None = None
+
+    def attach(self, commit: Commit, model: Place | None) -> None:
+        self.marks, self.model_place = Log.of(commit).marks, model
+        self.is_tainted = any(each.verdict == BAD for each in self.marks[commit.record.details.n_marks :])
 
     def settings(self) -> dict[str, Any]:
         """As text for the penalties, since JSON has no infinity. The noise model is kept with the state."""
@@ -247,26 +263,45 @@ class MatrixJob(Job[FactorizeOptions]):
 
     def describe(self, details: Details) -> None:
         findings.describe(details, self.learner, self.encoder, self.timeline.timing)
+        details.n_marks = details.n_marks if self.is_tainted else len(self.marks)
         n_features = self.source.layout.n_features
         details.is_short_of_memory = not self.chosen.rank and self.max_rank <= self.rank < n_features
 
-    def _steps(self, stack: ExitStack, stop: int) -> stream.Steps:
+    def _steps(self, stack: ExitStack, stop: int, marks: tuple[Mark, ...]) -> stream.Steps:
         # The plan has seen that sparse samples are counts, and a stored learner keeps its own likelihood.
         settings = replace(self.chosen, noise=Poisson.name) if self.plan.nonzeros else self.chosen
         course = replace(self.course, settings=settings)
         if self.executor.is_remote or stream.may_merge(self.chosen, self.source.layout.n_features):
-            return stream.Steps(course, JobExecutor(self))
+            return stream.Steps(course, JobExecutor(self, marks))
         pool = stack.enter_context(ThreadPoolExecutor(1, thread_name_prefix="ormf-read"))
-        return stream.Steps(course, stream.InProcess(ReadAhead(self, stop, pool)))
+        return stream.Steps(course, stream.InProcess(ReadAhead(JobReader(self, marks), stop, pool)))
 
     def learn(self, start: int, stop: int) -> Generator[Learned]:
+        if self.is_tainted and self.progress.segment_start is None:
+            self._learn_anew(start)
+        self.is_tainted = False
+        yield from self._learned(start, stop)
+
+    def _learn_anew(self, stop: int) -> None:
+        """Sums cannot give back what a grown or a robust model has taken, so it starts from what the input has."""
+        self.progress, self.timeline = stream.Progress(), replace(self.timeline, timing=Timing())
+        view = self.source.source if isinstance(self.source, Restaged) else self.source
+        for first, last, is_present in cast(Arranged, view).present.split(0, stop):
+            for step in self._learned(first, last) if is_present else ():
+                events.checkpoint("learning anew", step.stop, stop, "samples")
+        self.progress = replace(self.progress, encoder=None)
+
+    def _learned(self, start: int, stop: int) -> Generator[Learned]:
+        first = start if self.progress.segment_start is None else self.progress.segment_start
+        marks = unlearning.in_samples(self, self.marks, first, stop)
         with ExitStack() as stack:
-            steps, stored = self._steps(stack, stop), self.progress.encoder
-            first = start if self.progress.segment_start is None else self.progress.segment_start
+            steps, stored = self._steps(stack, stop, marks), self.progress.encoder
             for end, progress in stream.learn(steps, self.progress, start, stop):
-                self.progress = progress
+                self.progress = (
+                    unlearning.with_rank(progress, self.known_rank or 0) if self.marks else progress
+                )
                 if end == stop:
-                    self._study_gaps(first, stop)
+                    self._study_gaps(first, stop, JobExecutor(self, marks))
                 loss, rejected, change = self.learner.curves.tolist()
                 yield Learned(end, end == stop, loss, rejected, change, self.progress.encoder is not stored)
 
@@ -277,11 +312,11 @@ class MatrixJob(Job[FactorizeOptions]):
         is_served = isinstance(encoder, GaussianEncoder) and encoder.model.has_normal_codes
         return cast(GaussianEncoder, encoder) if self.scores_along_time and is_served else None
 
-    def _study_gaps(self, start: int, stop: int) -> None:
+    def _study_gaps(self, start: int, stop: int, executor: JobExecutor) -> None:
         learner, seed = self.learner, self.options.seed
         if encoder := self._in_time:
             share = learner.share_of(stop - start)
-            self.timeline = JobExecutor(self).run(
+            self.timeline = executor.run(
                 partial(self.timeline.studied, encoder, (start, stop), share, learner.optimism, seed)
             )
         elif (
@@ -290,22 +325,22 @@ class MatrixJob(Job[FactorizeOptions]):
             and learner.share_of(stop - start) > 0.1
         ):
             rows = self.course.drawn(start, stop, self.encoder.calibration_size)
-            self.timeline = JobExecutor(self).run(
-                partial(without_time, self.encoder, rows, learner.optimism, seed)
-            )
+            self.timeline = executor.run(partial(without_time, self.encoder, rows, learner.optimism, seed))
 
     def alerts(self, place: Place, record: Record) -> list[str] | None:
         if self._in_time:
             advance = partial(self.timeline.advanced, record.position.encoded, self.source.layout.n_features)
             self.timeline, self.is_watching = JobExecutor(self).run(advance), True
-        if self.chosen.tensor:  # the watch refits single features
-            return None
-        found, watched, learner = watching.alerts(
-            self, record, self.learner, self.encoder, self.watched, self.backend
-        )
-        self.is_watching, self.watched = self.is_watching or watched is not self.watched, watched
-        self.progress = replace(self.progress, learner=learner)
-        return found
+        if record.run_under_way.first < record.position.encoded:
+            self._follow(*Watching(self, Commit(place, record), self.model_place).run())
+        return None
+
+    def _follow(self, detector: Detector, changed: list[Incident]) -> None:
+        if (
+            not self.model_place
+            and (learner := unlearning.following(self.learner, detector, changed)) is not self.learner
+        ):
+            self.progress, self.is_watching = replace(self.progress, learner=learner), True
 
     def write_version(self, slots: dict[str, Slot]) -> None:
         if self.encoder.dtype(0).itemsize > slots["dictionary_history"].array.dtype.itemsize:
@@ -360,8 +395,6 @@ class MatrixJob(Job[FactorizeOptions]):
         folder.write("state", state.to_arrays(self.learner))
         matrix_states.save_segment(folder, self.progress)
         matrix_states.save_timeline(folder, self.timeline)
-        if self.watched:
-            folder.write("watch", self.watched)
 
     def load(self, folder: StateFolder) -> None:
         everything = slice(0, self.source.layout.n_features)
@@ -372,9 +405,6 @@ class MatrixJob(Job[FactorizeOptions]):
             encoder = progress.encoder and replace(progress.encoder, calibration=calibration)
             progress = replace(progress, encoder=encoder, calibration=calibration)
         self.progress, self.timeline = progress, matrix_states.load_timeline(folder)
-        # `apply` loads its own state and then the model's, whose watch serves only until it has one of its own.
-        if not self.watched and "watch" in folder.names():
-            self.watched = folder.read("watch")
 
     def load_model(self, folder: StateFolder) -> None:
         own = self.timeline

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from ormf.batches import Range
 from ormf.kernels.threads import limit_threads
 from ormf.learner.stream import Reader
 from ormf.learner.time.series import Series
+from ormf.monitoring.marks import Mark, without_bad
 from ormf.pipeline.engine.executor import Work
 from ormf.pipeline.engine.job import Job
 
@@ -24,14 +25,18 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class JobReader:
     job: Job[Any]
+    marks: tuple[Mark, ...] = ()
+    """With the numbers of samples for times. What they call bad is read as gaps, or as counts of 0."""
 
     def read(self, start: int, stop: int) -> Any:
         source = self.job.source
-        return (source.read_sparse if self.job.plan.nonzeros else source.read)(start, stop)
+        batch = (source.read_sparse if self.job.plan.nonzeros else source.read)(start, stop)
+        return without_bad(batch, np.arange(start, stop), self.marks)
 
     def read_rows(self, rows: np.ndarray) -> Any:
         source = self.job.source
-        return (source.read_sparse_rows if self.job.plan.nonzeros else source.read_rows)(rows)
+        batch = (source.read_sparse_rows if self.job.plan.nonzeros else source.read_rows)(rows)
+        return without_bad(batch, rows, self.marks)
 
     def series(self, start: int, stop: int, values: np.ndarray) -> Series:
         """Rows count as one step apart where their labels are neither dates nor numbers."""
@@ -55,11 +60,19 @@ class JobReader:
         return Series(values, times, clock)
 
 
+def row_times(job: Job[Any], start: int, stop: int) -> Series:
+    """Return some samples' times without values. They are their numbers if they do not run along time."""
+    blank = np.zeros((stop - start, 0))
+    if job.scores_along_time:
+        return JobReader(job).series(start, stop, blank)
+    return replace(Series.counted(blank), times=np.arange(start, stop, dtype=float))
+
+
 class ReadAhead:
     """Where each minibatch must wait for the one before, the next is read during its step."""
 
-    def __init__(self, job: Job[Any], limit: int, pool: ThreadPoolExecutor) -> None:
-        self._reader, self._size, self._limit, self._pool = JobReader(job), job.plan.batch, limit, pool
+    def __init__(self, reader: JobReader, limit: int, pool: ThreadPoolExecutor) -> None:
+        self._reader, self._size, self._limit, self._pool = reader, reader.job.plan.batch, limit, pool
         self._ahead: dict[Range, Future[Any]] = {}
 
     def read(self, start: int, stop: int) -> Any:
@@ -73,8 +86,8 @@ class ReadAhead:
         return self._reader.read_rows(rows)
 
 
-def with_reader(task: Callable[..., T], job: Job[Any], *arguments: Any) -> T:
-    return task(JobReader(job), *arguments)
+def with_reader(task: Callable[..., T], marks: tuple[Mark, ...], job: Job[Any], *arguments: Any) -> T:
+    return task(JobReader(job, marks), *arguments)
 
 
 def _on_what_was_read(compute: Callable[[Any], T], job: Job[Any], start: int, stop: int, read: Any) -> T:
@@ -84,12 +97,13 @@ def _on_what_was_read(compute: Callable[[Any], T], job: Job[Any], start: int, st
 @dataclass(frozen=True)
 class JobExecutor:
     job: Job[Any]
+    marks: tuple[Mark, ...] = ()
 
     def run(self, task: Callable[[JobReader], T]) -> T:
-        return self.job.executor.run(self.job, partial(with_reader, task))
+        return self.job.executor.run(self.job, partial(with_reader, task, self.marks))
 
     def total(
         self, read: Callable[[Reader, int, int], Any], compute: Callable[[Any], T], ranges: Sequence[Range]
     ) -> T:
-        work = Work(partial(with_reader, read), partial(_on_what_was_read, compute))
+        work = Work(partial(with_reader, read, self.marks), partial(_on_what_was_read, compute))
         return self.job.executor.total(self.job, work, ranges)

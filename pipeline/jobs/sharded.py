@@ -19,14 +19,18 @@ from ormf.batches import Range
 from ormf.learner.evidence import Evidence
 from ormf.learner.shards import Shard, ShardSteps
 from ormf.learner.stream import Progress
+from ormf.monitoring.marks import Mark
 from ormf.pipeline.engine import workers
 from ormf.pipeline.engine.cluster import Cluster
 from ormf.pipeline.engine.executor import SavedState
 from ormf.pipeline.engine.job import Destination, Encoded
 from ormf.pipeline.jobs.matrix import MatrixJob, stored_values
+from ormf.pipeline.jobs.reading import JobExecutor
+from ormf.pipeline.jobs.watching import Watching
 from ormf.pipeline.results import matrix_states
 from ormf.pipeline.sources.base import runs
 from ormf.pipeline.store.arrays import Slot
+from ormf.pipeline.store.commit import Commit
 from ormf.pipeline.store.fields import Plan
 from ormf.pipeline.store.places import Place
 from ormf.pipeline.store.record import Record
@@ -137,7 +141,7 @@ class ShardedJob(MatrixJob):
     def _sharded(self) -> ShardSteps:
         return ShardSteps(self.course, self._workers, self.source.layout.n_features)
 
-    def _steps(self, stack: ExitStack, stop: int) -> ShardSteps:
+    def _steps(self, stack: ExitStack, stop: int, marks: tuple[Mark, ...]) -> ShardSteps:
         self.progress = replace(self.progress, encoder=None)  # only the shards' latest atoms can encode
         return self._sharded
 
@@ -156,7 +160,7 @@ class ShardedJob(MatrixJob):
     def write_version(self, slots: dict[str, Slot]) -> None:
         self._on_shards(partial(_write_version, slots, self._lengths()))
 
-    def _study_gaps(self, start: int, stop: int) -> None:
+    def _study_gaps(self, start: int, stop: int, executor: JobExecutor) -> None:
         """No one process has a whole sample, so each is filled by itself."""
 
     def encode_ranges(
@@ -177,8 +181,13 @@ class ShardedJob(MatrixJob):
             }
             yield Encoded(*rows, values, sum((each.totals for each in parts), Totals()))
 
+    def attach(self, commit: Commit, model: Place | None) -> None:
+        """Shards read their own columns, past the marks, so only the alerts follow those."""
+        self.model_place = model
+
     def alerts(self, place: Place, record: Record) -> None:
-        """No one process has a whole sample to watch."""
+        if record.run_under_way.first < record.position.encoded:
+            Watching(self, Commit(place, record), self.model_place).run()
 
     def save(self, folder: StateFolder) -> None:
         self._on_shards(partial(matrix_states.save_shard, folder))

@@ -1,186 +1,203 @@
-"""A matrix job's alerts: its watch is shown each run's samples, and what that finds is put into words."""
+"""A matrix job's alerts: the detector is given each run's samples, and what it finds is logged and told once."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from operator import add
+from typing import Any
 
 import numpy as np
 
-from ormf.batches import batches, dense
-from ormf.learner import state
-from ormf.learner.backends import Backend
-from ormf.learner.encoding import Encoder
-from ormf.learner.incidents import RESIDUAL, STILL, VALUE, Finding, Incident
-from ormf.learner.online import Learner
-from ormf.learner.watch import LEAST_ROWS, Watch, from_arrays, is_local, relearned
+from ormf.batches import Range, batches
+from ormf.learner.time.series import DAY, Series
+from ormf.monitoring.channels import as_channels, group_size, with_scales
+from ormf.monitoring.detector import elsewhere, update
+from ormf.monitoring.incidents import Incident, Status
+from ormf.monitoring.learning import day_and_period
+from ormf.monitoring.state import Detector
+from ormf.monitoring.usual import PERIODS
 from ormf.pipeline import events
-from ormf.pipeline.engine.deliveries import note_pauses
-from ormf.pipeline.engine.figures import sample_label, score_alerts
 from ormf.pipeline.engine.job import Job
-from ormf.pipeline.jobs.reading import JobReader
-from ormf.pipeline.results.stored import as_labels
-from ormf.pipeline.sources import Source
-from ormf.pipeline.sources.base import Layout
-from ormf.pipeline.store.record import Record
+from ormf.pipeline.jobs.reading import JobExecutor, JobReader, row_times
+from ormf.pipeline.jobs.wording import Wording
+from ormf.pipeline.results import incidents
+from ormf.pipeline.results.incidents import Entry, Log, Watch
+from ormf.pipeline.store.commit import Commit
+from ormf.pipeline.store.fields import News
+from ormf.pipeline.store.places import Place
+from ormf.pipeline.store.record import require_record
 
-_MOST_FEATURES = 10_000
-_MOST_ENTRIES, _MOST_UNTIMED = (
-    2**26,
-    2**22,
-)  # of one run. A larger one is a backfill, left to the general rule
-_HISTORY_ENTRIES, _HISTORY_PERIODS, _PIECE_ENTRIES = 2**20, 16, 2**17
-_USUAL_PERIOD, _LONGEST_PERIOD = 256, 2048
-_NAMED = 3
-
-
-class _Verdict(NamedTuple):
-    watch: Watch | None
-    incidents: list[Incident] | None = None
-    """None if the watch could not judge the run, and has taken it as its history."""
-    changed: np.ndarray = np.zeros(0, bool)
+# Judging an entry takes several times as long as learning it, so a large run is not judged whole.
+_MOST_ENTRIES, _MOST_PERIODS = 2**22, 128
+_MOST_IN_A_WEEK = 2**26  # entries of a run that is large only because its rows come fast
+_BACKLOG_ENTRIES, _UNTIMED_BACKLOG = 2**21, 1024
+_TAIL_ENTRIES, _FEWEST_ROWS = 2**18, 64
 
 
-def alerts(
-    job: Job[Any],
-    record: Record,
-    learner: Learner,
-    encoder: Encoder,
-    watched: state.Arrays,
-    backend: type[Backend],
-) -> tuple[list[str], state.Arrays, Learner]:
-    """Return the watch's alerts, or else the general rule's; the watch's state; and the job's learner."""
-    wording, pauses, layout = _Wording(job.source, record), note_pauses(record, job.source), job.source.layout
-    first, stop, verdict = record.run_under_way.first, record.position.encoded, _Verdict(None)
-    is_plain = type(learner) is Learner and not learner.likelihood.keeps_sparse
-    if is_plain and first < stop and layout.n_features <= _MOST_FEATURES:
-        verdict = job.executor.run(job, partial(_judge, watched, learner, backend, first, stop))
-    watch, incidents, changed = verdict
-    watched = state.to_arrays(watch) if watch else watched
-    if watch and changed.any():
-        names = _listed(layout, np.flatnonzero(changed).tolist())
-        record.run_under_way.notes.append(
-            f"The change in {names} has lasted, and is taken as usual from now on"
-        )
-        if is_local(changed) and "model" not in record.settings:
-            learner = relearned(learner, watch.held, changed)
-    if incidents is not None:
-        return [*map(wording, incidents), *pauses], watched, learner
-    if found := score_alerts(record, job.source):
-        worst = job.executor.run(job, partial(_largest_outliers, encoder, record.run_under_way.unusual[0][0]))
-        found = ["; ".join([*found, *map(wording.clause, worst)])]
-    return found + pauses, watched, learner
+def _scales(known: np.ndarray, rows: Range, reader: JobReader) -> np.ndarray:
+    return with_scales(known, reader.read(*rows))
 
 
-def _largest_outliers(encoder: Encoder, sample: int, job: Job[Any]) -> list[Finding]:
-    outliers = dense(encoder(JobReader(job).read(sample, sample + 1)).outliers)[0]
-    levels = np.nan_to_num(np.abs(outliers) / encoder.noise)
-    worst = np.argsort(-levels, kind="stable")[: min(_NAMED, np.count_nonzero(levels))].tolist()
-    return [Finding(each, RESIDUAL, outliers[each], levels[each]) for each in worst]
+def _read(group: int, scales: np.ndarray, rows: Range, reader: JobReader) -> Series:
+    return replace(row_times(reader.job, *rows), values=as_channels(reader.read(*rows), group, scales))
 
 
-def _judge(
-    watched: state.Arrays, learner: Learner, backend: type[Backend], first: int, stop: int, job: Job[Any]
-) -> _Verdict:
-    watch = from_arrays(learner.settings, backend, watched) if watched else None
-    watch = watch and watch.with_features(job.source.layout.n_features - len(watch.last))
-    if watch and _can_judge(watch, stop - first, job.scores_along_time):
-        return _Verdict(watch, *watch.run(_pieces(job.source, first, stop)))
-    return _Verdict(_begin(learner, job.source, first, stop) or watch)
+@dataclass
+class Watching:
+    """The end of one run, whose samples are stored and whose record is not yet published."""
 
+    job: Job[Any]
+    commit: Commit
+    model: Place | None
 
-def _can_judge(watch: Watch, count: int, is_timed: bool) -> bool:
-    """Whether it has history enough for a run of so many samples."""
-    seen, max_rank = watch.learner.n_seen, _MOST_ENTRIES if is_timed else _MOST_UNTIMED
-    return count * len(watch.last) <= max_rank and (seen >= _USUAL_PERIOD or count <= 4 * seen)
+    def __post_init__(self) -> None:
+        self.log, record = Log.of(self.commit), self.commit.record
+        self.first, self.stop = record.run_under_way.first, record.position.encoded
+        self.last_rows = row_times(self.job, max(self.stop - _FEWEST_ROWS, 0), self.stop)
+        self.log.is_dated = bool(np.isfinite(self.last_rows.clock).all())
+        self.period = day_and_period(self.last_rows)[1]
 
-
-def _period(source: Source, stop: int) -> int:
-    """The samples of a day, where they have dates."""
-    layout = source.layout
-    steps = stop // layout.line
-    times = source.sample_coords(max(steps - LEAST_ROWS, 0), steps).get(layout.sample_dim)
-    if times is None or times.dtype.kind != "M":
-        return _USUAL_PERIOD
-    days = np.diff(times.values) / np.timedelta64(1, "D")
-    day = layout.line / np.median(days[days > 0]) if (days > 0).any() else _USUAL_PERIOD
-    return int(np.clip(round(day), LEAST_ROWS, _LONGEST_PERIOD))
-
-
-def _begin(learner: Learner, source: Source, first: int, stop: int) -> Watch | None:
-    """With the last samples as its history, if there are enough. Those from `first` on are sure to be there."""
-    period, n_features = _period(source, stop), source.layout.n_features
-    count = min(_HISTORY_PERIODS * period, _HISTORY_ENTRIES // n_features)
-    rows = source.read(max(stop - count, first if stop - first >= LEAST_ROWS else 0), stop)
-    rows = rows[np.isfinite(rows).any(axis=1)]
-    return Watch.begun(learner, period, rows) if len(rows) >= LEAST_ROWS else None
-
-
-def _pieces(source: Source, first: int, stop: int) -> Iterator[tuple[int, np.ndarray]]:
-    for start, end in batches(first, stop, _PIECE_ENTRIES // source.layout.n_features):
-        if events.stop_requested.is_set():
-            raise events.Stopped
-        yield start, source.read(start, end)
-
-
-def _described(layout: Layout, feature: int) -> tuple[str, str]:
-    """A feature's name, and its units after a space."""
-    place = dict(
-        zip(layout.features, np.unravel_index(feature, tuple(layout.features.values())), strict=True)
-    )
-    words = []
-    for dim, step in place.items():
-        values = layout.coords[dim].values[step : step + 1] if dim in layout.coords else np.array([step])
-        words.append(f"{dim} " * (values.dtype.kind not in "OUST") + as_labels(values)[0])
-    own = layout.coords.get("units")
-    units = layout.attrs.get("units", "") if own is None else own.isel(place, "ignore").values.item()
-    return ", ".join(words), f" {units}".rstrip()
-
-
-def _listed(layout: Layout, features: list[int]) -> str:
-    if len(features) == layout.n_features > _NAMED:
-        return f"all {len(features):,} features"
-    names = "; ".join(_described(layout, each)[0] for each in features[:_NAMED])
-    return names + f" and {len(features) - _NAMED:,} more" * (len(features) > _NAMED)
-
-
-@dataclass(frozen=True)
-class _Wording:
-    source: Source
-    record: Record
-
-    def clause(self, finding: Finding) -> str:
-        name, units = _described(self.source.layout, finding.feature)
-        if finding.sign == STILL:
-            return (
-                f"{name} had no values"
-                if np.isnan(finding.size)
-                else f"{name} stayed at {finding.size:.6g}{units}"
+    def run(self) -> tuple[Detector, list[Incident]]:
+        """Add the run's news to its record. Return the detector, and the incidents that are open or have changed."""
+        watch, is_history = Watch.of(self.commit) or self._inherited(), False
+        self.scales = watch.scales if watch else np.zeros((2, 0))
+        if not watch:
+            self.log.group = group_size(self.job.source.layout.n_features, bool(self.job.plan.nonzeros))
+            watch, is_history = self._begun(), not self.first
+        if is_history and len(watch.backlog):
+            incidents.save(self.commit, self.log, watch)
+            return watch.detector, []
+        detector, start, found = watch.settled(), self._start(), dict[int, Incident]()
+        if start > self.first:
+            detector = replace(detector, newest=-np.inf)
+            self.commit.record.run_under_way.notes.append(
+                f"Of so many samples only the last {self.stop - start:,} were watched for incidents; "
+                "export the scores or the outliers to see the others"
             )
-        size = np.format_float_positional(abs(finding.size), 3, fractional=False, trim="-")
-        side, usual = (
-            "above" if finding.size > 0 else "below",
-            "usual" if finding.sign == VALUE else "expected",
-        )
-        return f"{name} was {size}{units} {side} its {usual} value ({finding.levels:,.0f} noise levels)"
+        self.first_row, self.log.is_watched = detector.n_rows, True
+        wording = Wording(self.job.source, self.commit, self.log, start - detector.n_rows)
+        for rows in self._pieces(start, self.stop):
+            detector, changed = update(detector, rows)
+            found |= {each.number: each for each in changed}
+        changed = [found[number] for number in sorted(found)]
+        self._tell(logged(self.log, changed, wording), is_history)
+        incidents.save(self.commit, self.log, Watch(detector, scales=self.scales))
+        return detector, changed
 
-    def __call__(self, incident: Incident) -> str:
-        findings, layout = incident.findings(), self.source.layout
-        first, last = (
-            sample_label(self.source, self.record.order, each) for each in (incident.first, incident.last)
+    def _inherited(self) -> Watch | None:
+        """`apply` goes on from its model's history."""
+        if not (self.model and (watch := Watch.of(model := Commit(self.model, require_record(self.model))))):
+            return None
+        self.log.group = Log.of(model).group
+        return Watch(elsewhere(watch.settled()), scales=watch.scales)
+
+    def _begun(self) -> Watch:
+        """Take earlier samples for a backlog, or the last of a first run that is large or does not run along time."""
+        n_features, is_timed = self.job.source.layout.n_features, self.job.scores_along_time
+        blank = Detector.blank(-(-n_features // self.log.group))
+        blank.marks = tuple(map(self.log.in_channels, self.log.marks))
+        if not self.first and is_timed and self._is_small(_BACKLOG_ENTRIES):
+            return Watch(blank)
+        stop, most = self.first or self.stop, PERIODS * self.period if is_timed else _UNTIMED_BACKLOG
+        count = min(max(_BACKLOG_ENTRIES // self._row_size, _FEWEST_ROWS), most)
+        backlog = reduce(add, self._pieces(max(stop - count, 0), stop))
+        return Watch(blank, backlog, self.scales)
+
+    @property
+    def _row_size(self) -> int:
+        n_features, nonzeros = self.job.source.layout.n_features, self.job.plan.nonzeros
+        return max(nonzeros, n_features // self.log.group) if nonzeros else n_features
+
+    def _is_small(self, most_entries: int) -> bool:
+        count = self.stop - self.first
+        return count * self._row_size <= most_entries and count <= _MOST_PERIODS * self.period
+
+    def _start(self) -> int:
+        """Return the first sample to judge. Of a backfill, only the end is."""
+        is_brief = self.log.is_dated and (self.stop - self.first) * self.last_rows.step <= 7 * DAY
+        if self._is_small(_MOST_IN_A_WEEK if is_brief else _MOST_ENTRIES):
+            return self.first
+        count = min(max(_TAIL_ENTRIES // self._row_size, _FEWEST_ROWS), PERIODS * self.period)
+        return max(self.stop - count, self.first)
+
+    def _pieces(self, start: int, stop: int) -> Iterator[Series]:
+        executor, plan = JobExecutor(self.job), self.job.plan
+        is_scaled = (
+            self.scales.shape[1] == self.job.source.layout.n_features and not np.isnan(self.scales).any()
         )
-        when = (
-            f"at {first}"
-            if first == last
-            else f"from {first} to {last.removeprefix(layout.sample_dim + ' ')}"
+        if self.log.group > 1 and not (plan.nonzeros or is_scaled):
+            first_rows = start, min(start + min(plan.batch, _FEWEST_ROWS), stop)
+            self.scales = executor.run(partial(_scales, self.scales, first_rows))
+        for rows in batches(start, stop, plan.batch):
+            if events.stop_requested.is_set():
+                raise events.Stopped
+            yield executor.run(partial(_read, self.log.group, self.scales, rows))
+
+    def _tell(self, news: list[News], is_history: bool) -> None:
+        """What a first run finds is history, unless it goes on."""
+        run = self.commit.record.run_under_way
+        if is_history:
+            news = [each for each in news if not each.end]
+            if count := len(self.log.entries) - len(news):
+                run.notes.append(
+                    f"The history has {count:,} incident(s) that are over; export alerts.csv to see them"
+                )
+        # A whole delivery that is missing has had its own alert, from the run that found nothing.
+        late = {
+            each.incident: self.log.entries[each.incident - 1].text
+            for each in news
+            if self._is_missed_delivery(each)
+        }
+        run.news = [each for each in news if each.incident not in late]
+        run.notes += [f"A delivery was missed: {late[each]}" for each in late]
+
+    def _is_missed_delivery(self, news: News) -> bool:
+        incident = self.log.entries[news.incident - 1].incident
+        return (
+            not incident.findings and incident.last == self.first_row and incident.end - incident.start >= DAY
         )
-        kept = np.array([each.size for each in findings if each.sign == STILL])
-        if len(kept) > max(_NAMED, len(findings) / 2):
-            what = "had no values" if np.isnan(kept).all() else "stood still" if kept.any() else "stayed at 0"
-            return (
-                f"{when}, {_listed(layout, [each.feature for each in findings if each.sign == STILL])} {what}"
-            )
-        more = f"; and {len(findings) - _NAMED:,} more were unusual" * (len(findings) > _NAMED)
-        return f"{when}, {'; '.join(map(self.clause, findings[:_NAMED]))}{more}"
+
+
+def logged(log: Log, changed: list[Incident], wording: Wording) -> list[News]:
+    """Bring the log up to date, and return what has happened: each opening, and each change of a status."""
+    places, news = {each.incident.number: place for place, each in enumerate(log.entries)}, []
+    for incident in changed:
+        place = places.get(incident.number, len(log.entries))
+        is_new = place == len(log.entries)
+        if is_new and incident.last + wording.offset < 0:  # of the model's samples, not of these
+            continue
+        before, entry = None if is_new else log.entries[place].incident, wording.entry(incident)
+        log.entries[place : place + 1] = [entry]
+        happened = ["opened"] * is_new + _HAPPENED[incident.status][
+            bool(before and before.status != Status.OPEN) :
+        ]
+        if not before or before.status != incident.status:
+            news += [
+                _news(each, place, entry, wording.listed(incident, list(incident.findings)))
+                for each in happened
+            ]
+    return news
+
+
+_HAPPENED = {
+    Status.OPEN: [],
+    Status.ENDED: ["ended"],
+    Status.ADOPTED: ["adopted"],
+    Status.RETURNED: ["adopted", "returned"],
+    Status.RECURRING: ["ended", "adopted"],
+}
+"""Since an incident opened."""
+
+
+def _news(event: str, place: int, entry: Entry, names: str) -> News:
+    how = "keeps coming back" if entry.incident.status == Status.RECURRING else "has lasted"
+    message = {
+        "opened": entry.text,
+        "ended": f"It is over: {entry.text}",
+        "adopted": f"The change in {names} {how}, and is taken as usual from now on",
+        "returned": f"The change in {names} was undone at {entry.end}, and what was usual before is so again",
+    }[event]
+    severity = round(entry.incident.severity, 1)
+    return News(event, place + 1, entry.start, entry.end, entry.features, severity, message)

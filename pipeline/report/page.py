@@ -17,13 +17,14 @@ from ormf.pipeline.changes.continuity import input_of
 from ormf.pipeline.events import Outcome
 from ormf.pipeline.exports.frames import Frames
 from ormf.pipeline.output_files import Location, checked_output
-from ormf.pipeline.report import activity, charts, factors, gaps, periods, pictures
+from ormf.pipeline.report import activity, charts, factors, gaps, incidents, periods, pictures
 from ormf.pipeline.report.options import ReportOptions
 from ormf.pipeline.report.style import Chart
 from ormf.pipeline.report.templates import render
 from ormf.pipeline.report.views import Split, View
 from ormf.pipeline.results import footage, series, summary
 from ormf.pipeline.results.crossings import Tally, find_crossings, parse_lines
+from ormf.pipeline.results.incidents import Log, Watch
 from ormf.pipeline.results.modes import Modes, find_modes
 from ormf.pipeline.results.stored import Stored, as_labels, largest
 from ormf.pipeline.results.summary import percent
@@ -33,7 +34,7 @@ from ormf.video.crossings import Line
 
 _MARK = b'<meta name="generator" content="ormf report">'
 _MOST_UNUSUAL = 50
-_EVENT_ROWS = 24
+_EVENT_ROWS, _DRAWN_INCIDENTS = 24, 5
 _UNLISTED = ("last_clock", "last_clip", "first_clip_frame", "last_clip_frame")
 _NAMED_FEATURES, _DRAWN_FEATURES = 5, 3
 _FAR = 3.0  # noise levels
@@ -121,6 +122,27 @@ def _unusual(views: list[View], scores: series.Scores) -> Section:
     ]
     title = f"The most unusual {'frames' if stored.record.kind == 'video' else 'samples'}"
     return Section(title, [plates[number] for number in sorted(plates)], " ".join(filter(None, words)))
+
+
+def _incidents(stored: Stored, log: Log) -> Section:
+    """Those that go on come first, and then the latest."""
+    entries = sorted(log.entries, key=lambda each: (not each.end, each.incident.first), reverse=True)
+    section, watch = Section("Incidents", is_prose=True), Watch.of(stored) if entries else None
+    for entry in entries[:_DRAWN_INCIDENTS] if watch else ():
+        if watch and (chart := incidents.draw(log, entry, watch.detector)):
+            chart.caption = f"{entry.text[0].upper()}{entry.text[1:]}."
+            heading = f"From {entry.start} · {incidents.status(log, entry)}"
+            section.plates.append(_plate(chart, f"{heading} · severity {entry.incident.severity:.1f}"))
+    if entries:
+        section.words = (
+            f"{len(entries):,} so far, the latest first; “ormf export {stored.name} alerts.csv” lists all. An incident "
+            "opens at a severity of 1. “ormf mark” tells the job that one was bad, or fine."
+        )
+        section.table = [["status", "severity", "what happened"]] + [
+            [incidents.status(log, each), f"{each.incident.severity:.1f}", each.text]
+            for each in entries[:_EVENT_ROWS]
+        ]
+    return section
 
 
 def _events(stored: Stored) -> Section:
@@ -274,7 +296,7 @@ def _sections(stored: Stored, unusual: int, lines: list[Line]) -> list[Section]:
         if modes and view.form == "bars":  # of a table, users ask first what is unusual
             sections.append(sections.pop(0))
         sections.append(_gaps(view))
-        sections[:0] = [_events(stored)] if "objects" in stored else []
+        sections[:0] = [_events(stored)] if "objects" in stored else [_incidents(stored, Log.of(stored))]
         sections[:0] = [_lines(stored, lines)] if lines else []
     events.progress("drawing", 3, 4, "parts")
     sections.append(_learning(stored))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ormf.pipeline.results.facts import describe_store
+from ormf.pipeline.results.incidents import Log
 from ormf.pipeline.results.stored import Stored
 
 _SETTLED = 0.02
@@ -152,14 +153,19 @@ def doubts(stored: Stored) -> list[str]:
 
 def headline(stored: Stored) -> dict[str, Any]:
     """What summary.html shows."""
-    alerts = [f"In the last run, {alert}." for run in stored.record.runs[-1:] for alert in run.alerts]
+    log, runs = Log.of(stored), stored.record.runs[-1:]
+    news = [each.message for run in runs for each in run.incidents if each.event == "opened" and each.end]
+    alerts = [f"Going on now: {each.text}." for each in log.open]
+    alerts += [f"In the last run, {alert}." for run in runs for alert in (*run.alerts, *news)]
     if len(alerts) > _MOST_ALERTS:
-        alerts[_MOST_ALERTS - 1 :] = [f"The last run raised {len(alerts):,} alerts in all."]
+        alerts[_MOST_ALERTS - 1 :] = [f"There are {len(alerts) - _MOST_ALERTS + 1:,} more such alerts."]
+    is_watched = stored.is_timed and log.is_watched
     return {
         "name": stored.name,
         "subject": _subject(stored),
         "findings": findings(stored),
         "warnings": unfinished(stored) + alerts,
+        "calm": "No incident is going on at the last sample." * (is_watched and not log.open),
     }
 
 

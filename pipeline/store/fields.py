@@ -81,8 +81,6 @@ class Input:
     """Those that an alert has told of."""
     deliveries: list[tuple[int, int]] = field(default_factory=list)
     """For each of the last runs that had samples, its time and the number of overdue runs after it."""
-    pauses: list[float] = field(default_factory=list)
-    """The two longest steps between samples of each of the last runs, in seconds."""
 
 
 @dataclass
@@ -107,6 +105,10 @@ class Details:
     """What in time the samples follow, each with its share of a feature's variance."""
     recent_score: tuple[int, float] | None = None
     """Along time: the next sample's number, and the level that its score starts from."""
+    watch: str | None = None
+    """The state folder that holds the incidents, the marks and the detector."""
+    n_marks: int = 0
+    """The marks that the dictionary has followed."""
     model_state: str | None = None
     model_version: str | None = None
     """Of the model that `apply` last took."""
@@ -118,6 +120,22 @@ class Details:
     @property
     def noise_model(self) -> NoiseModel:
         return NOISE_MODELS.get(self.noise or "", NoiseModel())
+
+
+@dataclass(frozen=True)
+class News:
+    """What has happened to an incident."""
+
+    event: str
+    """It has been opened, ended, adopted as usual, or returned from."""
+    incident: int
+    """Counted from 1."""
+    start: str
+    end: str
+    """Labels of samples. The second is empty while it lasts."""
+    features: list[str]
+    severity: float
+    message: str
 
 
 @dataclass
@@ -136,6 +154,7 @@ class RunState:
     """The samples with the highest scores, and those scores."""
     faults: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    news: list[News] = field(default_factory=list)
 
 
 @dataclass
@@ -150,3 +169,4 @@ class RunFigures:
     alerts: list[str]
     infinite: int = 0
     corrected_samples: int = 0
+    incidents: list[News] = field(default_factory=list)

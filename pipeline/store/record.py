@@ -102,7 +102,8 @@ class Record:
 
     def folders_in_use(self) -> set[str]:
         files = self.input.parts if self.format_version == 1 else self.input.ledger
-        return {str(name) for name in (self.position.state, self.position.frozen_state, files) if name}
+        names = self.position.state, self.position.frozen_state, files, self.details.watch
+        return {str(name) for name in names if name}
 
     def runs_along_samples(self, name: str) -> bool:
         return name == "outliers" or self.arrays[name].get("dimension_names", [])[:1] == [self.sample_dim]

@@ -176,7 +176,7 @@ def test_changed_data_shows_drift_and_the_runs_alerts(tmp_path):
         np.save(path, values[:stop])
         outcome = factorize(path, tmp_path / "out.zarr")
     page = html.unescape(report(tmp_path / "out.zarr", tmp_path))
-    assert "Drift between versions" in page and f"In the last run, {outcome.alerts[0]}" in page
+    assert "Drift between versions" in page and f"Going on now: {outcome.alerts[0]}" in page
     apply(tmp_path / "out.zarr", path, tmp_path / "applied.zarr")
     assert "<strong>Frozen</strong>" in report(tmp_path / "applied.zarr", tmp_path)
 
