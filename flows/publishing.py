@@ -15,7 +15,9 @@ from typing import Any
 from prefect import get_client
 from prefect.artifacts import create_image_artifact, create_link_artifact, create_markdown_artifact
 from prefect.context import FlowRunContext
-from prefect.events import emit_event
+from prefect.events import Event, Resource
+from prefect.events.related import related_resources_from_run_context
+from prefect.utilities.asyncutils import run_coro_as_sync
 
 from ormf.errors import OrmfError
 from ormf.flows.outages import check_server
@@ -25,6 +27,7 @@ from ormf.pipeline.sources.files import redact
 from ormf.pipeline.store.places import Folder, place_of
 
 ALERT_EVENT = "ormf.run.unusual"
+INCIDENT_EVENT = "ormf.incident."
 ALERT_TAG = "unusual"
 UNRECORDED = "The Prefect server did not answer, so it lacks this run's record; check it, or PREFECT_API_URL."
 
@@ -85,17 +88,34 @@ def _picture_of_scores(output: str) -> str:
     return "data:image/png;base64," + b64encode(open_result(output).plot_scores().encoded("png")).decode()
 
 
-def announce(job: str, outcome: Outcome) -> None:
-    """The event goes first, and waits in Prefect's queue if it must. Raises one of `OUTAGES`."""
+def _events(outcome: Outcome) -> list[Event]:
+    """Return one for the run if it has alerts, and one for each thing that has happened to an incident."""
     output = outcome.output
+    payloads = [
+        (INCIDENT_EVENT + each["event"], each | {"message": f"{output}: {each['message']}"})
+        for each in outcome.figures.get("incidents", ())
+    ]
     if outcome.alerts:
         message = "\n".join([f"ormf found something unusual in {output}:", *outcome.alerts])
-        emit_event(
-            ALERT_EVENT,
-            {"prefect.resource.id": f"ormf.result.{output}", "prefect.resource.name": output},
-            payload=outcome.figures | {"alerts": list(outcome.alerts), "message": message},
-        )
+        payloads.append((ALERT_EVENT, outcome.figures | {"alerts": list(outcome.alerts), "message": message}))
+    resource = Resource({"prefect.resource.id": f"ormf.result.{output}", "prefect.resource.name": output})
+    return [Event(event=name, resource=resource, payload=payload) for name, payload in payloads]
+
+
+async def _send(events: list[Event]) -> None:
+    """`emit_event` only queues for a websocket, and so cannot tell whether the server has an event."""
+    async with get_client() as client:
+        related = await related_resources_from_run_context(client)
+        body = [each.model_copy(update={"related": related}).model_dump(mode="json") for each in events]
+        (await client.request("POST", "/events", json=body)).raise_for_status()
+
+
+def announce(job: str, outcome: Outcome) -> None:
+    """Raises one of `OUTAGES` unless the server has taken the events."""
+    output = outcome.output
     check_server()
+    if events := _events(outcome):
+        run_coro_as_sync(_send(events))
     if outcome.alerts and (run := FlowRunContext.get()) and run.flow_run:
         get_client(sync_client=True).update_flow_run(run.flow_run.id, tags={*run.flow_run.tags, ALERT_TAG})
     create_markdown_artifact(summary_markdown(job, outcome), artifact_key(output, "summary"), "Summary")

@@ -6,19 +6,25 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
 from urllib.parse import urlsplit
 from uuid import uuid4
 
+import httpx
 import pytest
 from planted import plant
 from prefect import flow
 from prefect.context import get_run_context
-from prefect.settings import PREFECT_SERVER_EPHEMERAL_ENABLED, temporary_settings
+from prefect.settings import PREFECT_API_URL, PREFECT_SERVER_EPHEMERAL_ENABLED, temporary_settings
+from sensors import HOURS, Plant
 from stores import ORMF, load, save
 
-from ormf.flows import definitions, schedule
+from ormf.flows import definitions, publishing, schedule
 from ormf.flows.job_file import read_job_file
+from ormf.flows.outages import OUTAGES
+from ormf.pipeline import factorize
+from ormf.pipeline.events import Outcome
 
 pytestmark = pytest.mark.xdist_group("prefect")
 
@@ -41,9 +47,10 @@ with events.listening(Pause()):
 
 
 class Line:
-    """A way to the server on loopback that can be cut."""
+    """A way to the server on loopback that can be cut. It turns away requests that have any of the `refused` words."""
 
-    def __init__(self, server):
+    def __init__(self, server, *refused):
+        self.refused = refused
         self.sockets = [socket.create_server(("127.0.0.1", 0))]
         self.url = f"http://127.0.0.1:{self.sockets[0].getsockname()[1]}/api"
         threading.Thread(target=self.accept, args=[urlsplit(server).port], daemon=True).start()
@@ -59,6 +66,11 @@ class Line:
     def carry(self, source, target):
         with suppress(OSError):
             while data := source.recv(65536):
+                if any(each in data.lower() for each in self.refused):
+                    source.sendall(
+                        b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
+                    )
+                    break
                 target.sendall(data)
             target.shutdown(socket.SHUT_WR)
 
@@ -105,6 +117,38 @@ def test_a_job_goes_on_when_the_server_goes_out(server, tmp_path):
     assert "The Prefect server did not answer" in said
     assert ["New", "samples", "600"] in [each.split() for each in said.splitlines()]
     assert (tmp_path / "out.report.html").exists()
+
+
+def test_behind_a_proxy_without_websockets_an_incident_is_published_once_it_is_taken(server, tmp_path):
+    plant, output, table = Plant(10), str(tmp_path / "plant.zarr"), str(tmp_path / "plant.csv")
+    plant.day(0)[HOURS, 7] += 12 * plant.noise[7]
+    plant.until(0).to_pandas().to_csv(table)
+    factorize(table, output)
+    plant.until(1).to_pandas().to_csv(table)
+    os.utime(table, (0, 0))  # long finished
+
+    line = Line(server, b"post /api/events ")
+    with temporary_settings({PREFECT_API_URL: line.url}), pytest.raises(OUTAGES):
+        publishing.announce("factorize", Outcome(output, {}, alerts=("refused",)))
+    line.cut()
+    line = Line(server, b"upgrade: websocket")
+    environment = os.environ | {"PREFECT_API_URL": line.url}
+    said = subprocess.check_output([*ORMF, "factorize", table, output], env=environment, text=True)
+    line.cut()
+    assert "s007 was" in said and "did not answer" not in said
+    assert not factorize(table, output).alerts
+    query, deadline = {"filter": {"resource": {"id": [f"ormf.result.{output}"]}}}, time.monotonic() + 120
+    while (
+        len(events := httpx.post(f"{server}/events/filter", json=query, trust_env=False).json()["events"]) < 3
+    ):
+        assert time.monotonic() < deadline
+        time.sleep(0.3)
+    events = {each["event"]: each["payload"] for each in events}
+    assert events.keys() == {"ormf.run.unusual", "ormf.incident.opened", "ormf.incident.ended"}
+    assert (
+        events["ormf.incident.ended"]["features"] == ["s007"]
+        and events["ormf.incident.opened"]["severity"] > 1
+    )
 
 
 @pytest.mark.parametrize(

@@ -194,7 +194,7 @@ def test_the_documented_flow_of_ones_own_runs(server, tmp_path):
     assert outcome.figures["new_samples"] == 1500
 
 
-def test_the_documented_automation_sends_an_alert_on(server, tmp_path):
+def test_the_documented_automations_send_alerts_and_failures_on(server, tmp_path):
     received = queue.Queue()
 
     class Receiver(BaseHTTPRequestHandler):
@@ -206,8 +206,11 @@ def test_the_documented_automation_sends_an_alert_on(server, tmp_path):
     source, output = tmp_path / "days", tmp_path / "Zoë's & co.zarr"
     write_day(source, 0)
     with HTTPServer(("127.0.0.1", 0), Receiver) as receiver:
-        threading.Thread(target=receiver.handle_request, daemon=True).start()
-        exec(example("Automation").replace("https://example.com", f"http://127.0.0.1:{receiver.server_port}"))
+        threading.Thread(target=lambda: [receiver.handle_request() for _ in range(2)], daemon=True).start()
+        exec(
+            example("Automation").replace("https://example.com", f"http://127.0.0.1:{receiver.server_port}"),
+            {},
+        )
         quiet = ormf.flows.factorize(source, output, return_state=True)
         write_day(source, 1, has_bad_cell=True)
         unusual = ormf.flows.factorize(source, output, return_state=True)
@@ -217,14 +220,27 @@ def test_the_documented_automation_sends_an_alert_on(server, tmp_path):
             f"ormf found something unusual in {output}:",
             *alerts,
         ]
-    Automation.read(name="ormf alerts").delete()
+        failed = ormf.flows.factorize(tmp_path / '"nowhere".csv', tmp_path / "other.zarr", return_state=True)
+        assert '"nowhere".csv' in failed.message
+        assert received.get(timeout=120)["text"].endswith(f" failed: {failed.message}")
+    for name in ("ormf alerts", "ormf failures"):
+        Automation.read(name=name).delete()
     assert [ask(server, "flow_runs", **of_run(each))[0]["tags"] for each in (quiet, unusual)] == [
         [],
         ["unusual"],
     ]
     assert f"Unusual: {alerts[0]}" in log_of(server, unusual)
-    (event,) = wait_for(lambda: ask(server, "events", filter={"event": {"name": [ALERT_EVENT]}})["events"])
+    (event,) = wait_for(
+        lambda: ask(
+            server,
+            "events",
+            filter={"event": {"name": [ALERT_EVENT]}, "resource": {"id": [f"ormf.result.{output}"]}},
+        )["events"]
+    )
     assert (event["payload"]["alerts"], event["payload"]["new_samples"]) == (list(alerts), 500)
+    assert f"prefect.flow-run.{unusual.state_details.flow_run_id}" in [
+        each["prefect.resource.id"] for each in event["related"]
+    ]
 
 
 def test_an_alert_that_an_outage_swallowed_is_raised_by_the_next_run(server, tmp_path, monkeypatch):
