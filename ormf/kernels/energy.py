@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from array_api_compat import array_namespace
 
@@ -13,9 +15,14 @@ _LARGEST = np.float32(1e12)
 _ZERO, _ONE = np.float32(0), np.float32(1)
 
 
+def _namespace(x: Array) -> Any:
+    """NumPy's own, since the wrapped one holds the GIL for longer than these small arrays take."""
+    return np if isinstance(x, np.ndarray) else array_namespace(x)
+
+
 def energy(x: Array) -> Array:
     """Of each entry, and 0 for a gap."""
-    xp = np if isinstance(x, np.ndarray) else array_namespace(x)
+    xp = _namespace(x)
     square = xp.clip(xp.where(xp.isnan(x), 0.0, x) ** 2, 0.0, float(_LARGEST))
     return square / (1 + square * float(_BEND)) ** 0.75
 
@@ -38,7 +45,7 @@ def reference_sums(z: Array, fit: Array, scales: Array) -> Array:
 
 def per_entry(sums: Array, codes: Array, positions: Array, typical: Array) -> Array:
     """The energies of the residuals, of the codes and of the distance to the `typical` positions, as (samples, 3)."""
-    xp, count, distance = array_namespace(sums), sums[:, 0], sums[:, 2]
+    xp, count, distance = _namespace(sums), sums[:, 0], sums[:, 2]
     if typical.shape[0]:
         # The mean square to the nearest eighth is the distance to a measure, which follows any shape and overlooks
         # a small cluster.

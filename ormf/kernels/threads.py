@@ -75,13 +75,19 @@ def serial_blas() -> Iterator[None]:
                 limits.restore_original_limits()
 
 
+def worthwhile(n_items: int, n_entries: int | None) -> int:
+    """Return how many threads to use on a job of this size."""
+    return max(
+        1, min(thread_count(), n_items, n_items if n_entries is None else n_entries // _WORTH_A_THREAD)
+    )
+
+
 def run_ranges(work: Callable[[int, int], object], n_items: int, n_entries: int | None = None) -> None:
     """Call `work(start, stop)` on consecutive ranges that cover `n_items`, one range a thread.
 
     `n_entries` is the size of the whole job, so that a small one stays on the calling thread.
     """
-    worthwhile = n_items if n_entries is None else n_entries // _WORTH_A_THREAD
-    count = max(1, min(thread_count(), n_items, worthwhile))
+    count = worthwhile(n_items, n_entries)
     edges = [n_items * i // count for i in range(count + 1)]
     others = [_pool(os.getpid()).submit(work, edges[i], edges[i + 1]) for i in range(1, count)]
     try:

@@ -35,7 +35,7 @@ _LONGEST_STRIDE, _FEWEST_STEPS = (
     64,
     256,
 )  # a step is longer than the first only in an input of over both's product
-_THINNEST = 8
+_THINNEST, _LEAST_TASKS = 8, 32
 
 
 class Reader(Protocol):
@@ -210,7 +210,7 @@ class Steps:
         """Digest several minibatches under one model. Once samples are to spare, only some are drawn."""
         spare = learner.likelihood.spare_factor(learner.model, learner.summaries)
         thinning = max(min(spare, _THINNEST, self.course.batch // 8), 1)
-        size = max(min(thinning, len(ranges) // 8), 1)
+        size = max(min(thinning, len(ranges) // _LEAST_TASKS), 1)
         groups = [(ranges[k][0], ranges[k : k + size][-1][1]) for k in range(0, len(ranges), size)]
         read = partial(_read_thinned, pilot, learner.model.known, self.course.batch, thinning)
         return self.executor.total(read, partial(_partial_sum, learner), groups)

@@ -27,7 +27,8 @@ def add_encoded(record: Record, encoded: Encoded, again: bool) -> None:
     record.totals += encoded.totals
     run.totals += encoded.totals
     scores = np.nan_to_num(encoded.values["outlier_score"].ravel())
-    highest = np.argsort(-scores, kind="stable")[:_UNUSUAL_SAMPLES].tolist()
+    above = np.flatnonzero(scores > (run.unusual[-1][1] if len(run.unusual) == _UNUSUAL_SAMPLES else -np.inf))
+    highest = above[np.argsort(-scores[above], kind="stable")[:_UNUSUAL_SAMPLES]].tolist()
     candidates = run.unusual + [(encoded.start + i, float(scores[i])) for i in highest]
     run.unusual = sorted(candidates, key=lambda each: -each[1])[:_UNUSUAL_SAMPLES]
 
