@@ -21,6 +21,7 @@ from ormf.learner.per_feature import each_feature_array
 _RARE = 3e-4  # the share of a feature's own tail that may pass for outliers
 _POOLED = 100  # entries that the residuals of all features count for in each one's
 _THINNING = 0.8  # the most that an octave of a tail has of the one before, and its inverse for the first
+_POPULATION = 8  # entries in an octave, with fewer of which a rise may be chance
 _LEAST_SCALE = 0.25
 _PILED_UP = 0.02  # the share of a feature's values that lie exactly on a bound
 
@@ -126,7 +127,10 @@ class NoiseProfile:
         count = np.maximum(tail.sum(axis=1), 1e-9)
         mean_octave = (tail * (octaves + 0.4)).sum(axis=1) / count
         rarity = np.maximum(count / (_RARE * (total + _POOLED * ~is_tied + 1e-9)), 1)
-        reach = 2.0 ** (np.count_nonzero(tail, axis=1) + 2)  # two octaves past the last that was seen
+        # It reaches two octaves past the last that was seen, unless another population begins there.
+        length = np.count_nonzero(tail, axis=1)
+        is_met = np.sum(counts * (octaves == length[:, None]), axis=1) > _POPULATION
+        reach = 2.0 ** (length + 2 * ~is_met)
         return np.asarray(4 * 2.0**core * np.minimum(rarity ** (np.log(2) * mean_octave), reach))
 
     def limits(self, model: Model) -> np.ndarray:
