@@ -268,3 +268,14 @@ def test_a_temperature_among_counts_is_not_taken_for_one(middle, swing):
     model = ORMF().fit(data := np.c_[truth.data, degrees])
     assert model.noise_model_ == "gaussian"
     assert not model.decompose(data)[1][:, -1].any()
+
+
+def test_parts_that_always_come_together_get_an_atom_each():
+    """Every sample has much of six parts. A tenth also have a pair, in shares that vary."""
+    truth, rng = plant_counts(1500, 96, 6, depth=3000, evenness=0.5, mixing=1), np.random.default_rng(1)
+    pair = rng.dirichlet(np.full(96, 0.1), 2)
+    codes = rng.dirichlet([5, 5], 1500) * 700 * (rng.random((1500, 1)) < 0.1)
+    model = ORMF(noise="poisson").fit(data := rng.poisson(clean := truth.clean + codes @ pair))
+    assert model.n_components_ in (8, 9)
+    assert relative_error(low_rank(model, data), clean) < 0.043
+    assert model._learner.model.concentration == np.inf

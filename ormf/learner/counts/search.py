@@ -16,7 +16,7 @@ from ormf.batches import compressed, with_values
 from ormf.kernels.threads import map_pieces
 from ormf.learner.counts.em import CountCoder, refit
 from ormf.learner.counts.model import CountModel, CountSummaries
-from ormf.learner.counts.seeding import cluster_sums, sample_numbers, spectrum
+from ormf.learner.counts.seeding import cluster_sums, sample_numbers, spectrum, tilts
 from ormf.learner.rank.search import Rule
 
 _HIDDEN_EVERY, _FOLDS = 4, 8
@@ -90,7 +90,6 @@ class CountSearch:
     def refitted(self, model: CountModel) -> CountTrial:
         past = self.past and self.past.extended(model.rank - len(self.past.mean))
         model = refit(model, self.seen, _PASSES, past)[0]
-        model = model if past else with_concentration(model, self.seen)
         coder, hidden = CountCoder(model), self.hidden
         whole, rows, shares = coder(hidden, sweeps=_SWEEPS), sample_numbers(hidden), np.ones(hidden.nnz)
 
@@ -133,6 +132,20 @@ class CountSearch:
         atoms /= atoms.sum(axis=1, keepdims=True) + 1e-300
         return self.refitted(model.extended(atoms + model.atoms.mean(axis=0) / 10))
 
+    def split(self, present: CountTrial) -> CountTrial | None:
+        """Propose to halve the atoms that differ most between samples. Parts that come together share one at first."""
+        model, coder = present.model, CountCoder(present.model)
+        if (count := min(1 + model.rank // 4, self.max_rank - model.rank)) < 1:
+            return None
+        coding, events = coder(self.seen, sweeps=_SWEEPS), (coder.atoms * coder.worth).astype(np.float32)
+        ratios = np.where(np.isnan(coding.counts.data), 1, coding.kept / coding.rates)
+        found = tilts(with_values(self.seen, ratios), coding.codes, events, self.rng)
+        strengths = np.sqrt(np.vecdot(found**2, events)) + 1e-30
+        which, atoms = np.argsort(-strengths, kind="stable")[:count], model.atoms.copy()
+        change = 0.8 * np.tanh(found[which] / strengths[which, None]) * atoms[which]
+        atoms[which] -= change
+        return self.refitted(replace(model, atoms=atoms).extended(model.atoms[which] + change))
+
     def fewer(self, present: CountTrial) -> CountTrial | None:
         """Propose to drop the new atom that the others can best stand in for."""
         model, n_old = present.model, len(self.past.mean) if self.past else 0
@@ -146,6 +159,7 @@ class CountSearch:
         )
 
     def best_from(self, model: CountModel) -> CountModel:
-        """Samples that surprise a model are mostly bursts under it, so growth looks for those first."""
-        proposers = (partial(self.more, is_wide) for is_wide in (bool(self.past), not self.past))
+        """Growth leaves the old atoms whole. What surprises a model is mostly bursts, so it seeks those first."""
+        clusters, bursts = partial(self.more, False), partial(self.more, True)
+        proposers = (bursts, clusters) if self.past else (self.split, bursts, clusters)
         return self.rule.shrunk(self.rule.grown(self.refitted(model), *proposers), self.fewer).model

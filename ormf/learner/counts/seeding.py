@@ -1,4 +1,4 @@
-"""Candidates for atoms of counts: the sums of clusters of samples along their leading directions."""
+"""Candidates for atoms of counts: the sums of clusters of samples, and the halves of atoms."""
 
 from __future__ import annotations
 
@@ -53,6 +53,22 @@ def spectrum(counts: csr_array, count: int, rng: np.random.Generator) -> tuple[n
     values = counts.data * by_sample[sample_numbers(counts)] * by_feature[counts.indices]
     left, squares = leading(with_values(counts, values.astype(np.float32)), count, rng, rounds=5)
     return (left * np.sqrt(squares)).astype(np.float32), np.sqrt(squares / squares[-1])
+
+
+def tilts(ratios: csr_array, codes: np.ndarray, atoms: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Return how each atom differs most between the samples that use it, as (rank, features), in noise levels.
+
+    `ratios` are the counts over their fit. This is a power iteration for each atom, in which the samples take one of
+    two sides, so that no few of them decide it."""
+
+    def centred(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return np.asarray(values - np.sum(values * weights, axis=0) / (weights.sum(axis=0) + 1e-30))
+
+    found = rng.standard_normal(atoms.T.shape, np.float32)
+    for _ in range(_ROUNDS):
+        sides = np.sign(centred(ratios @ (found * atoms.T), codes))
+        found = centred(ratios.T @ (centred(sides, codes) * codes), atoms.T)
+    return np.asarray((found / np.sqrt(codes.sum(axis=0) + 1e-30)).T)
 
 
 def _members(points: np.ndarray, centres: np.ndarray) -> np.ndarray:

@@ -40,6 +40,9 @@ def start(counts: csr_array, rank: int | None, max_rank: int, rng: np.random.Gen
             break
     if not rank and (search := CountSearch.on(counts, max_rank, rng)).hidden.nnz:
         model = search.best_from(model)
+        # More atoms may explain all of the straying. Short of that they only copy deep samples, which hides it.
+        if with_concentration(model, counts).concentration == np.inf:
+            model = replace(model, concentration=np.inf)
         strengths = strengths if 2 * model.rank <= _LOOK else spectrum(tamed, 2 * model.rank, rng)[1]
     model, summaries = refit(refit(model, counts, _MOST_PASSES, is_sparse=True)[0], counts, 1)
     coder = CountCoder(model)
