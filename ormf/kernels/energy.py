@@ -57,7 +57,7 @@ def per_entry(sums: Array, codes: Array, positions: Array, typical: Array) -> Ar
 
 
 @leaf
-def _energy(x: np.float32) -> np.float32:
+def entry_energy(x: np.float32) -> np.float32:
     square = x * x if x * x < _LARGEST else _LARGEST
     root = np.sqrt(_ONE + square * _BEND)
     return square / (root * np.sqrt(root))
@@ -77,7 +77,7 @@ def fused_positions(z: np.ndarray, fit: np.ndarray, scales: np.ndarray) -> np.nd
     for i in range(len(z)):
         for j in range(z.shape[1]):
             apart = _apart(z[i, j], fit[i, j], scales[0, j], scales[1, j], scales[2, j])
-            positions[i, j] = np.copysign(np.sqrt(_energy(apart)), apart)
+            positions[i, j] = np.copysign(np.sqrt(entry_energy(apart)), apart)
     return positions
 
 
@@ -89,7 +89,7 @@ def fused_sums(z: np.ndarray, fit: np.ndarray, scales: np.ndarray) -> np.ndarray
         for j in range(z.shape[1]):
             value, observed = z[i, j], z[i, j] == z[i, j]
             count += _ONE if observed else _ZERO
-            residual += _energy((value - fit[i, j]) * scales[3, j] if observed else _ZERO)
-            apart += _energy(_apart(value, fit[i, j], scales[0, j], scales[1, j], scales[2, j]))
+            residual += entry_energy((value - fit[i, j]) * scales[3, j] if observed else _ZERO)
+            apart += entry_energy(_apart(value, fit[i, j], scales[0, j], scales[1, j], scales[2, j]))
         sums[i, 0], sums[i, 1], sums[i, 2] = count, residual, apart
     return sums

@@ -6,9 +6,9 @@ import numpy as np
 
 from ormf.kernels.compiling import compiled
 
-MEMORY = 8
+MEMORY = 6
 """The samples over which evidence adds up."""
-_MOST_ECHO = 2.0  # times a sample's own score, so that a gross fault is over when it ends
+_MOST_ECHO = 3.0  # times a sample's own score, so that a gross fault is over when it ends
 
 
 @compiled()

@@ -22,10 +22,10 @@ from ormf.learner.noise_profile import NoiseProfile
 from ormf.learner.per_feature import each_feature_array, joined
 from ormf.learner.sizes import row_blocks
 
-_IN_TIME = np.array([1, 0.4, 0])  # codes wander slowly, so they bring less news with each sample
+_IN_TIME = np.array([1, 0.2, 0])  # codes wander slowly, so they bring less news with each sample
 _LEAST_ENERGIES = np.array([0.1, 0.1, 0.01])  # so that the rounding of noiseless data is not magnified
 _DISTANCE = 4.0  # how much more than its due the third energy counts in a table
-_MOST_CHANGE = 4.0
+_MOST_CHANGE, _MOST_CORRELATION = 4.0, 0.95
 _LEAST_ROWS = 8
 _MOST_CLUSTERS, _CLUSTER_ENTRIES = 64, 2**13
 
@@ -49,7 +49,7 @@ class ScoreCalibration:
     PER_FEATURE: ClassVar[tuple[str, ...]] = ("tails", "centre", "spread", "typical")
 
     tails: np.ndarray = field(default_factory=lambda: np.zeros(0))
-    """The size of each feature's residuals with their tails, in noise levels."""
+    """The size of each feature's residuals with their tails, in noise levels. See also `_wandering`."""
     centre: np.ndarray = field(default_factory=lambda: np.zeros(0))
     spread: np.ndarray = field(default_factory=lambda: np.zeros((2, 0)))
     """Each feature's median, and its sizes below and above that, in the input's units."""
@@ -126,6 +126,16 @@ def sizes(values: np.ndarray) -> np.ndarray:
     return np.maximum(np.sqrt(np.einsum("ij,ij->j", sizes, sizes, dtype=float) / np.maximum(observed, 1)), 1)
 
 
+def _wandering(residuals: np.ndarray) -> np.ndarray:
+    """Return what each column's size is multiplied by. Residuals that follow on from each other have not shown how
+    far they go, and bring less news. Each is worth (1 − ρ) / (1 + ρ) of an independent one."""
+    signs = np.nan_to_num(np.sign(residuals), copy=False)  # on which a fault has little effect
+    signs -= signs.mean(axis=0)
+    alike = np.einsum("ij,ij->j", signs[1:], signs[:-1]) / (np.einsum("ij,ij->j", signs, signs) + 1e-9)
+    rho = np.clip(np.sin(np.pi / 2 * (alike - len(signs) ** -0.5)), 0, _MOST_CORRELATION)
+    return np.asarray(((1 + rho) / (1 - rho)) ** 0.25)
+
+
 def _sides(z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each column's median, and its `sizes` below and above that."""
     ordered = order.sorted_columns(z)
@@ -164,7 +174,8 @@ def measure(
     map_pieces(take, row_blocks(rows.shape))
     middle, spread = _sides(z)
     centre, none = model.whitened.centre + middle * model.noise, np.zeros((0, len(middle)))
-    calibration = ScoreCalibration(sizes(z - fit), centre, spread * model.noise, none)
+    tails = sizes(z - fit) * (_wandering(z - fit) if is_timed else 1)
+    calibration = ScoreCalibration(tails, centre, spread * model.noise, none)
     is_minor = share < 0.8 and len(earlier.tails) > 0
     if is_minor:
         earlier = earlier.widened(model)

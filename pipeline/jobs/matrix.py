@@ -31,6 +31,7 @@ from ormf.learner.time.timeline import Timeline, without_time
 from ormf.monitoring.incidents import Incident
 from ormf.monitoring.marks import BAD, Mark
 from ormf.monitoring.state import Detector
+from ormf.monitoring.surprise import Surprise
 from ormf.pipeline import events
 from ormf.pipeline.budget import Cost
 from ormf.pipeline.changes.arranged import Arranged
@@ -38,8 +39,8 @@ from ormf.pipeline.changes.restaging import Restaged
 from ormf.pipeline.engine.executor import SavedState
 from ormf.pipeline.engine.job import Destination, Encoded, Job, Learned
 from ormf.pipeline.engine.scores import runs_along_time
-from ormf.pipeline.jobs import findings, tensor, unlearning
-from ormf.pipeline.jobs.reading import JobExecutor, JobReader, ReadAhead
+from ormf.pipeline.jobs import findings, surprises, tensor, unlearning
+from ormf.pipeline.jobs.reading import JobExecutor, JobReader, ReadAhead, row_times
 from ormf.pipeline.jobs.rehearsal import rehearse
 from ormf.pipeline.jobs.watching import Watching
 from ormf.pipeline.options import FactorizeOptions
@@ -90,7 +91,7 @@ class MatrixJob(Job[FactorizeOptions]):
         self.chosen.check_size(source.layout.n_samples, source.layout.n_features)
         self.backend, self.scores_along_time = find_backend(options.device), runs_along_time(source)
         self.progress = stream.Progress()
-        self.timeline = Timeline()
+        self.timeline, self.surprise = Timeline(), Surprise()
         self.marks: list[Mark] = []
         self.is_tainted = False
         """Whether the dictionary may have learned what has since been marked bad."""
@@ -319,6 +320,9 @@ class MatrixJob(Job[FactorizeOptions]):
             self.timeline = executor.run(
                 partial(self.timeline.studied, encoder, (start, stop), share, learner.optimism, seed)
             )
+            if not self.timeline.timing.n_pending:
+                given = self.timeline, (start, stop), encoder.model.noise, self.marks
+                self.surprise = executor.run(partial(surprises.fitted, *given))
         elif (
             isinstance(self.encoder, GaussianEncoder)
             and learner.has_gaps
@@ -355,12 +359,19 @@ class MatrixJob(Job[FactorizeOptions]):
 
     def read(self, start: int, stop: int, limit: int) -> Any:
         if encoder := self._in_time:
-            return self.timeline.with_margins(encoder, (start, stop), limit, JobReader(self))
+            times = row_times(self, start, stop) if len(self.surprise.centre) else None
+            return *self.timeline.with_margins(encoder, (start, stop), limit, JobReader(self)), times
         return JobReader(self).read(start, stop)
 
     def encode(self, start: int, stop: int, batch: Any) -> Encoded:
+        more: dict[str, Any] = {}
         if encoder := self._in_time:
-            (encoding, fills), batch = self.timeline.encode(encoder, *batch), batch[0].values[batch[1]]
+            series, own, times = batch
+            (encoding, fills), batch = self.timeline.encode(encoder, series, own), series.values[own]
+            if times:
+                rows, weight = replace(times, values=batch), encoder.calibration.weights[0]
+                encoding.score[1:] = self.surprise.raised(encoding.score[1:], rows, weight)
+                more[surprises.ENDS] = rows[np.array([0, -1])]
         else:
             encoding = self.encoder(batch)
             fills = (
@@ -368,7 +379,7 @@ class MatrixJob(Job[FactorizeOptions]):
                 if self.plan.nonzeros
                 else self.encoder.fills(batch, encoding, self.timeline.timing.error_factor)
             )
-        values = stored_values(encoding, fills) | {"checksum": checksums.of_rows(batch)}
+        values = stored_values(encoding, fills) | {"checksum": checksums.of_rows(batch)} | more
         if self.plan.nonzeros:
             values[listed.NAME] = listed.as_lists(values.pop("outliers"))
         return Encoded(start, stop, values, encoding.totals)
@@ -386,7 +397,12 @@ class MatrixJob(Job[FactorizeOptions]):
             fills = JobExecutor(self).run(partial(self.timeline.revised, encoder, destination.limit))
             for name, values in zip(("fills", "fill_error"), fills or (), strict=False):
                 destination.slot(name, first[0] - len(values)).write(values)
-        yield from super().encode_ranges(chain(head, ranges), destination, saved_state)
+        found = super().encode_ranges(chain(head, ranges), destination, saved_state)
+        if encoder:
+            found = surprises.joined(
+                self, self.surprise, encoder.calibration.weights[0], self.timeline, found
+            )
+        yield from found
 
     def add_features(self, count: int) -> None:
         self.progress = replace(self.progress, learner=self.learner.with_features(count), encoder=None)
@@ -395,6 +411,8 @@ class MatrixJob(Job[FactorizeOptions]):
         folder.write("state", state.to_arrays(self.learner))
         matrix_states.save_segment(folder, self.progress)
         matrix_states.save_timeline(folder, self.timeline)
+        if len(self.surprise.centre):
+            folder.write("surprise", state.to_arrays(self.surprise))
 
     def load(self, folder: StateFolder) -> None:
         everything = slice(0, self.source.layout.n_features)
@@ -405,6 +423,8 @@ class MatrixJob(Job[FactorizeOptions]):
             encoder = progress.encoder and replace(progress.encoder, calibration=calibration)
             progress = replace(progress, encoder=encoder, calibration=calibration)
         self.progress, self.timeline = progress, matrix_states.load_timeline(folder)
+        kept = folder.read("surprise") if "surprise" in folder.names() else {}
+        self.surprise = state.restored(Surprise, "", kept)
 
     def load_model(self, folder: StateFolder) -> None:
         own = self.timeline

@@ -13,7 +13,7 @@ from ormf.flows.cli import main
 from ormf.monitoring import channels
 from ormf.pipeline import apply, export, factorize, mark, open_result, verify
 from ormf.pipeline.engine import deliveries, loop
-from ormf.pipeline.jobs import watching
+from ormf.pipeline.jobs import matrix, watching
 
 
 def replay(plant, folder, days, job="factorize"):
@@ -167,7 +167,26 @@ def test_scores_use_the_past_and_not_the_future_however_runs_cut_the_input(tmp_p
     np.testing.assert_allclose(cut, whole, rtol=1e-4)
     assert 0.85 < whole[:fault].min() < whole[:fault].max() < 1.2
     assert whole[fault] < whole[fault + 5] < whole[fault + 23] > 3
-    assert 2.4 > whole[fault + 24] > whole[fault + 32] > 1.2
+    assert 3.3 > whole[fault + 24] > whole[fault + 32] > 1.2
+
+
+def test_values_that_agree_but_are_sudden_or_untimely_score_high_wherever_a_range_begins(
+    tmp_path, monkeypatch
+):
+    rng, times = np.random.default_rng(0), pd.date_range("2025-01-06", periods=10 * DAY, freq="10min")
+    load, night = 1 - np.cos(np.arange(len(times)) * 2 * np.pi / DAY), 9 * DAY
+    load[night : night + 6] = 1  # as on any morning
+    values = np.outer(load, rng.uniform(1, 2, 12)) + rng.normal(0, 0.02, (len(times), 12))
+    table = pd.DataFrame(values, times.rename("time"))
+    factorize(table[: 8 * DAY], tmp_path / "model")
+    apply(tmp_path / "model", table, tmp_path / "whole")
+    for stop in (night, night + 3, len(table)):
+        apply(tmp_path / "model", table[:stop], tmp_path / "runs")
+    monkeypatch.setattr(matrix, "minibatch_size", lambda *_: DAY)
+    apply(tmp_path / "model", table, tmp_path / "days")
+    whole, *cut = (open_result(tmp_path / name).outlier_score.values for name in ("whole", "runs", "days"))
+    np.testing.assert_allclose(cut, [whole, whole], rtol=1e-3)
+    assert whole[:night].max() < 1.7 and 2 < whole[night] < whole[night + 5] > 4 > whole[night + 6]
 
 
 @pytest.mark.parametrize("is_in_order", [True, False])
