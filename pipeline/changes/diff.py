@@ -10,7 +10,7 @@ import pandas as pd
 
 from ormf.pipeline.changes import rows as tables
 from ormf.pipeline.changes.matching import Matching, match
-from ormf.pipeline.changes.rows import Listing, Manifest, Rows, covered, merged, spans_of
+from ormf.pipeline.changes.rows import Listing, Manifest, Rows, merged, spans_of
 from ormf.pipeline.sources.base import runs
 from ormf.pipeline.sources.ranges import Ranges
 from ormf.pipeline.store.commit import result_steps
@@ -139,7 +139,7 @@ def diff(manifest: Manifest, listing: Listing) -> Changes:
     for kind, files in ("repeated", held.file[is_repeat]), ("parallel", held.file[matching.is_parallel[n:]]):
         events[kind].update(entries[file].part.name for file in files.tolist())
 
-    kept = covered((spans := spans_of(listing.entries)).stored, spans) - Ranges(manifest.ledger.blank)
+    kept = tables.held(listing.entries) - Ranges(manifest.ledger.blank)
     was_learned = (matching.row < n) & rows.is_learned[matching.row]
     differs = was_learned[versions] & (new.checksum != rows.checksum[first]) & ~matching.is_reissued[versions]
     lost = _overwritten(rows.stored[matching.row[n:]], manifest, listing)

@@ -33,7 +33,7 @@ def mismatches(
         differs = ~has_key | (old.labels != new.labels)
         for at, values in reader.values(part.name, new, is_read := differs | suspects.has(steps)):
             own = np.flatnonzero(has_key[at] & (old.checksum[at] != new.checksum[at]))
-            old[at[own]] = reader.restated(old[at[own]], new[at[own]], reader.among(values, own), part.names)
+            old[at[own]] = reader.restated(old[at[own]], new[at[own]], part.name, values, own)
         differs |= is_read & (old.is_stale | (old.checksum != new.checksum))
         has_differed |= bool((differs & (old.is_learned | ~has_key)).any())
         if differs.any() and not has_differed:  # blank rows have been filled in, perhaps a great many
@@ -88,7 +88,10 @@ def named_as_now(reader: Reader) -> list[Entry]:
     if reader.traits.is_lone and len(known) == 1:
         return [replace(each, part=replace(each.part, name=next(iter(parts)))) for each in known.values()]
     # A renamed file keeps its size and time, and a clip that has grown since keeps its clock.
+    # With no times, a file that takes over the old name keeps the entry, so that its rows follow on.
+    may_rotate = reader.traits.is_timed or reader.traits.is_footage
     left = [e for e in known.values() if e.spans and not e.is_gone and e.part != parts.get(e.part.name)]
+    left = [each for each in left if may_rotate or each.part.name not in parts]
     by_stamp = {each.part.stamp: each for each in left}
     by_clock = {each.part.first_time: each for each in left if each.part.first_time and each.part.seconds}
     for part in [part for part in parts.values() if part.name not in known]:

@@ -12,7 +12,7 @@ import numpy as np
 from ormf.pipeline.changes.arranged import first_steps
 from ormf.pipeline.changes.diff import Changes, diff
 from ormf.pipeline.changes.reader import Reader, blocks
-from ormf.pipeline.changes.rows import Listing, Manifest, covered, spans_of
+from ormf.pipeline.changes.rows import Listing, Manifest, held, spans_of
 from ormf.pipeline.sources import QUIET_SECONDS, Source
 from ormf.pipeline.sources.growth import n_steps, unwritten
 from ormf.pipeline.sources.ranges import Ranges
@@ -51,7 +51,7 @@ def apply(changes: Changes, old: Ledger, form: Form, blank: Ranges, has_dates: b
     replaced = Ranges(
         (each.replaces, each.replaces + each.length) for each in fresh if each.replaces != NOWHERE
     )
-    accounted, gone, entries = replaced | covered((held := spans_of(changes.entries)).stored, held), {}, []
+    accounted, gone, entries = replaced | held(changes.entries), {}, []
     for before, entry in zip(old.entries, changes.entries, strict=True):
         if entry.is_gone or (entry.spans is not before.spans and not has_dates):
             lost = before.held - accounted
@@ -143,8 +143,8 @@ def probe(source: Source, first: Fresh, width: int) -> int:
 def can_resume(reader: Reader, ledger: Ledger, width: int, faults: Mapping[str, str]) -> bool:
     """Whether the rows that a stopped run has yet to encode are still where it found them."""
     known, pending = {part.name: part for part in ledger.parts}, ledger.pending(reader.n_stored)
-    held = spans_of(ledger.entries)
-    n_held = np.clip(held.stored + held.length - reader.n_stored, 0, held.length).sum()
+    spans = spans_of(ledger.entries)
+    n_held = np.clip(spans.stored + spans.length - reader.n_stored, 0, spans.length).sum()
     for each in ledger.fresh[len(ledger.fresh) - len(pending) :]:
         part, was = reader.parts.get(each.name), known.get(each.name)
         if not part or each.name in faults or part.n_samples < (each.step + each.length) * reader.line:

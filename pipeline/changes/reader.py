@@ -203,23 +203,39 @@ class Reader:
         """For each entry of some steps, whether the result is true to it."""
         return agrees(self.commit, stored, dense(values[:, : self.commit.record.n_features]))
 
-    def restated(self, old: Rows, new: Rows, values: Any, names: int | None = None) -> Rows:
-        """Stored rows, with the checksum of each listed row that has the same values. `names` are its file's.
+    def may_lack(self, form: Form, name: str) -> bool:
+        """Whether a file may lack readings that rows of this form had, without calling them gaps."""
+        return form.names != self.parts[name].names or bool(self.source.status.conventions.keys)
 
-        Where a checksum is unknown, or the file has lost a feature, the result itself must tell."""
+    def _gaps(self, stored: np.ndarray, width: int) -> np.ndarray:
+        """Those that the result has filled, for each sample of these steps."""
+        if "fills" not in self.commit:
+            return np.zeros((len(stored) * self.line, width), bool)
+        return np.isfinite(self.commit["fills"][stored].reshape(len(stored) * self.line, -1)[:, :width])
+
+    def restated(self, old: Rows, new: Rows, name: str, block: Any, steps: np.ndarray) -> Rows:
+        """Stored rows, with the checksum of each listed row that has the same values, at these `steps` of a `block`.
+
+        A feature is not corrected to a gap where the file has dropped it, or has dropped its earliest readings.
+        There, and where a checksum is unknown, the result itself must tell whether the rest is the same."""
+
+        def per_step(entries: np.ndarray) -> Any:
+            return entries.any(axis=1).reshape(-1, self.line).any(axis=1)
+
         for form, at in self.forms(old):
-            own = self.among(values, at)
+            own, width = self.among(block, steps[at]), form.width
             is_same = old.checksum[at] == self.checksums_in(form, own)
-            lacks = (
-                names not in (None, form.names) and np.isnan(dense(own[:, : form.width])).all(axis=0).any()
-            )
-            is_unlike = lacks or (form.dtype != own.dtype.name and "float" not in form.dtype)
-            if len(
-                doubted := np.flatnonzero(~is_same & (is_unlike | (old.checksum[at] == checksums.UNKNOWN)))
-            ):
+            is_doubted = old.checksum[at] == checksums.UNKNOWN
+            is_doubted |= form.dtype != own.dtype.name and "float" not in form.dtype
+            if not is_same.all() and self.may_lack(form, name):
+                is_missing, gaps = np.isnan(dense(block[:, :width])), self._gaps(old.stored[at], width)
+                is_dropped = self.among(np.logical_and.accumulate(is_missing), steps[at])
+                is_filled_in = gaps & ~self.among(is_missing, steps[at])
+                is_doubted |= per_step(is_dropped & ~gaps) & ~per_step(is_filled_in)
+            if len(doubted := np.flatnonzero(~is_same & is_doubted)):
                 found = self.agreement(old.stored[at[doubted]], self.among(own, doubted))
-                is_same[doubted] = found[:, : form.width].reshape(len(doubted), -1).all(axis=1)
+                is_same[doubted] = ~per_step(~found[:, :width])
             old.checksum[at[is_same]] = new.checksum[at[is_same]]
-            has_gained = np.isfinite(dense(own[:, form.width :])).any(axis=1).reshape(len(at), -1).any(axis=1)
+            has_gained = per_step(np.isfinite(dense(own[:, width:])))
             old.is_stale[at] = is_same & has_gained & ("model" not in self.commit.record.settings)
         return old

@@ -112,6 +112,11 @@ def covered(firsts: np.ndarray, rows: Rows) -> Ranges:
     return Ranges(np.c_[firsts, firsts + rows.length].tolist())
 
 
+def held(entries: list[Entry]) -> Ranges:
+    """The stored steps that the files which are there hold."""
+    return covered((spans := spans_of(entries)).stored, spans)
+
+
 def addresses(rows: Rows) -> np.ndarray:
     """Numbers that rise by 1 along a file, and are far apart for two files."""
     return np.int64(2 * _MOST_STEPS) * rows.file + np.where(

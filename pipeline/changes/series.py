@@ -27,7 +27,7 @@ def _without(pattern: str, name: str) -> str:
     return re.sub(r"[\W_]+", " ", re.sub(pattern, "", name.lower())).strip()
 
 
-def _kinship(one: Part, other: Part) -> tuple[bool, bool]:
+def kinship(one: Part, other: Part) -> tuple[bool, bool]:
     """Whether the names are those of two versions, as d2 and d2_v2 are, whereas v1 and v2 may be two valves.
     And whether they are one export of two days, or numbered files that overlap only at their edges."""
     marks, digits, days = (_without(p, one.name) == _without(p, other.name) for p in (_VERSION, r"\d", DAY))
@@ -56,7 +56,7 @@ def relations(mine: Rows, near: Rows, is_let_go: np.ndarray, listing: Listing, i
     traits, entries, file = listing.traits, listing.entries, int(mine.file[0])
     files, group = np.unique(near.file, return_inverse=True)
     kin = [
-        (False, False) if n in (file, NOWHERE) else _kinship(entries[file].part, entries[n].part)
+        (False, False) if n in (file, NOWHERE) else kinship(entries[file].part, entries[n].part)
         for n in files
     ]
     (is_version, is_next), is_own = np.array(kin, bool).reshape(-1, 2)[group].T, near.file == file

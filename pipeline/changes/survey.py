@@ -18,7 +18,18 @@ from ormf.pipeline.changes import in_place
 from ormf.pipeline.changes import rows as tables
 from ormf.pipeline.changes.matching import match
 from ormf.pipeline.changes.reader import Reader, blocks
-from ormf.pipeline.changes.rows import Listing, Manifest, Rows, covered, digest, merged, new_rows, stacked
+from ormf.pipeline.changes.rows import (
+    Listing,
+    Manifest,
+    Rows,
+    covered,
+    digest,
+    held,
+    merged,
+    new_rows,
+    stacked,
+)
+from ormf.pipeline.changes.series import kinship
 from ormf.pipeline.sources.base import ALL_STEPS, runs
 from ormf.pipeline.sources.files import UnreadableError
 from ormf.pipeline.sources.joined import set_aside
@@ -106,8 +117,8 @@ class _Survey:
     @cached_property
     def _let_go(self) -> Rows:
         """The stored rows that the files have lost since the last run. Pictures are not looked for elsewhere."""
-        before, now = (covered(each.stored, each) for each in map(tables.spans_of, (self.old, self.entries)))
-        return stacked([*map(self.reader.stored, () if self.traits.is_footage else blocks(before - now))])
+        lost = Ranges() if self.traits.is_footage else held(self.old) - held(self.entries)
+        return stacked([*map(self.reader.stored, blocks(lost))])
 
     def _may_be_known(self, file: int, added: Rows) -> bool:
         """Whether added rows with no time may have been pushed along in their file, or begin with another file's."""
@@ -180,15 +191,31 @@ class _Survey:
         for rows in map(reader.stored, blocks(former)):
             yield rows[np.isin(rows.checksum, read.checksum)]
 
+    def _may_be_thinned(self, stored: Rows, read: Rows) -> np.ndarray:
+        """Whether each stored row may have moved to a file that lacks some of its readings."""
+        reader, is_changed = (
+            self.reader,
+            np.isin(stored.key, read.key) & ~np.isin(stored.checksum, read.checksum),
+        )
+        judged = stacked([a[a.key == b.key] for a, b in zip(self.displaced, self.changed, strict=True) if a])
+        is_changed &= ~np.isin(stored.stored, judged.stored)  # where they lie, among their neighbours
+        forms = [form for form, _ in reader.forms(stored[is_changed])]
+        names = [self.old[file].part.name for file in np.unique(read.file)]
+        parts = [reader.parts[name] for name in names if any(reader.may_lack(form, name) for form in forms)]
+        # Rows that an unrelated file still has may be another site's, however near their values are.
+        others = [each for each in self.entries if not any(any(kinship(each.part, p)) for p in parts)]
+        return is_changed & bool(parts) & ~held(others).has(stored.stored)
+
     def _restate(self, stored: Rows, read: Rows) -> None:
         """Give today's checksums to the stored rows that were read in another form, and have moved since."""
-        reader, layout, is_doubted, forms = self.reader, self.reader.source.layout, stored.checksum == 0, {}
+        reader, layout, forms = self.reader, self.reader.source.layout, {}
+        is_doubted = (stored.checksum == 0) | self._may_be_thinned(stored, read)
         for form, places in reader.forms(stored):
             if (form.width, form.dtype) != (layout.n_features, layout.dtype.name):
                 is_doubted[places], forms[form.width, form.dtype] = True, form
         old = stored[doubted := np.flatnonzero(is_doubted)]
         for rows in (read[run] for run in runs(read.file) if len(old)):
-            for at, values in reader.values(self.old[rows.file[0]].part.name, rows):
+            for at, values in reader.values(name := self.old[rows.file[0]].part.name, rows):
                 new, twins = rows[at], np.full(len(at), NOWHERE)
                 here, there = tables.paired(digest(new.key, new.labels), digest(old.key, old.labels))
                 twins[here] = np.where(np.isnan(new.key[here]), NOWHERE, there)
@@ -196,7 +223,7 @@ class _Survey:
                     here, there = tables.paired(digest(new.key, sums), digest(old.key, old.checksum))
                     twins[here] = there
                 own = np.flatnonzero(twins != NOWHERE)
-                found = reader.restated(old[twins[own]], new[own], reader.among(values, own))
+                found = reader.restated(old[twins[own]], new[own], name, values, own)
                 is_same = found.checksum == new.checksum[own]
                 stored[doubted[twins[own][is_same]]] = found[is_same]
 
@@ -206,9 +233,9 @@ class _Survey:
         stored = stored[np.unique(stored.stored, return_index=True)[1]]
         self._restate(stored, read)
         had, has = tables.spans_of(self.old, with_former=True), tables.spans_of(self.entries)
-        span, held = tables.between(stored.stored, had.stored, had.stored + had.length - 1)
-        copies, had, stored.file[:], stored.step[:] = stored[held], had[span], NOWHERE, NOWHERE
+        span, at = tables.between(stored.stored, had.stored, had.stored + had.length - 1)
+        copies, had, stored.file[:], stored.step[:] = stored[at], had[span], NOWHERE, NOWHERE
         copies.file = had.file
         copies.step = np.where(had.step == NOWHERE, NOWHERE, had.step + copies.stored - had.stored)
         copies.is_there = covered(tables.addresses(has), has).has(tables.addresses(copies))
-        return stacked([stored[np.delete(np.arange(len(stored)), held)], copies])
+        return stacked([stored[np.delete(np.arange(len(stored)), at)], copies])

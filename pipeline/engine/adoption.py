@@ -27,9 +27,9 @@ def _remarks(prepared: Preparation) -> Iterator[str]:
     known, source = prepared.earlier.input, prepared.input
     if known.identity != source.identity:
         yield f"The input has moved from {known.identity or 'memory'} to {source.identity or 'memory'}"
-    if removed := [name for name in source.status.absent if name not in known.absent]:
-        yield f"The input no longer has {listed(removed)}, taken as gaps from now on"
     added = (feature_names(prepared.source.layout) or [])[prepared.earlier.n_features :]
+    if removed := [name for name in source.status.absent if name not in (*known.absent, *added)]:
+        yield f"The input no longer has {listed(removed)}, taken as gaps from now on"
     if added:
         yield f"The input has gained {listed(added)}; earlier samples have gaps there"
 

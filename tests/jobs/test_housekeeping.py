@@ -135,6 +135,34 @@ def test_a_preliminary_map_gives_way_to_the_final_one(night, calendar, is_kept):
     )
 
 
+def as_long(table):
+    return table.rename_axis(columns="sensor").stack().dropna().rename("value").reset_index("sensor")
+
+
+@pytest.mark.parametrize("form", [as_long, pd.DataFrame])
+@pytest.mark.parametrize(("name", "is_kept"), [("e_2025-01-01", False), ("e", False), ("e_2025-01-02", True)])
+def test_an_export_that_has_dropped_a_sensor_takes_no_readings_back(night, form, name, is_kept):
+    night(**{"e_2025-01-01": form(TABLE[:30])})
+    assert night(*["e_2025-01-01"] * (not is_kept), **{name: form(TABLE.iloc[10:, :3])}) == (20, 0)
+    assert_holds(night.output, TABLE.assign(d=TABLE.d[:30]))
+
+
+def test_a_long_table_loses_a_reading_only_from_among_others(night):
+    night(log=as_long(TABLE[:30]))
+    assert night(log=as_long(TABLE)[42:]) == (20, 0)
+    blanked = TABLE.assign(c=TABLE.c.drop(TABLE.index[25]))
+    assert night(log=as_long(blanked)[42:]) == (0, 1)
+    assert_holds(night.output, blanked)
+
+
+def test_rows_with_no_time_keep_their_order_when_their_file_is_rotated(night):
+    for start in range(0, 30, 10):
+        for path in night.folder.glob("today.csv"):
+            path.replace(path.with_stem("yesterday"))
+        night(today=TABLE[start : start + 10].reset_index(drop=True))
+    assert night.numbers == list(range(30))
+
+
 def test_late_rows_take_their_places_in_time(night):
     late = TABLE.index[[5, 6, 17, 33]]
     night(**{name: table.drop(late, errors="ignore") for name, table in days(0, 1, 2, 3, 4).items()})
