@@ -147,6 +147,8 @@ class Request:
     """What counting this very file gave before."""
     indexes: dict[Any, Any] = field(default_factory=dict)
     """Where an adapter may keep a costly index of a file, for when the input opens that file again."""
+    scratch: ExitStack = field(default_factory=ExitStack)
+    """What those indexes hold open, until the whole input is done with."""
 
 
 @dataclass
@@ -224,6 +226,8 @@ class Source(ABC):
     """The most memory that `read` holds besides its result: decoders, caches and chunks in flight."""
     resources: ExitStack | None = None
     """The open files that `close` closes."""
+    scratch: ExitStack | None = None
+    """That of its `Request`, if it is a whole input."""
 
     chunk_samples = _Shorthand[int]("chunking", "samples")
     chunk_features = _Shorthand[int | None]("chunking", "features")
@@ -297,7 +301,8 @@ class Source(ABC):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        with self.scratch or ExitStack():
+            self.close()
 
     def _allocate(self, start: int, stop: int, features: slice) -> tuple[np.ndarray, slice]:
         """An empty result for `read`, and `features` with both of its ends spelled out."""

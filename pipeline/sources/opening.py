@@ -64,7 +64,7 @@ def open_source(
         from ormf.pipeline.sources.objects import open_object
 
         source = _matched(open_object(input, request), known_features)
-    source.status.conventions = conventions
+    source.status.conventions, source.scratch = conventions, request.scratch
     try:
         check_chosen(request, source.identity.removesuffix(f"#{source.variable}") or "The input")
     except OrmfError:

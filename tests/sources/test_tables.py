@@ -304,9 +304,17 @@ def test_a_table_of_thousands_of_columns(tmp_path):
     assert check(tmp_path / "x.csv", wide).found_coords["sample"][4] == "a, 4"
 
 
+def test_the_files_of_a_folder_are_parsed_once(tmp_path, monkeypatch):
+    for name in "abc":
+        (tmp_path / f"{name}.csv").write_text(CLEAN)
+    with open_source(tmp_path) as source:
+        monkeypatch.delattr("ormf.pipeline.sources.text.parsing.Parser.parse")
+        np.testing.assert_array_equal(source.read(0, 3 * len(X)), np.tile(X, (3, 1)))
+
+
 def test_blocks_that_the_temporary_folder_has_no_room_for_are_parsed_again(tmp_path, monkeypatch):
     monkeypatch.setattr("ormf.pipeline.sources.text.table.BLOCK_CELLS", 20)
-    monkeypatch.setattr("ormf.pipeline.sources.text.table._MOST_SPILLED_BYTES", 1000)
+    monkeypatch.setattr("ormf.pipeline.sources.text.spill._MOST_BYTES", 1000)
     np.testing.assert_array_equal(check(saved(tmp_path, VARIANTS["footer"]), X).found_coords["time"], TIMES)
     monkeypatch.setattr("ormf.pipeline.sources.text.table.BLOCK_CELLS", 2000)
     long = CLEAN + BODY * 400  # more than Python's read buffer holds

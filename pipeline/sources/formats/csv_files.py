@@ -11,4 +11,4 @@ from ormf.pipeline.sources.text.table import TextTable
 
 
 def open_table(file: File, request: Request, resources: ExitStack) -> TextTable:
-    return TextTable(file, TextFile(file, resources), request, resources)
+    return TextTable(file, TextFile(file, resources), request)

@@ -47,7 +47,7 @@ def open_table(file: File, request: Request, resources: ExitStack) -> TextTable:
     filled = [name for name, shape in shapes.items() if min(shape) > 1]
     chosen = choose_one(shapes, likely or filled, ",".join(named) or None, file.label)
     sheet = sheet if chosen == name else load(chosen)
-    table = TextTable(file, TextFile(file, resources, _text(sheet)), request, resources, is_sheet=True)
+    table = TextTable(file, TextFile(file, resources, _text(sheet)), request, is_sheet=True)
     table.held_bytes += sheet.height * sheet.width * _CELL_BYTES
     table.sheet = chosen if named else None
     return table

@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import shutil
 import statistics
-import tempfile
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
@@ -26,9 +22,10 @@ from ormf.pipeline.sources.text.blocks import SEPARATORS, TextFile, matching
 from ormf.pipeline.sources.text.layout import DATE, TableLayout, work_out
 from ormf.pipeline.sources.text.numbers import as_labels, find_marks, kind, label_types
 from ormf.pipeline.sources.text.parsing import Block, Parser
+from ormf.pipeline.sources.text.spill import Spill
 
 BLOCK_CELLS = 1 << 17
-_SAMPLE_LINES, _MOST_SPILLED_BYTES = 200, 1 << 30
+_SAMPLE_LINES = 200
 _UNUSUAL_MARK = {";": r"(^|[^\d.:])\d+\.\d+[^.\d]", ",": r'"[^",]*\d,\d'}
 _LIBRARY_BYTES = 32 << 20  # Arrow
 _CELL_BYTES, _BLOCK_COPIES = 160, 8  # a cell as a Python string, as Arrow's, and as numbers
@@ -53,17 +50,14 @@ class Index:
 
 
 class TextTable(Table):
-    def __init__(
-        self, file: File, text: TextFile, request: Request, resources: ExitStack, is_sheet: bool = False
-    ) -> None:
+    def __init__(self, file: File, text: TextFile, request: Request, is_sheet: bool = False) -> None:
         self._text, self._is_sheet = text, is_sheet
-        # A job reads its input several times, so the first blocks are kept as they were parsed.
-        self._spill, self._lock = resources.enter_context(tempfile.TemporaryFile()), threading.Lock()  # noqa: SIM115
-        self._room = min(_MOST_SPILLED_BYTES, shutil.disk_usage(tempfile.gettempdir()).free // 4)
-        self._spilled: dict[int, tuple[int, int | None]] = {}
-        """Where each block's labels are, and its values if there was room for them."""
+        self._spill: Spill = request.indexes.get(Spill) or request.indexes.setdefault(
+            Spill, Spill(request.scratch)
+        )
         self._values, self._labels = lru_cache(2)(self._load_values), lru_cache(2)(self._load_labels)
         memo, key = request.known and request.known.memo, (file.path, file.stamp)
+        self._file_key = key
         layout, index = request.indexes.get(key) or self._study(Index(**memo) if memo else None)
         # The files of a folder are opened for each pass. They share a layout, which is kept once.
         request.indexes[key] = request.indexes.setdefault(repr(layout), layout), index
@@ -127,42 +121,24 @@ class TextTable(Table):
             self._index.marks,
         )
 
+    def _key(self, number: int, parser: Parser) -> Hashable:
+        """A block is parsed anew if other columns prove to be the labels."""
+        return self._file_key, number, *parser.layout.labels
+
     def _load_values(self, number: int) -> np.ndarray:
-        with self._lock:
-            if (start := self._spilled.get(number, (0, None))[1]) is not None:
-                self._spill.seek(start)
-                return np.load(self._spill)
-        return self._parse_again(number).values
+        kept = self._spill.values(self._key(number, self._parser))
+        return self._parse_again(number).values if kept is None else kept
 
     def _load_labels(self, number: int) -> list[Any]:
-        with self._lock:
-            if number in self._spilled:
-                self._spill.seek(self._spilled[number][0])
-                return list(pa.ipc.open_stream(self._spill).read_next_batch().columns)
-        return self._parse_again(number).labels
+        kept = self._spill.labels(self._key(number, self._parser))
+        return self._parse_again(number).labels if kept is None else kept
 
     def _parse_again(self, number: int) -> Block:
         above, start, stop, n_rows = self._index.blocks[number]
         block = self._parser.parse(self._text.read(start, stop), above)
         if len(block.values) != n_rows:
             raise OrmfError(f"{self.label} changed while it was read; run again")
-        return self._keep(number, block)
-
-    def _keep(self, number: int, block: Block) -> Block:
-        """Labels have room of their own, since finding the time takes a pass over them."""
-        batch = pa.record_batch(block.labels, names=[""] * len(block.labels))
-        with self._lock:
-            if (
-                number not in self._spilled
-                and (end := self._spill.seek(0, 2)) + batch.nbytes < 2 * self._room
-            ):
-                with pa.ipc.new_stream(self._spill, batch.schema) as stream:
-                    stream.write(batch)
-                has_room = (start := self._spill.tell()) + block.values.nbytes < self._room
-                if has_room:
-                    np.save(self._spill, block.values)
-                self._spilled[number] = end, start if has_room else None
-        return block
+        return self._spill.keep(self._key(number, self._parser), block)
 
     def _study(self, index: Index | None) -> tuple[TableLayout, Index]:
         lines, label = self._text.first_lines(_SAMPLE_LINES), self._text.label
@@ -173,8 +149,6 @@ class TextTable(Table):
             marks = "" if self._is_sheet else find_marks(cells, layout.width, layout.separator, label)
             index = self._scan(Parser(layout, marks, label), sample, size)
             if index.labels != layout.labels:
-                self._spilled.clear()
-                self._spill.truncate(0)
                 index = self._scan(Parser(_with_labels(layout, index.labels), marks, label), None, size)
         return _with_labels(layout, index.labels), index
 
@@ -205,7 +179,7 @@ class TextTable(Table):
             if parser.footer and block.last_line > parser.footer:
                 raise UnreadableError(f"Line {parser.footer} of {label} is not a row of the table; remove it")
             if len(block.values):
-                self._keep(len(index.blocks), block)
+                self._spill.keep(self._key(len(index.blocks), parser), block)
                 index.blocks.append([*place, len(block.values)])
                 index.types = [
                     [form for form in forms if as_labels(cells, form, index.marks) is not None]
