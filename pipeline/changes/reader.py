@@ -17,7 +17,6 @@ import xarray as xr
 from ormf.batches import batches, dense
 from ormf.pipeline import events
 from ormf.pipeline.changes.arranged import first_steps
-from ormf.pipeline.changes.restaging import Restaged
 from ormf.pipeline.changes.rows import Rows, Traits, digest, new_rows
 from ormf.pipeline.sources import Part, Source
 from ormf.pipeline.sources.base import runs
@@ -25,6 +24,7 @@ from ormf.pipeline.sources.fields import as_text
 from ormf.pipeline.sources.growth import n_steps
 from ormf.pipeline.sources.matching import digest_of_names
 from ormf.pipeline.sources.ranges import Ranges
+from ormf.pipeline.sources.restaging import Restaged
 from ormf.pipeline.sources.tables.names import hints_at_counter
 from ormf.pipeline.sources.tables.wide import OFFSET
 from ormf.pipeline.sources.times import calendar_of, in_seconds

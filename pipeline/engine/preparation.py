@@ -15,7 +15,6 @@ from ormf.pipeline.changes import continuity, upgrading
 from ormf.pipeline.changes.arranged import Arranged, Arrangement, stretches
 from ormf.pipeline.changes.diff import diff
 from ormf.pipeline.changes.intake import Intake, can_resume, take_in
-from ormf.pipeline.changes.restaging import Restaged
 from ormf.pipeline.changes.survey import survey
 from ormf.pipeline.engine.cluster import connect
 from ormf.pipeline.engine.job import Job
@@ -27,6 +26,7 @@ from ormf.pipeline.sources import Source, open_source
 from ormf.pipeline.sources.base import Conventions
 from ormf.pipeline.sources.files import UnlikeError
 from ormf.pipeline.sources.matching import feature_names
+from ormf.pipeline.sources.restaging import Restaged
 from ormf.pipeline.sources.summary import describe_reading
 from ormf.pipeline.sources.tables import is_time_name
 from ormf.pipeline.sources.tables.dates import ORDERS

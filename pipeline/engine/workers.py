@@ -21,11 +21,11 @@ from ormf.errors import OrmfError
 from ormf.kernels.threads import limit_threads, serial_blas
 from ormf.learner.choosing import find_backend
 from ormf.pipeline.changes.arranged import Arrangement
-from ormf.pipeline.changes.restaging import Restaged
 from ormf.pipeline.engine.executor import Work
 from ormf.pipeline.engine.job import Job, Learned
 from ormf.pipeline.options import StoreOptions
 from ormf.pipeline.sources import Source
+from ormf.pipeline.sources.restaging import Restaged
 from ormf.pipeline.store.fields import Plan
 from ormf.pipeline.store.places import ROOT, Place
 from ormf.pipeline.store.states import StateFolder

@@ -35,7 +35,6 @@ from ormf.monitoring.surprise import Surprise
 from ormf.pipeline import events
 from ormf.pipeline.budget import Cost
 from ormf.pipeline.changes.arranged import Arranged
-from ormf.pipeline.changes.restaging import Restaged
 from ormf.pipeline.engine.executor import SavedState
 from ormf.pipeline.engine.job import Destination, Encoded, Job, Learned
 from ormf.pipeline.engine.scores import runs_along_time
@@ -47,6 +46,7 @@ from ormf.pipeline.options import FactorizeOptions
 from ormf.pipeline.results import matrix_states
 from ormf.pipeline.results.incidents import Log
 from ormf.pipeline.sources import Source
+from ormf.pipeline.sources.restaging import Restaged
 from ormf.pipeline.store import checksums, listed
 from ormf.pipeline.store.arrays import Slot
 from ormf.pipeline.store.commit import Commit

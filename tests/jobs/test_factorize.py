@@ -72,7 +72,7 @@ def test_chunking_and_format_change_nothing(tmp_path, monkeypatch):
 
     source = open_source(tmp_path / "columns.zarr")
     source.needs_restaging = True
-    monkeypatch.setattr("ormf.pipeline.changes.restaging._TILE_BYTES", 100_000)
+    monkeypatch.setattr("ormf.pipeline.sources.restaging._TILE_BYTES", 100_000)
     before = set(tmp_path.iterdir())
     assert "Scratch space" in factorize(source, tmp_path / "restaged.zarr", dry_run=True).facts
     assert set(tmp_path.iterdir()) == before

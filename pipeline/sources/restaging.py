@@ -15,8 +15,7 @@ from ormf.batches import batches
 from ormf.errors import OrmfError
 from ormf.pipeline import events
 from ormf.pipeline.budget import size_text
-from ormf.pipeline.sources import Source
-from ormf.pipeline.sources.base import ALL_FEATURES
+from ormf.pipeline.sources.base import ALL_FEATURES, Source
 
 _TILE_BYTES = 48_000_000
 
