@@ -9,6 +9,7 @@ The inputs are generated in FOLDER on the first run.
 from __future__ import annotations
 
 import argparse
+import os
 import shutil
 import subprocess
 import sys
@@ -46,6 +47,13 @@ def best_of(count: int, work: Callable[[], object]) -> float:
     return min(once() for _ in range(count))
 
 
+def timed(work: Callable[[], object]) -> str:
+    """The CPU time includes that of child processes."""
+    wall, cpu = time.perf_counter(), sum(os.times()[:4])
+    work()
+    return f"{time.perf_counter() - wall:.2f} s ({sum(os.times()[:4]) - cpu:.2f} s of CPU)"
+
+
 def table(folder: Path, megabytes: int) -> Path:
     path = folder / f"{megabytes}.csv"
     if not path.exists():
@@ -74,10 +82,8 @@ def csv(folder: Path) -> None:
     """The smaller table shows mostly the time that Python takes to start."""
     for path in table(folder, 80), table(folder, 640):
         both = path, path.with_suffix(".parquet")
-        text, parquet = (best_of(2, partial(factorize, each, True)) for each in both)
-        print(
-            f"{path.stat().st_size / 1e6:.0f} MB: CSV {text:.1f} s, Parquet {parquet:.1f} s, {text / parquet:.2f}×"
-        )
+        text, parquet = (timed(partial(factorize, each, True)) for each in both)
+        print(f"{path.stat().st_size / 1e6:.0f} MB: CSV {text}, Parquet {parquet}")
 
 
 def rerun(folder: Path) -> None:
@@ -104,12 +110,6 @@ def chunks(folder: Path) -> None:
         with mock.patch.object(zarr_chunks, "_read_chunk", return_value=False):
             plain = best_of(3, partial(read_all, path))
         print(f"{name}: {direct:.2f} s directly, {plain:.2f} s through zarr, {plain / direct:.2f}×")
-
-
-def timed(work: Callable[[], object]) -> str:
-    wall, cpu = time.perf_counter(), time.process_time()
-    work()
-    return f"{time.perf_counter() - wall:.2f} s ({time.process_time() - cpu:.2f} s of CPU)"
 
 
 def write_files(folder: Path, suffix: str, count: int, rows: int, sensors: int) -> Path:
