@@ -20,8 +20,8 @@ _FEWEST_ROWS = 8  # of a standstill that is evidence, and of a period that says 
 _LEAST_JUMP, _LEAST_UNTIMELY = 0.03, 0.75  # of a channel's spread: a day that is a little busier is no fault
 _MEAN_SIZE = 0.8  # of a normal deviation
 _FIRST_ALERT = 256  # rows, or a period if that is shorter
-_DF = 1
 _YOUNG = np.array([7, 1, 1])  # periods, for each kind of evidence
+_FIRST_CAUTION = 2.0  # the further evidence that a new stream needs, which fades while it is young
 _LEAST_EVIDENCE = 0.4  # what one channel gives at 1.5 times its bound
 _CHANCE_JUMPS, _CHANCE_UNREST = 0.15, 0.01  # of each channel
 _USUAL = np.array([0.35, 0.35, 0.5])  # quantiles of the periods' evidence, which a bad week does not move
@@ -145,7 +145,8 @@ class Usual:
         )
         least = _UNREST_FACTORS * (max(unrest - _CHANCE_UNREST * n_channels, 0.0) + disagreement / 8)
         least[JUMPS] = max(_CHANCE_JUMPS * n_channels, 1.2 * jumps)
-        weights = 1 / (_LEAST_EVIDENCE + least)
+        youth = max(1 - self.lasts[-1] / (_YOUNG.max() * period), 0)
+        weights = 1 / ((_LEAST_EVIDENCE + least) * (1 + _FIRST_CAUTION * youth**2))
         weights[UNTIMELY] *= min(_WITNESSES / n_channels, 1)
         return weights
 
