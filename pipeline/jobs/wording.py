@@ -37,6 +37,8 @@ class Wording:
 
     def entry(self, incident: Incident) -> Entry:
         start, end = self._label(incident.first, incident.start), self._label(incident.last, incident.end)
+        if self.log.is_dated and ("T" in start) != ("T" in end):  # midnight is not to read as a whole day
+            start, end = (each if "T" in each else f"{each}T00:00" for each in (start, end))
         if not incident.findings:
             text = f"there are no samples for {duration(incident.end - incident.start)}, between {start} and {end}"
             return Entry(incident, start, end, [], [], text)
@@ -132,7 +134,7 @@ def _clause(finding: Finding, named: tuple[str, str | None]) -> str:
     if finding.sign == STILL:
         return f"{name} stayed at {number(finding.value, 6)}{units}"
     if finding.levels is None:
-        return f"{name} was {number(finding.value, 6)}{units}, though it had never moved"
+        return f"{name} was {number(finding.value, 6)}{units}, though it is usually constant"
     side, usual = (
         "above" if finding.deviation > 0 else "below",
         "usual" if finding.sign == UNTIMELY else "expected",

@@ -137,7 +137,7 @@ def test_sizes_in_the_text_are_sane(tmp_path):
     plant.day(0)[10:20, 2] = 3.5
     plant.day(0)[90:95, 5] = -1e20
     (switched, wild), *_ = replay(plant, tmp_path, 1)
-    assert switched.endswith("s002 was 3.5 kPa, though it had never moved")
+    assert switched.endswith("s002 was 3.5 kPa, though it is usually constant")
     assert wild.endswith("s005 was 1e+20 kPa below its expected value (over 10,000 noise levels)")
 
 
