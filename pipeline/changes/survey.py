@@ -34,7 +34,7 @@ from ormf.pipeline.sources.base import ALL_STEPS, runs
 from ormf.pipeline.sources.files import UnreadableError
 from ormf.pipeline.sources.joined import set_aside
 from ormf.pipeline.sources.ranges import Ranges
-from ormf.pipeline.store.ledger import NOWHERE, Entry
+from ormf.pipeline.store.ledger import NOWHERE, Entry, Form
 
 _MANY_ROWS = 2**15  # from which on it pays to look for a cheaper way than matching each
 _FIRST_ROWS = 4  # which stand for a file
@@ -52,7 +52,8 @@ def survey(reader: Reader, faults: Mapping[str, str]) -> tuple[Manifest, Listing
     listed = listed[np.argsort(tables.addresses(listed))]
     stored = found.stored(read) if len(read := listed[listed.checksum != 0]) else new_rows(0)
     manifest = Manifest(replace(reader.ledger, entries=found.old), reader.n_stored, stored)
-    return manifest, Listing(found.entries, listed, reader.traits)
+    listing = Listing(found.entries, found.equated(listed, stored[stored.is_there]), reader.traits)
+    return (manifest, listing) if found.faults == faults else survey(reader, found.faults)
 
 
 def _meeting(intervals: np.ndarray, first: np.ndarray, last: np.ndarray) -> np.ndarray:
@@ -162,12 +163,29 @@ class _Survey:
 
         self.added |= {n: self._read(n, partial(choose, known), starts) for n in self.added if is_met[n]}
         if stride > 1:
-            sample = Listing(self.entries, stacked([*self.added.values()]), self.traits)
+            sample = Listing(self.entries, self.equated(stacked([*self.added.values()])), self.traits)
             row = match(Manifest(ledger, 0, new_rows(0)), sample).row
             pairs = np.unique([sample.rows.file, sample.rows.file[row]], axis=1)
             for file in np.unique(pairs := pairs[:, pairs[0] != pairs[1]]).tolist():
                 others = np.setdiff1d(pairs[:, (pairs == file).any(axis=0)], file)
                 self.added[file] = self._read(file, partial(choose, [*known, *others]), starts)
+
+    def equated(self, listed: Rows, *stored: Rows) -> Rows:
+        """Rows that two files have alike in float32 get one checksum. A copy through pandas alters last digits."""
+        rows, form = stacked([*stored, listed]), Form(0, 0, self.reader.source.layout.n_features, "float32")
+        names, is_read = digest(rows.key, rows.labels), (rows.checksum != 0) & ~np.isnan(rows.key)
+        is_read &= np.array([not entry.fault for entry in self.entries])[rows.file]
+        at = np.flatnonzero(is_read & self.traits.is_timed & (self.reader.source.layout.dtype.kind == "f"))
+        variants = names[at[tables.is_first(digest(rows.key, rows.labels, rows.checksum)[at])]]
+        at = at[np.isin(names[at], variants[~tables.is_first(variants)])]
+        rough, order = -np.arange(len(rows)), at[np.argsort(tables.addresses(rows[at]))]
+        for own in (order[run] for run in runs(rows.file[order])):
+            with self._reading(name := self.old[rows.file[own[0]]].part.name):
+                for some, values in self.reader.values(name, rows[own]):
+                    rough[own[some]] = self.reader.checksums_in(form, values)
+        here, there = tables.paired(marks := digest(rows.key, rows.labels, rough)[at], marks, is_once=False)
+        rows.checksum[at[here]] = rows.checksum[at[there]]
+        return rows[len(rows) - len(listed) :]
 
     def read_by_values(self) -> None:
         for file, added in self.added.items():

@@ -135,6 +135,19 @@ def test_a_preliminary_map_gives_way_to_the_final_one(night, calendar, is_kept):
     )
 
 
+@pytest.mark.parametrize("is_first_run", [False, True])
+def test_a_copy_with_other_last_digits_is_no_second_site(night, monkeypatch, is_first_run):
+    monkeypatch.setattr("ormf.pipeline.changes.survey._MANY_ROWS", 20)
+    copy = TABLE * (1 + 1e-15)
+    if not is_first_run:
+        night(**days(0, 1, 2))
+    assert night(**days(0, 1, 2), all=copy[:30]) == (30 * is_first_run, 0)
+    assert night(**days(3, 4), all=copy) == (20, 0)
+    night(*days(0, 1, 2, 3, 4), all=copy)
+    np.testing.assert_allclose(copied(night.output), TABLE)
+    assert learned(night.output) == list(range(1, 51))
+
+
 def as_long(table):
     return table.rename_axis(columns="sensor").stack().dropna().rename("value").reset_index("sensor")
 
