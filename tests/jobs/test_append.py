@@ -98,6 +98,7 @@ def test_rows_that_are_not_written_yet_wait(tmp_path):
     ],
     ids=["finer", "fractions", "text", "calendar", "distant"],
 )
+@pytest.mark.filterwarnings("ignore:Unable to decode time axis")
 def test_appended_times_are_exact(tmp_path, times):
     text = isinstance(times[1][0], str)
     joined = np.concatenate([np.asarray(each).astype(str) if text else np.asarray(each) for each in times])

@@ -160,7 +160,7 @@ def test_known_clips_are_not_decoded(tmp_path, monkeypatch):
 )
 def test_a_truncated_video_gives_its_frames_and_a_note(tmp_path, name, options):
     path = write(tmp_path / name, range(90), **options)
-    path.write_bytes(path.read_bytes()[: path.stat().st_size * 6 // 10])
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 6 // 10 | 1])  # inside a packet
     with open_source(path) as source:
         count = source.layout.n_samples
         assert 8 < count < 70

@@ -84,7 +84,7 @@ def find_periods(values: np.ndarray, steps: np.ndarray) -> np.ndarray:
     grid[places] = values
     # Differences flatten the spectrum, so that slow drift does not leak into it through the gaps.
     changes = np.nan_to_num(np.diff(grid, axis=0))
-    if (count := len(changes)) < 24:
+    if (count := len(changes)) < 24 or not changes.size:
         return np.zeros(0)
     power = np.mean(np.abs(np.fft.rfft(changes * np.hanning(count)[:, None], 4 * count, axis=0)) ** 2, axis=1)
     around = np.repeat(median_filter(power[::4], int(np.clip(count // 8, 9, 101)), mode="mirror"), 4)[
