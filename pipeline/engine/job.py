@@ -195,6 +195,9 @@ class Job(ABC, Generic[OptionsT]):
         """Return what is out of the ordinary in the run under way, or add it to the run's `news`."""
         return None
 
+    def forget(self, samples: list[Range]) -> None:
+        """Drop what the loaded state holds of these samples, which the run corrects."""
+
     def add_features(self, count: int) -> None:
         """Append never-seen features to the loaded state, which is then saved for a job of the new width."""
         raise OrmfError("This kind of job cannot take new features; give --overwrite to start over.")

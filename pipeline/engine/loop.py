@@ -66,6 +66,9 @@ class Loop:
         job.attach(Commit(writer.place, self.record), model.state.place if model else None)
         if self.position.state:
             job.load(StateFolder(writer.place, self.position.state))
+            if replaced := [(start * line, stop * line) for start, stop in ledger.replaced]:
+                job.forget(replaced)
+                self._is_saved = False
 
     @property
     def is_done(self) -> bool:

@@ -404,6 +404,9 @@ class MatrixJob(Job[FactorizeOptions]):
             )
         yield from found
 
+    def forget(self, samples: list[Range]) -> None:
+        self.timeline = self.timeline.without(samples)
+
     def add_features(self, count: int) -> None:
         self.progress = replace(self.progress, learner=self.learner.with_features(count), encoder=None)
 

@@ -99,6 +99,16 @@ def test_a_gap_at_the_end_of_a_run_is_filled_again_though_its_rows_are_gone(stor
     assert open_result(factorize(folder, output).output).fill_error[719].mean() < 0.7 * first[-1].mean()
 
 
+def test_a_corrected_day_is_filled_from_its_neighbours_and_not_from_its_old_readings(store, tmp_path):
+    day, wrong = slice(48, 72), DATA.copy()
+    wrong.iloc[day] += 5
+    for data in wrong, DATA:
+        data.to_parquet(tmp_path / "in.parquet")
+        factorize(tmp_path / "in.parquet", tmp_path / "out.zarr")
+    corrected, sound = (open_result(each).fills[day] for each in (tmp_path / "out.zarr", store))
+    assert error(corrected, TRUTH[day]) < 1.25 * error(sound, TRUTH[day])
+
+
 def test_many_small_runs_end_as_good_as_one(store, tmp_path):
     for stop in range(48, len(DATA) + 1, 48):
         factorize(DATA[:stop], tmp_path / "out.zarr")

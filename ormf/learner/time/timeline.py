@@ -34,6 +34,14 @@ class Timeline:
     def _before(self, start: int) -> Series:
         return self.recent if start == self.stop else Series.empty()
 
+    def without(self, samples: list[Range]) -> Timeline:
+        """Make gaps of these rows among the recent ones."""
+        is_dropped, first = np.zeros((len(self.recent), 1), bool), self.stop - len(self.recent)
+        for start, stop in samples:
+            is_dropped[max(start - first, 0) : max(stop - first, 0)] = True
+        values = np.where(is_dropped, np.float32(np.nan), self.recent.values)
+        return replace(self, recent=replace(self.recent, values=values))
+
     def studied(
         self,
         encoder: GaussianEncoder,
@@ -65,8 +73,12 @@ class Timeline:
         if not (self.timing.uses_time and encoder.lacks_readings(values)):
             return Series.counted(values), slice(0, len(values))
         reach = filling.margin(values.shape[1])
-        before = self._before(start).tail(reach) or _read(reader, max(start - reach, 0), start)
-        series = before + reader.series(start, stop, values) + _read(reader, stop, min(stop + reach, limit))
+        own, recent = reader.series(start, stop, values), self._before(start)
+        # Late and corrected rows have their neighbours among the earlier ones.
+        apart = np.maximum(own.times.min() - recent.times, recent.times - own.times.max())
+        before = recent[np.sort(np.argsort(apart, kind="stable")[:reach])]
+        before = before or _read(reader, max(start - reach, 0), start)
+        series = before + own + _read(reader, stop, min(stop + reach, limit))
         return series, slice(len(before), len(before) + len(values))
 
     def encode(self, encoder: GaussianEncoder, series: Series, own: slice) -> tuple[Encoding, Fills | None]:
