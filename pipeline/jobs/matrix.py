@@ -29,7 +29,7 @@ from ormf.learner.sizes import glance_size, held_size, minibatch_size, pilot_siz
 from ormf.learner.time.filling import Timing
 from ormf.learner.time.timeline import Timeline, without_time
 from ormf.monitoring.incidents import Incident
-from ormf.monitoring.marks import BAD, Mark
+from ormf.monitoring.marks import BAD, Mark, without_bad
 from ormf.monitoring.state import Detector
 from ormf.monitoring.surprise import Surprise
 from ormf.pipeline import events
@@ -316,13 +316,14 @@ class MatrixJob(Job[FactorizeOptions]):
     def _study_gaps(self, start: int, stop: int, executor: JobExecutor) -> None:
         learner, seed = self.learner, self.options.seed
         if encoder := self._in_time:
-            share = learner.share_of(stop - start)
-            self.timeline = executor.run(
-                partial(self.timeline.studied, encoder, (start, stop), share, learner.optimism, seed)
-            )
-            if not self.timeline.timing.n_pending:
-                given = self.timeline, (start, stop), encoder.model.noise, self.marks
-                self.surprise = executor.run(partial(surprises.fitted, *given))
+            share, recent = learner.share_of(stop - start), self.timeline.recent
+            sound = replace(recent, values=without_bad(recent.values, recent.times, self.marks))
+            study = replace(self.timeline, recent=sound).studied
+            studied = executor.run(partial(study, encoder, (start, stop), share, learner.optimism, seed))
+            self.timeline = replace(studied, recent=recent)
+            if not studied.timing.n_pending:
+                fit = partial(surprises.fitted, studied, (start, stop), encoder.model.noise)
+                self.surprise = executor.run(fit)
         elif (
             isinstance(self.encoder, GaussianEncoder)
             and learner.has_gaps

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, cast
 
@@ -13,7 +12,6 @@ from ormf.batches import Range
 from ormf.learner.time import study
 from ormf.learner.time.series import Series
 from ormf.learner.time.timeline import Timeline
-from ormf.monitoring.marks import Mark, without_bad
 from ormf.monitoring.surprise import MOST_FEATURES, Surprise
 from ormf.pipeline.engine.job import Encoded, Job
 from ormf.pipeline.jobs.reading import JobExecutor, JobReader
@@ -26,16 +24,13 @@ def _read(rows: Range, reader: JobReader) -> Series:
     return reader.series(*rows, reader.read(*rows))
 
 
-def fitted(
-    timeline: Timeline, segment: Range, noise: np.ndarray, marks: Sequence[Mark], reader: JobReader
-) -> Surprise:
+def fitted(timeline: Timeline, segment: Range, noise: np.ndarray, reader: JobReader) -> Surprise:
     """Fit the rows that the model of time is measured on."""
     if len(noise) > MOST_FEATURES:
         return Surprise()
     windows = [_read(each, reader) for each in study.windows(*segment, len(noise))]
     if len(windows) == 1 and timeline.stop == segment[0]:
-        recent = timeline.recent
-        windows.insert(0, replace(recent, values=without_bad(recent.values, recent.times, marks)))
+        windows.insert(0, timeline.recent)
     return Surprise.fitted(windows, noise)
 
 
