@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from ormf.learner.sizes import BLOCK_ENTRIES
 from ormf.learner.solvers import PAIR_ENTRIES
+from ormf.learner.time.smoother import WINDOW_ENTRIES
 
 
 def model_bytes(n_features: int, rank: int) -> int:
-    """The model, the stored one and the summaries, and their copies during an update."""
-    return 8 * n_features * (10 * rank + 40) + 8 * 30 * rank**2
+    """The model, the stored one, the summaries and the laws of the noise, and their copies during an update."""
+    return 8 * n_features * (10 * rank + 70) + 8 * 30 * rank**2
 
 
 def _block_bytes(n_samples: int, entries: int, rank: int, threads: int) -> int:
@@ -23,6 +24,11 @@ def step_bytes(n_samples: int, n_features: int, rank: int, threads: int) -> int:
     blocks = -(-n_samples * n_features // block)
     coding = _block_bytes(n_samples, block, rank, threads if blocks == 1 else 1)
     return min(max(threads, 1), blocks) * coding + 8 * (blocks + 2) * n_features * (rank + 4)
+
+
+def smoothing_bytes(n_samples: int, n_features: int) -> int:
+    """To fill one minibatch's gaps along time: its fills and their errors, and one window of the smoother."""
+    return 16 * n_samples * n_features + 100 * min(n_samples * n_features, WINDOW_ENTRIES)
 
 
 def start_bytes(n_samples: int, n_features: int, rank: int, itemsize: int, threads: int) -> int:

@@ -13,6 +13,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from ormf.batches import batches
 from ormf.kernels import order
 from ormf.kernels.residuals import OCTAVES, octave_counts, sums_by_level
 from ormf.learner.model import Model
@@ -23,6 +24,7 @@ _POOLED = 100  # entries that the residuals of all features count for in each on
 _THINNING = 0.8  # the most that an octave of a tail has of the one before, and its inverse for the first
 _POPULATION = 8  # entries in an octave, with fewer of which a rise may be chance
 _LEAST_SCALE = 0.25
+_BLOCK_FEATURES = 2048  # so that wide data needs no large temporaries
 _PILED_UP = 0.02  # the share of a feature's values that lie exactly on a bound
 
 
@@ -100,38 +102,17 @@ class NoiseProfile:
     @cached_property
     def cutoffs(self) -> np.ndarray:
         """The sizes from which residuals are outliers, in units of the noise at their level."""
-        counts, total = self.counts.astype(float), self.counts.sum(axis=(0, 1))
+        total = self.counts.sum(axis=(0, 1))
         if not total.any():
             return np.zeros((2, len(total)))
-        # Most values of a tied feature say nothing of its noise, so its others begin at their own usual size.
-        sizes = counts.cumsum(axis=1)
-        middle = _octave_at(0.5, counts)
-        # Values that the model explains, past two empty octaves, do not join the others to the tie.
-        runs = np.cumsum(counts + np.roll(counts, 1, axis=1) == 0, axis=1)
-        lowest = _octave_at(0.1, counts * (runs >= np.take_along_axis(runs, middle[:, None], axis=1)))
-        is_tied, far = self.ties > total, 1 - sizes[:, 2].sum(axis=0) / np.maximum(total, 1)
+        is_tied, far = self.ties > total, 1 - self.counts[:, :3].sum(axis=(0, 1)) / np.maximum(total, 1)
         faults = np.median(far[~is_tied & (total > 0)]) if (~is_tied & (total > 0)).any() else 1
-        # They are faults if they lie apart from the tie, and the other features have as many.
-        is_own = (lowest < np.maximum(middle - 1, 2)) | (far * total > 2 * faults * (total + self.ties) + 2)
-        core = np.where(is_tied & is_own & (sizes[:, -1] > 2), middle + 1, 0)
-        pooled = counts[..., ~is_tied].sum(axis=2) / max(total[~is_tied].sum(), 1)
-        counts += _POOLED * pooled[..., None] * ~is_tied
-        octaves = (
-            np.arange(OCTAVES)[:, None] - core[:, None] - 2
-        )  # from the first that is past the usual cutoff
-        thins = (counts < _THINNING ** np.where(octaves > 0, 1, -1) * np.roll(counts, 1, axis=1)) & (
-            counts > 0.5
+        is_faulty = far * total <= 2 * faults * (total + self.ties) + 2
+        pooled = self.counts.sum(axis=2, dtype=float, where=~is_tied) / max(total[~is_tied].sum(), 1)
+        blocks = (slice(*each) for each in batches(0, len(total), _BLOCK_FEATURES))
+        return np.hstack(
+            [_cutoffs(self.counts[..., each], is_tied[each], is_faulty[each], pooled) for each in blocks]
         )
-        tail = counts * (np.logical_and.accumulate(thins | (octaves < 0), axis=1) & (octaves >= 0))
-        # The tail goes on as a power law, whose index is Hill's.
-        count = np.maximum(tail.sum(axis=1), 1e-9)
-        mean_octave = (tail * (octaves + 0.4)).sum(axis=1) / count
-        rarity = np.maximum(count / (_RARE * (total + _POOLED * ~is_tied + 1e-9)), 1)
-        # It reaches two octaves past the last that was seen, unless another population begins there.
-        length = np.count_nonzero(tail, axis=1)
-        is_met = np.sum(counts * (octaves == length[:, None]), axis=1) > _POPULATION
-        reach = 2.0 ** (length + 2 * ~is_met)
-        return np.asarray(4 * 2.0**core * np.minimum(rarity ** (np.log(2) * mean_octave), reach))
 
     def limits(self, model: Model) -> np.ndarray:
         """Return the slopes for a fit in noise levels and then the cutoffs, as (4, features), for `reference.split`."""
@@ -142,6 +123,36 @@ class NoiseProfile:
     def scales(self, model: Model, fit: np.ndarray) -> np.ndarray:
         """Return the noise in noise levels, at a fit of shape (samples, features) in the units of `Coding.z`."""
         return _scales(self.widened(model).slopes / model.whitened.spread, fit)
+
+
+def _cutoffs(
+    counts: np.ndarray, is_tied: np.ndarray, is_faulty: np.ndarray, pooled: np.ndarray
+) -> np.ndarray:
+    """For some features. `is_faulty` marks those with no more far values than others have faults, and `pooled` is
+    the share of all features' residuals in each octave."""
+    counts, total = counts.astype(float), counts.sum(axis=(0, 1))
+    # Most values of a tied feature say nothing of its noise, so its others begin at their own usual size.
+    sizes = counts.cumsum(axis=1)
+    middle = _octave_at(0.5, counts)
+    # Values that the model explains, past two empty octaves, do not join the others to the tie.
+    runs = np.cumsum(counts + np.roll(counts, 1, axis=1) == 0, axis=1)
+    lowest = _octave_at(0.1, counts * (runs >= np.take_along_axis(runs, middle[:, None], axis=1)))
+    # They are faults if they lie apart from the tie, and the other features have as many.
+    is_own = (lowest < np.maximum(middle - 1, 2)) | ~is_faulty
+    core = np.where(is_tied & is_own & (sizes[:, -1] > 2), middle + 1, 0)
+    counts += _POOLED * pooled[..., None] * ~is_tied
+    octaves = np.arange(OCTAVES)[:, None] - core[:, None] - 2  # from the first that is past the usual cutoff
+    thins = (counts < _THINNING ** np.where(octaves > 0, 1, -1) * np.roll(counts, 1, axis=1)) & (counts > 0.5)
+    tail = counts * (np.logical_and.accumulate(thins | (octaves < 0), axis=1) & (octaves >= 0))
+    # The tail goes on as a power law, whose index is Hill's.
+    count = np.maximum(tail.sum(axis=1), 1e-9)
+    mean_octave = (tail * (octaves + 0.4)).sum(axis=1) / count
+    rarity = np.maximum(count / (_RARE * (total + _POOLED * ~is_tied + 1e-9)), 1)
+    # It reaches two octaves past the last that was seen, unless another population begins there.
+    length = np.count_nonzero(tail, axis=1)
+    is_met = np.sum(counts * (octaves == length[:, None]), axis=1) > _POPULATION
+    reach = 2.0 ** (length + 2 * ~is_met)
+    return np.asarray(4 * 2.0**core * np.minimum(rarity ** (np.log(2) * mean_octave), reach))
 
 
 def _octave_at(share: float, counts: np.ndarray) -> np.ndarray:

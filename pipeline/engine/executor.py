@@ -53,7 +53,8 @@ class Executor:
 
     def run(self, job: Any, function: Callable[[Any], T]) -> T:
         """`function(job)`, where the input can be read."""
-        return function(job)
+        with limit_threads(job.threads):
+            return function(job)
 
     def total(
         self, job: Any, work: Work[T], ranges: Sequence[Range], saved_state: SavedState | None = None
@@ -62,7 +63,7 @@ class Executor:
         lanes, source = min(job.lanes, len(ranges)), job.source
         # Ranges that share a chunk or a decoder are read one after another.
         in_turn = job.reads_in_turn or not source.reads_at_once(job.plan.batch)
-        task = partial(partial, _on_threads, max(self.threads // lanes, 1))
+        task = partial(partial, _on_threads, max(job.threads // lanes, 1))
         graph: dict[tuple[str, int], Any] = {}
         for k, (start, stop) in enumerate(ranges):
             waits = {("compute", k - lanes - 1), ("merge", k - 2 * lanes), ("read", k - 1 if in_turn else -1)}
@@ -73,7 +74,7 @@ class Executor:
             graph["merge", k] = (add, ("merge", k - 1), ("compute", k)) if k else ("compute", 0)
         wanted = [("merge", k)]
         if work.meanwhile:
-            last = partial(_on_threads, self.threads, partial(work.meanwhile, job, stop), 0)
+            last = partial(_on_threads, job.threads, partial(work.meanwhile, job, stop), 0)
             graph["meanwhile", k] = last, ("read", max(k - lanes, 0))
             wanted.append(("meanwhile", k))
         result: T = compute(graph, wanted, lanes + 1)[0]

@@ -166,6 +166,11 @@ class Job(ABC, Generic[OptionsT]):
         """How many ranges a process may work on at once."""
         return 1
 
+    @property
+    def threads(self) -> int:
+        """How many threads its lanes share."""
+        return self.executor.threads
+
     @classmethod
     def sharded(cls, options: Any) -> type[Job[Any]] | None:
         """The same job with its features divided among workers, if there is one."""

@@ -23,7 +23,7 @@ from ormf.learner.encoding import Encoder, Encoding
 from ormf.learner.fills import Fills
 from ormf.learner.gaussian_encoder import GaussianEncoder
 from ormf.learner.likelihoods.poisson import Poisson
-from ormf.learner.memory import model_bytes, sparse_bytes, start_bytes, step_bytes
+from ormf.learner.memory import model_bytes, smoothing_bytes, sparse_bytes, start_bytes, step_bytes
 from ormf.learner.online import Learner
 from ormf.learner.sizes import glance_size, held_size, minibatch_size, pilot_size
 from ormf.learner.time.filling import Timing
@@ -155,7 +155,7 @@ class MatrixJob(Job[FactorizeOptions]):
         """The most that one task works on."""
         return self.source.layout.n_features
 
-    def _peak(self, plan: Plan, rank: int, lanes: int) -> int:
+    def _peak(self, plan: Plan, rank: int, lanes: int, threads: int) -> int:
         layout, n_features = self.source.layout, self.features_held
         batch, pilot, size = (
             min(plan.batch, layout.n_samples),
@@ -171,37 +171,50 @@ class MatrixJob(Job[FactorizeOptions]):
             return model_bytes(n_features, rank) + work
         # A lane holds a minibatch, the next, its outliers, and a chunk of them on its way to the store.
         lane = batch * n_features * (2 * size + 4) + 8 * min(batch * n_features, _CHUNK_ENTRIES)
-        lane += step_bytes(batch, n_features, rank, self.executor.threads // lanes)
-        starting = start_bytes(pilot, n_features, rank, size, self.executor.threads)
+        lane += step_bytes(batch, n_features, rank, threads // lanes)
+        lane += self.scores_along_time * smoothing_bytes(batch, n_features)
+        starting = start_bytes(pilot, n_features, rank, size, threads)
         starting += tensor.extra_bytes(self.chosen.tensor, rank)
         held = 3 * min(held_size(n_features), layout.n_samples) * n_features * max(size, 4)
         return model_bytes(n_features, rank) + held + max(starting, lanes * lane)
 
-    def _lanes(self, plan: Plan) -> int:
-        """One for each thread, if they take no more than half of the memory. A worker's threads all work."""
+    def _widths(self, plan: Plan) -> tuple[int, int]:
+        """Return the lanes and the threads. Each gets as many as half of the memory holds; a worker's all work."""
         threads, rank = self.executor.threads, max(self.known_rank or 0, plan.max_rank)
-        room = (self.budget + self._peak(plan, rank, 1)) / 2
-        fitting = (lanes for lanes in range(threads, 1, -1) if self._peak(plan, rank, lanes) <= room)
-        return threads if self.executor.is_remote else next(fitting, 1)
+        if self.executor.is_remote:
+            return threads, threads
+        room = (self.budget + self._peak(plan, rank, 1, 1)) / 2
+        threads = next((n for n in range(threads, 1, -1) if self._peak(plan, rank, 1, n) <= room), 1)
+        return next(
+            (n for n in range(threads, 1, -1) if self._peak(plan, rank, n, threads) <= room), 1
+        ), threads
 
     @cached_property
     def lanes(self) -> int:
-        return self._lanes(self.plan)
+        return self._widths(self.plan)[0]
+
+    @cached_property
+    def threads(self) -> int:
+        return self._widths(self.plan)[1]
 
     @cached_property
     def max_rank(self) -> int:
         """The highest rank that the memory budget has room for."""
         ranks = range(self.plan.max_rank, self.source.layout.n_features + 1)
-        fitting = bisect(ranks, self.budget, key=lambda rank: self._peak(self.plan, rank, self.lanes))
+        fitting = bisect(
+            ranks, self.budget, key=lambda rank: self._peak(self.plan, rank, self.lanes, self.threads)
+        )
         return self.chosen.rank or self.plan.max_rank + max(fitting - 1, 0)
 
     def cost(self, plan: Plan) -> Cost:
         n_features, rank = self.source.layout.n_features, max(self.known_rank or 0, plan.max_rank)
         if plan.nonzeros:
             seconds = plan.nonzeros * (100 + 15 * (self.chosen.rank or 10)) * 1e-9
-            return Cost(self._peak(plan, rank, self._lanes(plan)), 16 + 4 * (self.chosen.rank or 10), seconds)
+            return Cost(
+                self._peak(plan, rank, *self._widths(plan)), 16 + 4 * (self.chosen.rank or 10), seconds
+            )
         return Cost(
-            memory=self._peak(plan, rank, self._lanes(plan)),
+            memory=self._peak(plan, rank, *self._widths(plan)),
             disk_per_sample=0.05 * n_features + 4 * min(rank, 10),  # at 1% outliers
             seconds_per_sample=n_features * 25e-9 + 5e-6,
         )

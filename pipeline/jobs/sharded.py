@@ -122,8 +122,8 @@ class ShardedJob(MatrixJob):
     def features_held(self) -> int:
         return math.ceil(self.source.layout.n_features / len(self.executor.members))
 
-    def _peak(self, plan: Plan, rank: int, lanes: int) -> int:
-        return super()._peak(plan, rank, 1)
+    def _peak(self, plan: Plan, rank: int, lanes: int, threads: int) -> int:
+        return super()._peak(plan, rank, 1, threads)
 
     @cached_property
     def _workers(self) -> _OnWorkers:

@@ -95,6 +95,17 @@ def test_the_network_jobs_keep_to_their_plans(tmp_path):
     assert_within_their_plans(jobs(30_000), warm_up=jobs(100))
 
 
+def test_a_budget_that_suits_two_threads_gives_the_same_plan_with_sixty_four(tmp_path, monkeypatch):
+    data, plans = np.ones((1100, 8000), np.float32), []
+    monkeypatch.setattr("ormf.pipeline.jobs.matrix.MatrixJob.rehearsed", lambda job, cost: cost)
+    for cores in 2, 64:
+        monkeypatch.setattr("ormf.kernels.threads._cores", lambda cores=cores: cores)
+        figures = factorize(data, tmp_path / "out.zarr", memory="1GB", dry_run=True).figures
+        assert figures["peak_memory"] <= 1e9
+        plans.append([figures[name] for name in ("batch", "pilot", "max_rank")])
+    assert plans[0] == plans[1]
+
+
 def test_a_job_that_cannot_fit_is_refused_with_a_size_that_will_do(tmp_path):
     data = np.ones((40, 50_000), np.float32)
     with pytest.raises(OrmfError, match="300MB is allowed") as refusal:
@@ -143,6 +154,7 @@ def test_the_graph_reads_one_range_ahead_of_its_lanes(lanes):
 
     job = SimpleNamespace(
         lanes=lanes,
+        threads=2,
         reads_in_turn=False,
         source=SimpleNamespace(reads_at_once=lambda batch: True),
         plan=Plan(10, 10, 1),
