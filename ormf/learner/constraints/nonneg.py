@@ -13,7 +13,7 @@ from ormf.learner.constraints import cone
 from ormf.learner.constraints.base import Parts
 from ormf.learner.model import Model
 from ormf.learner.rank import directions
-from ormf.learner.rank.search import count_parts
+from ormf.learner.rank.search import TRAIL, count_parts
 from ormf.learner.ridge import Atoms, Ridge
 from ormf.learner.summaries import OwnGrams, Summaries
 
@@ -37,7 +37,7 @@ class NonNegative(Parts):
         model, edge = coding.model, _edge(coding)
         energies = np.linalg.svd(model.root @ (model.atoms / model.noise), compute_uv=False) ** 2 / edge
         energies = np.sort(np.r_[energies, left[left > 1] ** 2, 0])[::-1]
-        return count_parts(energies, coding.whitened.gram.trace() / edge)
+        return count_parts(energies, TRAIL * coding.whitened.gram.trace() / edge)
 
     def adopt(self, coding: Coding, max_rank: int) -> Model:
         """The tightest cone that holds the low-rank part, but for what the residual shows to be chance."""

@@ -144,15 +144,15 @@ class Rule:
         return 1 + int(np.argmax(nets >= nets.max() - _CHANCE))
 
 
-def count_parts(energies: np.ndarray, variation: float, least_gap: float = 0) -> int:
+def count_parts(energies: np.ndarray, trail: float, least_gap: float = 0) -> int:
     """Return how many of these falling energies belong to parts. Noise alone reaches 1, and the last is no part's.
 
     No real part is quite the same in every sample. That adds a trail of three or more directions, which predict hidden
-    data and yet are no parts. The parts end at the last wide gap that leaves next to none of the `variation`."""
+    data and yet are no parts. The parts end at the last wide gap that leaves an energy of at most `trail`."""
     if len(energies) < 5:
         return len(energies) - 1
     padded = energies + WIDE_GAP  # near the noise, directions are found too roughly to show a gap
-    gaps = padded[:-1] / padded[1:] * (energies.sum() - np.cumsum(energies)[:-1] <= TRAIL * variation)
+    gaps = padded[:-1] / padded[1:] * (np.cumsum(energies[:0:-1])[::-1] <= trail)
     # A gap is wide if it is the widest, or if it is over WIDE_GAP and at least half as wide on a log scale.
     count = len(gaps) - int(np.argmax(gaps[::-1] >= np.clip(WIDE_GAP, np.sqrt(gaps.max()), gaps.max())))
     return count if len(gaps) - count > 2 and gaps[count - 1] >= least_gap else len(gaps)

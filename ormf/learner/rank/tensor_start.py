@@ -28,6 +28,8 @@ from ormf.learner.summaries import summarise
 from ormf.learner.update import update
 
 _ROUGH, _FINE = 0.2, 0.02
+_REFITTED_TRAIL = TRAIL / 5
+"""The same share, once the parts have been refitted and have taken up most of it."""
 
 Trial = Prediction[Terms]
 
@@ -73,13 +75,14 @@ class _Search:
         steps, unit = np.diff([*self.path]), terms.edge * max(is_regular.sum(), 1) / terms.values.size
         energies = np.sort(np.repeat(np.maximum(-np.diff(errors), 0) / steps / unit, steps))[::-1]
         # A gap at the last term is unknown yet, so the next is taken to be as strong.
-        if (count := count_parts(np.r_[energies, energies[-1:]], energies.sum(), WIDE_GAP)) >= terms.rank:
-            return None
-        parts = terms.strongest(count).settled(_ROUGH)
-        trail, whole = (
-            np.var(each / terms.noise, axis=0).sum() for each in (terms.fit - parts.fit, terms.fit)
-        )
-        return self.tried(parts) if trail < TRAIL * whole else None
+        padded, most = np.r_[energies, energies[-1:]], TRAIL * energies.sum()
+        while (count := count_parts(padded, most, WIDE_GAP)) < terms.rank:
+            parts = terms.strongest(count).settled(_ROUGH)
+            trail, whole = (np.var(e / terms.noise, axis=0).sum() for e in (terms.fit - parts.fit, terms.fit))
+            if trail < _REFITTED_TRAIL * whole:
+                return self.tried(parts)
+            most = padded[count:].sum() - padded[count] / 2 - 1  # so that only later gaps count
+        return None
 
     def best(self, nothing: Terms, rule: Rule) -> Trial:
         first = self.more(self.tried(nothing))
