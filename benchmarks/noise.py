@@ -47,36 +47,36 @@ def codes(scratch: Path) -> None:
         row(name, rank, float(np.sqrt(np.mean((cleaned - clean) ** 2))))
 
 
-def real(folder: Path, scratch: Path) -> None:
+def shares(path: Path, scratch: Path) -> list[float]:
     """Spikes of 10 to 20 standard deviations of their sensor are planted in 1% of the entries."""
-    row("Data", "Replaced", "of the highest 2%", "Nearer to their neighbours", "Spikes found")
-    paths = [folder / f"series/{name}.npz" for name in ("air", "metro-days", "transformer-point")]
-    for path in paths + [
-        sorted(folder.glob(f"monitoring/{kind}*"))[0] for kind in ("asd", "batadal", "skab", "smd", "tep")
-    ]:
-        stored, rng = np.load(path), np.random.default_rng(0)
-        data = stored["truth" if "truth" in stored else "train"][-10_000:].astype(np.float32)
-        times = (
-            stored["time"][: len(data)]
-            if "truth" in stored
-            else pd.date_range("2024", periods=len(data), freq="min")
-        )
-        cleaned, is_outlier, _ = split(pd.DataFrame(data, pd.Index(times, name="time")), scratch)
-        neighbours = (np.roll(data, 1, axis=0) + np.roll(data, -1, axis=0)) / 2
-        is_high = data > (300 if path.stem == "air" else np.nanquantile(data, 0.98, axis=0))
-        nearer = (np.abs(data - neighbours) < np.abs(cleaned - neighbours))[
-            is_outlier & np.isfinite(neighbours)
-        ]
-        is_spike = (rng.random(data.shape) < 0.01) & np.isfinite(data) & (np.nanstd(data, axis=0) > 0)
-        spiked = data + is_spike * rng.uniform(10, 20, data.shape) * np.nanstd(data, axis=0)
-        found = split(pd.DataFrame(spiked, pd.Index(times, name="time")), scratch)[1][is_spike]
-        row(
-            path.stem,
-            *(
-                f"{each.sum() / max(each.size, 1):.1%}"
-                for each in (is_outlier, is_outlier[is_high], nearer, found)
-            ),
-        )
+    stored, rng = np.load(path), np.random.default_rng(0)
+    data = stored["truth" if "truth" in stored else "train"][-10_000:].astype(np.float32)
+    times = stored["time"] if "truth" in stored else pd.date_range("2024", periods=len(data), freq="min")
+    index = pd.Index(times[: len(data)], name="time")
+    cleaned, is_outlier, _ = split(pd.DataFrame(data, index), scratch)
+    neighbours = (np.roll(data, 1, axis=0) + np.roll(data, -1, axis=0)) / 2
+    is_high = data > (300 if path.stem == "air" else np.nanquantile(data, 0.98, axis=0))
+    nearer = (np.abs(data - neighbours) < np.abs(cleaned - neighbours))[is_outlier & np.isfinite(neighbours)]
+    is_spike = (rng.random(data.shape) < 0.01) & np.isfinite(data) & (np.nanstd(data, axis=0) > 0)
+    spiked = data + is_spike * rng.uniform(10, 20, data.shape) * np.nanstd(data, axis=0)
+    found = split(pd.DataFrame(spiked, index), scratch)[1][is_spike]
+    return [each.sum() / max(each.size, 1) for each in (is_outlier, is_outlier[is_high], nearer, found)]
+
+
+def real(folder: Path, scratch: Path) -> None:
+    """Each figure is the mean over the files of a kind."""
+    row(
+        "Data",
+        "Files",
+        "Replaced",
+        "of the highest 2%",
+        "Nearer to their neighbours",
+        "Spikes found",
+        "least",
+    )
+    for kind in "air", "metro-days", "transformer-point", "asd", "batadal", "skab", "smd", "tep":
+        found = np.array([shares(path, scratch) for path in sorted(folder.glob(f"*/{kind}*.npz"))])
+        row(kind, len(found), *(f"{each:.1%}" for each in (*found.mean(axis=0), found[:, -1].min())))
 
 
 if __name__ == "__main__":

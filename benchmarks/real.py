@@ -42,11 +42,12 @@ def gaps(folder: Path) -> None:
         truth, hidden = (np.load(path)[name] for name in ("truth", "hidden"))
         truth, hidden = truth.reshape(len(truth), -1), hidden.reshape(len(truth), -1)
         data = np.where(hidden, np.nan, truth)
-        model = ORMF().fit(data)
+        models = [ORMF(random_state=seed).fit(data) for seed in range(5)]
         means = np.ma.masked_invalid(data).mean(axis=0).filled(np.nan)
-        fills = model.inverse_transform(model.transform(data)), iterated_svd(data), means
-        ours, *peers = (f"{np.sqrt(np.nanmean((fill - truth)[hidden] ** 2)):.4g}" for fill in fills)
-        row(path.stem, ours, model.n_components_, *peers)
+        fills = *(each.inverse_transform(each.transform(data)) for each in models), iterated_svd(data), means
+        *ours, svd, mean = (np.sqrt(np.nanmean((fill - truth)[hidden] ** 2)) for fill in fills)
+        ranks = [each.n_components_ for each in models]
+        row(path.stem, f"{np.mean(ours):.4g}", f"{min(ranks)} to {max(ranks)}", f"{svd:.4g}", f"{mean:.4g}")
 
 
 def speed(folder: Path, names: list[str]) -> None:

@@ -83,3 +83,11 @@ def test_vanes_around_north_keep_their_readings():
     data[700, 2] = (data[700, 2] + 120) % 360
     is_outlier = cleaned(data)[1]
     assert is_outlier[700, 2] and is_outlier.sum() < 5
+
+
+def test_faults_that_begin_where_a_heavy_tail_ends_are_found():
+    rng, (data, _) = np.random.default_rng(0), sound(4000)
+    tail = np.where(rng.random(4000) < 0.03, 2 ** rng.triangular(2, 2, 5, 4000), rng.normal(size=4000))
+    is_fault = rng.random(4000) < 0.01
+    is_outlier = cleaned(np.c_[data, np.where(is_fault, rng.uniform(40, 55, 4000), tail)])[1][:, 12]
+    assert is_outlier[is_fault].mean() > 0.9 and is_outlier[~is_fault].mean() < 0.001
