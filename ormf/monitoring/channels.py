@@ -12,6 +12,7 @@ from ormf.kernels import order
 from ormf.kernels.reference import Array
 
 _MOST_CHANNELS, _MOST_SPARSE = 4096, 128  # single counts are mostly 0, and only their sums say anything
+_BLOCK_ENTRIES = 2**18
 
 
 def group_size(n_features: int, is_sparse: bool) -> int:
@@ -19,13 +20,18 @@ def group_size(n_features: int, is_sparse: bool) -> int:
     return -(-n_features // (_MOST_SPARSE if is_sparse else _MOST_CHANNELS))
 
 
+def _centre_and_spread(rows: np.ndarray) -> np.ndarray:
+    ordered = order.sorted_columns(np.where(np.isfinite(rows), rows, np.nan))
+    centre = np.where(np.isnan(ordered[:, 0]), np.nan, order.medians(ordered))
+    return np.array([centre, order.medians(order.sorted_columns(np.abs(ordered.T - centre)))])
+
+
 def with_scales(scales: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Return each feature's centre and spread, as (2, features), measuring on `rows` those that are still NaN.
 
     They are then kept, so that a channel goes on meaning the same."""
-    ordered = order.sorted_columns(np.where(np.isfinite(rows), rows, np.nan))
-    centre = np.where(np.isnan(ordered[:, 0]), np.nan, order.medians(ordered))
-    spread = order.medians(order.sorted_columns(np.abs(ordered.T - centre)))
+    blocks = np.array_split(rows, 1 + rows.size // _BLOCK_ENTRIES, axis=1)
+    centre, spread = np.hstack(list(map(_centre_and_spread, blocks)))
     spread = np.where(spread > 0, spread, np.median(spread[spread > 0]) if (spread > 0).any() else 1)
     known = np.pad(scales, [(0, 0), (0, len(centre) - scales.shape[1])], constant_values=np.nan)
     return np.where(np.isnan(known[0]), [centre, spread], known)
