@@ -25,6 +25,7 @@ T = TypeVar("T")
 _ROWS, _ENTRIES = 1024, 2**23
 _LONGEST_START = 10.0  # seconds
 _METADATA_BYTES = 40_000
+_FEATURE_BYTES = 370  # its sums, its law and its part of the detector
 
 
 def _timed(work: Callable[[], T]) -> tuple[T, float]:
@@ -80,6 +81,6 @@ def rehearse(
         seconds_per_sample=2 * reading / max(count, min(source.chunk_samples, n_samples))
         + 2 * entry * n_features,
         # Two copies of the dictionary in float32, and the state's atoms and slope in float64.
-        fixed_disk=n_features * (24 * rank + 60 + held) + _METADATA_BYTES,
+        fixed_disk=n_features * (24 * rank + _FEATURE_BYTES + held) + _METADATA_BYTES,
         fixed_seconds=cost.fixed_seconds + 8 * entry * max(unrehearsed, 0),
     )
