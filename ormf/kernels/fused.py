@@ -8,12 +8,13 @@ from __future__ import annotations
 import numpy as np
 
 from ormf.kernels.compiling import kernel, leaf
-from ormf.kernels.reference import HIGH_LEVERAGE, LARGEST, LEAST_FREEDOM
+from ormf.kernels.reference import HIGH_LEVERAGE, LARGEST, LEAST_FREEDOM, MOST_SQUARE
 from ormf.kernels.tiles import new_tile
 
 _ZERO, _ONE, _TINY = np.float32(0), np.float32(1), np.float32(1e-30)
 _LARGEST, _LEAST_FREEDOM, _HIGH_LEVERAGE = map(np.float32, (LARGEST, LEAST_FREEDOM, HIGH_LEVERAGE))
 _STEPS = np.float32(2**30)  # a maximum vectorises only over integers
+_MOST_SQUARE = np.float32(MOST_SQUARE)
 _LANES = 64
 
 
@@ -245,8 +246,8 @@ def _split_row(z: np.ndarray, fit: np.ndarray, terms: np.ndarray, sums: np.ndarr
         largest = np.int32(
             max(largest, np.float32(abs(regular)).view(np.int32))
         )  # these sort as their bits do
-        unexplained += (regular * terms[6, j]) ** 2
-        variation += ((centred if is_regular else _ZERO) * terms[6, j]) ** 2
+        unexplained += _least((regular * terms[6, j]) ** 2, _MOST_SQUARE)
+        variation += _least(((centred if is_regular else _ZERO) * terms[6, j]) ** 2, _MOST_SQUARE)
         outlier_mass += abs(residual - regular) * terms[5, j]
         extreme += _ONE if abs(centred) >= _LARGEST else _ZERO
     sums[0], sums[1], sums[2], sums[3] = count, outliers, extreme, np.int32(largest).view(np.float32)

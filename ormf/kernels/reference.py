@@ -17,6 +17,8 @@ LARGEST = 1e15
 """No entry counts as more noise levels than this, so that a sum of their squares fits float32."""
 LEAST_FREEDOM = 1e-3
 """1 − leverage, below which float32 no longer tells it from 0."""
+MOST_SQUARE = 16.0
+"""Of an entry in spreads, in the share that is explained. One feature's long tail would else decide that share."""
 HIGH_LEVERAGE = 0.4
 
 
@@ -162,8 +164,8 @@ def split(
         observed,
         is_outlier,
         xp.isinf(values),
-        xp.where(regular, residual / spread, 0.0) ** 2,
-        xp.where(regular, z / spread, 0.0) ** 2,
+        xp.clip(xp.where(regular, residual / spread, 0.0) ** 2, 0.0, MOST_SQUARE),
+        xp.clip(xp.where(regular, z / spread, 0.0) ** 2, 0.0, MOST_SQUARE),
         xp.abs(outliers) / xp.max(noise),
         xp.where(xp.isfinite(values), xp.abs(values), 0.0) / xp.max(noise),
     ]

@@ -5,6 +5,7 @@ import pytest
 from columns import other, sound
 
 from ormf import ORMF
+from ormf.pipeline import factorize
 
 
 def cleaned(data, model=None):
@@ -23,6 +24,12 @@ def test_a_column_with_tails_of_its_own_keeps_its_total_and_gross_spikes_are_sti
     values, is_outlier = cleaned(data)
     assert is_outlier[spikes].all() and is_outlier[1001, 12]
     assert np.delete(values[:, 12], 1001).sum() == pytest.approx(np.delete(data[:, 12], 1001).sum(), rel=0.02)
+
+
+@pytest.mark.parametrize("kind", ["rain", "modes", "heater", "counter"])
+def test_the_share_that_is_explained_is_true_of_the_sound_sensors(kind, tmp_path):
+    outcome = factorize(np.c_[sound()[0], other(kind)], tmp_path / "out.zarr")
+    assert float(outcome.facts["Explained"].split("%")[0]) > 80
 
 
 def test_tails_are_remembered_through_dry_days():
