@@ -16,7 +16,7 @@ from ormf.learner.coding import Coding
 from ormf.learner.constraints import Constraint
 from ormf.learner.model import Model
 from ormf.learner.noise import FINEST, LEAST_SPARE
-from ormf.learner.rank.search import report
+from ormf.learner.search import report
 from ormf.learner.summaries import OwnGrams, Summaries, summarise
 from ormf.learner.update import update
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from ormf.batches import batches
 from ormf.kernels.threads import serial_blas
-from ormf.learner.rank.search import reporting
+from ormf.learner.search import reporting
 from ormf.pipeline import events
 from ormf.pipeline.changes import continuity
 from ormf.pipeline.engine import adoption, untold

@@ -13,7 +13,7 @@ from ormf.errors import OrmfError
 from ormf.kernels.threads import limit_threads
 from ormf.learner.choosing import start_learner
 from ormf.learner.encoding import Encoder
-from ormf.learner.rank.search import reporting
+from ormf.learner.search import reporting
 from ormf.learner.sizes import held_size, pilot_rows
 from ormf.pipeline.budget import Cost
 from ormf.pipeline.sources import Source

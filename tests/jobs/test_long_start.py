@@ -7,7 +7,7 @@ from planted import plant
 from planted_counts import plant_counts
 from scipy.sparse import csr_array
 
-from ormf.learner.rank import search
+from ormf.learner import search
 from ormf.pipeline import events, factorize, open_result
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ormf.learner import directions
 from ormf.learner.coding import Coding
 from ormf.learner.model import Model
-from ormf.learner.rank import directions
 from ormf.learner.ridge import Atoms, Ridge
 from ormf.learner.summaries import OwnGrams, Summaries
 

@@ -8,13 +8,13 @@ import numpy as np
 
 from ormf.kernels.pivoting import nearest_nonneg, solve_nonneg
 from ormf.kernels.reference import unpack
+from ormf.learner import directions
 from ormf.learner.coding import Coding
 from ormf.learner.constraints import cone
 from ormf.learner.constraints.base import Parts
 from ormf.learner.model import Model
-from ormf.learner.rank import directions
-from ormf.learner.rank.search import TRAIL, count_parts
 from ormf.learner.ridge import Atoms, Ridge
+from ormf.learner.search import TRAIL, count_parts
 from ormf.learner.summaries import OwnGrams, Summaries
 
 _ENOUGH = 2048  # samples to place a cone around

@@ -18,7 +18,7 @@ from ormf.kernels.counts import code_counts, events_per_count
 from ormf.kernels.threads import map_pieces
 from ormf.learner.counts.model import CountModel, CountSummaries
 from ormf.learner.losses import CUTOFF
-from ormf.learner.rank.search import report
+from ormf.learner.search import report
 
 _CODE_PRIOR = 1.0  # events that the average lends to each sample
 _ATOM_PRIOR = 1.0  # to each feature's atoms

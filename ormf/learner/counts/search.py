@@ -17,7 +17,7 @@ from ormf.kernels.threads import map_pieces
 from ormf.learner.counts.em import CountCoder, refit
 from ormf.learner.counts.model import CountModel, CountSummaries
 from ormf.learner.counts.seeding import cluster_sums, sample_numbers, spectrum, tilts
-from ormf.learner.rank.search import Rule
+from ormf.learner.search import Rule
 
 _HIDDEN_EVERY, _FOLDS = 4, 8
 _PASSES, _SWEEPS = 20, 20

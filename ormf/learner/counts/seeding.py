@@ -6,7 +6,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from ormf.batches import with_values
-from ormf.learner.rank.directions import leading
+from ormf.learner.directions import leading
 
 _CLUSTERED, _TRIES, _ROUNDS = 4096, 6, 12
 

@@ -8,14 +8,15 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from ormf.learner import directions
 from ormf.learner.coding import Coding
 from ormf.learner.constraints import FREE
+from ormf.learner.directions import CLEAR, Residual
 from ormf.learner.fitting import ROUGH, Samples, code_tempered, is_costly, refit
 from ormf.learner.holdout import Hidden
 from ormf.learner.model import Model
-from ormf.learner.rank import directions, narrow
-from ormf.learner.rank.directions import CLEAR, Residual
-from ormf.learner.rank.search import Prediction, Rule
+from ormf.learner.rank import narrow
+from ormf.learner.search import Prediction, Rule
 
 SLIGHT = 0.06
 """A gain of fewer nats for each hidden entry is not worth another round of a rough search."""

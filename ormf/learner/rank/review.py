@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from ormf.learner import directions
 from ormf.learner.coder import code
 from ormf.learner.features import Features, fit_features
 from ormf.learner.fitting import ROUGH
 from ormf.learner.method import Method
 from ormf.learner.misfits import UNKNOWN_LOSS, Misfits
 from ormf.learner.model import Model
-from ormf.learner.rank import directions
 from ormf.learner.rank.matrix import SLIGHT, MatrixSearch
 from ormf.learner.rank.start import WHOLE, distinct_rows, some_features, start
 from ormf.learner.summaries import Summaries, summarise

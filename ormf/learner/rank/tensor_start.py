@@ -21,8 +21,8 @@ from ormf.learner.holdout import Hidden
 from ormf.learner.losses import CUTOFF
 from ormf.learner.method import Method
 from ormf.learner.model import Model
-from ormf.learner.rank.search import TRAIL, WIDE_GAP, Prediction, Rule, count_parts
 from ormf.learner.rank.terms import Terms
+from ormf.learner.search import TRAIL, WIDE_GAP, Prediction, Rule, count_parts
 from ormf.learner.sizes import row_blocks
 from ormf.learner.summaries import summarise
 from ormf.learner.update import update

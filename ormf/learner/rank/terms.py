@@ -9,10 +9,10 @@ from functools import cached_property
 import numpy as np
 
 from ormf.kernels import order
+from ormf.learner import directions
 from ormf.learner.constraints.outer import Factor, contract, gram_matrices, products
 from ormf.learner.noise import pooled
-from ormf.learner.rank import directions
-from ormf.learner.rank.search import TAIL, report
+from ormf.learner.search import TAIL, report
 
 _SWEEPS = 5  # under one set of weights
 _MOST_ROUNDS = 40

@@ -16,8 +16,8 @@ from ormf.kernels.threads import map_pieces
 from ormf.kernels.tiles import combine
 from ormf.learner.coder import code
 from ormf.learner.coding import Coding
+from ormf.learner.directions import CLEAR, Residual
 from ormf.learner.model import Model
-from ormf.learner.rank.directions import CLEAR, Residual
 from ormf.video.background import fitting, noise
 from ormf.video.background.model import Background
 from ormf.video.grid import GAP, rounded
