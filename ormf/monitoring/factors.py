@@ -37,21 +37,21 @@ class Factors:
         for _ in range(3):
             u = np.linalg.qr(values @ (values.T @ u))[0] * np.sqrt(len(rows))
         gappy, count = np.flatnonzero(~seen.all(axis=0)), np.maximum(seen.sum(axis=0), 1)
-        doubt, squares = np.zeros((rank + 1, rank + 1)), np.einsum("ij,ij->j", values, values)
+        code_covariance, squares = np.zeros((rank + 1, rank + 1)), np.einsum("ij,ij->j", values, values)
         for _ in range(_ROUNDS):
             design = np.column_stack([u, np.ones(len(u))])
             products, ridge = design.T @ values, _LEAST_NOISE * np.eye(rank + 1)
-            solved = np.linalg.solve(design.T @ design + len(u) * doubt + ridge, products)
+            solved = np.linalg.solve(design.T @ design + len(u) * code_covariance + ridge, products)
             if len(gappy):
                 pairs = (design[:, :, None] * design[:, None]).reshape(len(u), -1)
-                grams = (seen[:, gappy].T @ pairs).reshape(-1, *doubt.shape)
-                grams += count[gappy, None, None] * doubt + ridge
+                grams = (seen[:, gappy].T @ pairs).reshape(-1, *code_covariance.shape)
+                grams += count[gappy, None, None] * code_covariance + ridge
                 solved[:, gappy] = np.linalg.solve(grams, products.T[gappy, :, None])[..., 0].T
             noise = (squares - np.einsum("kj,kj->j", solved, products)) / np.maximum(count - rank - 1, 1)
             # A channel with few readings would seem exact, and would then decide the factors alone.
             noise = np.where(count > 2 * (rank + 1), np.maximum(noise, _LEAST_NOISE), 1)
             found = cls(np.ascontiguousarray(solved[:-1]), solved[-1], noise)
-            doubt[:-1, :-1] = found._covariance
+            code_covariance[:-1, :-1] = found._covariance
             u = found._explained(rows, 0)[1] if len(gappy) else found._codes(values)
         return found
 
