@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 import pkgutil
-from bisect import bisect
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -18,14 +16,11 @@ import numpy as np
 from ormf.batches import Range
 from ormf.errors import OrmfError
 from ormf.learner import state, stream
-from ormf.learner.choosing import find_backend, likelihood_for, with_noise_for
 from ormf.learner.encoding import Encoder, Encoding
 from ormf.learner.fills import Fills
 from ormf.learner.gaussian_encoder import GaussianEncoder
 from ormf.learner.likelihoods.poisson import Poisson
-from ormf.learner.memory import model_bytes, smoothing_bytes, sparse_bytes, start_bytes, step_bytes
 from ormf.learner.online import Learner
-from ormf.learner.sizes import glance_size, held_size, minibatch_size, pilot_size
 from ormf.learner.time.filling import Timing
 from ormf.learner.time.timeline import Timeline, without_time
 from ormf.monitoring.incidents import Incident
@@ -33,14 +28,12 @@ from ormf.monitoring.marks import BAD, Mark, without_bad
 from ormf.monitoring.state import Detector
 from ormf.monitoring.surprise import Surprise
 from ormf.pipeline import events
-from ormf.pipeline.budget import Cost
 from ormf.pipeline.changes.arranged import Arranged
 from ormf.pipeline.engine.executor import SavedState
 from ormf.pipeline.engine.job import Destination, Encoded, Job, Learned
-from ormf.pipeline.engine.scores import runs_along_time
 from ormf.pipeline.jobs import findings, surprises, tensor, unlearning
+from ormf.pipeline.jobs.matrix_plans import MatrixPlanner
 from ormf.pipeline.jobs.reading import JobExecutor, JobReader, ReadAhead, row_times
-from ormf.pipeline.jobs.rehearsal import rehearse
 from ormf.pipeline.jobs.watching import Watching
 from ormf.pipeline.options import FactorizeOptions
 from ormf.pipeline.results import matrix_states
@@ -50,18 +43,15 @@ from ormf.pipeline.sources.restaging import Restaged
 from ormf.pipeline.store import checksums, listed
 from ormf.pipeline.store.arrays import Slot
 from ormf.pipeline.store.commit import Commit
-from ormf.pipeline.store.fields import Details, Plan
+from ormf.pipeline.store.fields import Details
 from ormf.pipeline.store.places import Place
 from ormf.pipeline.store.record import Record
 from ormf.pipeline.store.schema import FEATURES, USUAL_VARIABLES, Variable
 from ormf.pipeline.store.states import StateFolder
-from ormf.settings import NOISE_MODELS, LearnerSettings, NoiseModel
+from ormf.settings import NOISE_MODELS, NoiseModel
 
-_CHUNK_ENTRIES, _SPARSE_CHUNK_FEATURES = 2**21, 2**16
 _BOUNDS = "the least and the greatest value that each feature can have, and 1 if it is an angle in degrees"
 _FILLS = "the estimate of each gap; NaN where a value was observed"
-_WORTH_A_GPU = 2**30
-_PLANNED_RANK = 32  # a higher one takes the memory that the plan leaves
 
 
 def stored_values(encoding: Encoding, fills: Fills | None) -> dict[str, Any]:
@@ -73,23 +63,13 @@ def stored_values(encoding: Encoding, fills: Fills | None) -> dict[str, Any]:
     )
 
 
-class MatrixJob(Job[FactorizeOptions]):
+class MatrixJob(MatrixPlanner):
     kind = "matrix"
     options_type = FactorizeOptions
     is_divisible = gives_checksums = True
-    usual_noise = "auto"
 
     def __init__(self, source: Source, options: FactorizeOptions) -> None:
         super().__init__(source, options)
-        exact: Any = options.exact and tuple(map(float, options.exact))  # a store keeps them as text
-        noise = self.usual_noise if options.noise == "auto" else options.noise
-        self.chosen = LearnerSettings(
-            options.rank, options.nonneg, options.sparsity, exact, options.half_life, options.seed, noise
-        )
-        if options.tensor:
-            self.chosen = replace(self.chosen, tensor=tensor.feature_shape(source.layout))
-        self.chosen.check_size(source.layout.n_samples, source.layout.n_features)
-        self.backend, self.scores_along_time = find_backend(options.device), runs_along_time(source)
         self.progress = stream.Progress()
         self.timeline, self.surprise = Timeline(), Surprise()
         self.marks: list[Mark] = []
@@ -107,120 +87,11 @@ class MatrixJob(Job[FactorizeOptions]):
         settings["tensor"] = self.options.tensor or None
         return settings | {"exact": settings["exact"] and [repr(penalty) for penalty in settings["exact"]]}
 
-    def _nonzeros(self) -> int:
-        """The values in a sample, if it is to be read as sparse: those of a sparse input under Poisson noise."""
-        source, count = self.source, min(self.source.layout.n_samples, glance_size(1, is_sparse=True))
-        settings = self.chosen
-        if settings.noise == "auto" and source.nonzeros and count:
-            if self.budget < 0:
-                return source.nonzeros  # too little memory is refused before anything is loaded
-            settings = with_noise_for(settings, source.read_sparse(0, count))
-        return source.nonzeros * likelihood_for(settings, source.layout.n_features).keeps_sparse
-
-    def plans(self) -> Iterator[Plan]:
-        layout, given, chunk = self.source.layout, self.chosen.rank, self.source.chunk_samples
-        nonzeros = self._nonzeros()
-        batch, pilot = (
-            size(self.chosen, layout.n_features, nonzeros) for size in (minibatch_size, pilot_size)
-        )
-        chunk_features = _SPARSE_CHUNK_FEATURES if nonzeros else max(_CHUNK_ENTRIES // batch, 1024)
-        # A GPU takes seconds to start, so only a large input gets the large minibatches that go to it.
-        is_large = layout.n_samples * layout.n_features >= _WORTH_A_GPU and stream.may_merge(
-            self.chosen, layout.n_features
-        )
-        larger = [(1, self.backend.batch_factor)] * (is_large and not nonzeros)
-        for shrink, factor in [*larger, *((each, 1) for each in (1, 2, 4, 8, 16))]:
-            # Minibatches of whole chunks can be read side by side.
-            unit = (
-                math.lcm(chunk, layout.line)
-                if stream.may_merge(self.chosen, layout.n_features) and chunk <= 4 * batch // shrink**2
-                else layout.line
-            )
-            samples = max(batch // shrink // unit, 1) * unit
-            rank = given or min(layout.n_features, max(_PLANNED_RANK // shrink, _PLANNED_RANK // 2))
-            plan = Plan(
-                samples * factor, samples, chunk_features, max(pilot // shrink, 3 * rank), rank, nonzeros
-            )
-            yield plan
-        yield from (replace(plan, max_rank=given or min(rank, fewer)) for fewer in (8, 4))
-
     @classmethod
     def sharded(cls, options: FactorizeOptions) -> type[Job[Any]] | None:
         is_counts = NOISE_MODELS.get(options.noise, NoiseModel()).is_for_counts
         is_whole = options.exact or options.sparsity or options.tensor or is_counts
         return None if is_whole else pkgutil.resolve_name("ormf.pipeline.jobs.sharded:ShardedJob")
-
-    @property
-    def features_held(self) -> int:
-        """The most that one task works on."""
-        return self.source.layout.n_features
-
-    def _peak(self, plan: Plan, rank: int, lanes: int, threads: int) -> int:
-        layout, n_features = self.source.layout, self.features_held
-        batch, pilot, size = (
-            min(plan.batch, layout.n_samples),
-            min(plan.pilot, layout.n_samples),
-            layout.dtype.itemsize,
-        )
-        if plan.nonzeros:
-            nonzeros = max(plan.nonzeros, self.source.nonzeros)
-            work = max(
-                sparse_bytes(pilot, n_features, rank, nonzeros, True),
-                lanes * sparse_bytes(batch, n_features, rank, nonzeros),
-            )
-            return model_bytes(n_features, rank) + work
-        # A lane holds a minibatch, the next, its outliers, and a chunk of them on its way to the store.
-        lane = batch * n_features * (2 * size + 4) + 8 * min(batch * n_features, _CHUNK_ENTRIES)
-        lane += step_bytes(batch, n_features, rank, threads // lanes)
-        lane += self.scores_along_time * smoothing_bytes(batch, n_features)
-        starting = start_bytes(pilot, n_features, rank, size, threads)
-        starting += tensor.extra_bytes(self.chosen.tensor, rank)
-        held = 3 * min(held_size(n_features), layout.n_samples) * n_features * max(size, 4)
-        return model_bytes(n_features, rank) + held + max(starting, lanes * lane)
-
-    def _widths(self, plan: Plan) -> tuple[int, int]:
-        """Return the lanes and the threads. Each gets as many as half of the memory holds; a worker's all work."""
-        threads, rank = self.executor.threads, max(self.known_rank or 0, plan.max_rank)
-        if self.executor.is_remote:
-            return threads, threads
-        room = (self.budget + self._peak(plan, rank, 1, 1)) / 2
-        threads = next((n for n in range(threads, 1, -1) if self._peak(plan, rank, 1, n) <= room), 1)
-        return next(
-            (n for n in range(threads, 1, -1) if self._peak(plan, rank, n, threads) <= room), 1
-        ), threads
-
-    @cached_property
-    def lanes(self) -> int:
-        return self._widths(self.plan)[0]
-
-    @cached_property
-    def threads(self) -> int:
-        return self._widths(self.plan)[1]
-
-    @cached_property
-    def max_rank(self) -> int:
-        """The highest rank that the memory budget has room for."""
-        ranks = range(self.plan.max_rank, self.source.layout.n_features + 1)
-        fitting = bisect(
-            ranks, self.budget, key=lambda rank: self._peak(self.plan, rank, self.lanes, self.threads)
-        )
-        return self.chosen.rank or self.plan.max_rank + max(fitting - 1, 0)
-
-    def cost(self, plan: Plan) -> Cost:
-        n_features, rank = self.source.layout.n_features, max(self.known_rank or 0, plan.max_rank)
-        if plan.nonzeros:
-            seconds = plan.nonzeros * (100 + 15 * (self.chosen.rank or 10)) * 1e-9
-            return Cost(
-                self._peak(plan, rank, *self._widths(plan)), 16 + 4 * (self.chosen.rank or 10), seconds
-            )
-        return Cost(
-            memory=self._peak(plan, rank, *self._widths(plan)),
-            disk_per_sample=0.05 * n_features + 4 * min(rank, 10),  # at 1% outliers
-            seconds_per_sample=n_features * 25e-9 + 5e-6,
-        )
-
-    def rehearsed(self, cost: Cost) -> Cost:
-        return rehearse(self.source, self.plan, self.chosen, cost, self.known_rank)
 
     @cached_property
     def course(self) -> stream.Course:

@@ -13,7 +13,7 @@ from ormf.flows.cli import main
 from ormf.monitoring import channels
 from ormf.pipeline import apply, export, factorize, mark, open_result, verify
 from ormf.pipeline.engine import deliveries, loop
-from ormf.pipeline.jobs import matrix, watching
+from ormf.pipeline.jobs import matrix_plans, watching
 
 
 def replay(plant, folder, days, job="factorize"):
@@ -182,7 +182,7 @@ def test_values_that_agree_but_are_sudden_or_untimely_score_high_wherever_a_rang
     apply(tmp_path / "model", table, tmp_path / "whole")
     for stop in (night, night + 3, len(table)):
         apply(tmp_path / "model", table[:stop], tmp_path / "runs")
-    monkeypatch.setattr(matrix, "minibatch_size", lambda *_: DAY)
+    monkeypatch.setattr(matrix_plans, "minibatch_size", lambda *_: DAY)
     apply(tmp_path / "model", table, tmp_path / "days")
     whole, *cut = (open_result(tmp_path / name).outlier_score.values for name in ("whole", "runs", "days"))
     np.testing.assert_allclose(cut, [whole, whole], rtol=1e-3)

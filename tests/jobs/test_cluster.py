@@ -31,7 +31,7 @@ def cluster():
 def case(request, tmp_path, monkeypatch):
     """An input, and a local run on it."""
     monkeypatch.setattr("ormf.learner.sizes._MINIBATCH_ENTRIES", 2**18)
-    monkeypatch.setattr("ormf.pipeline.jobs.matrix._CHUNK_ENTRIES", 1)
+    monkeypatch.setattr("ormf.pipeline.jobs.matrix_plans._CHUNK_ENTRIES", 1)
     shape = {"n": 9000, "d": 300} if request.param == "by samples" else {"n": 1300, "d": 3000}
     source = save(tmp_path / "in.zarr", plant(**shape, gaps=0.02).data, rows=64)
     factorize(source, tmp_path / "local.zarr")

@@ -10,7 +10,7 @@ from ormf.errors import OrmfError
 from ormf.pipeline import factorize, open_result
 from ormf.pipeline.exports import naming, tables
 from ormf.pipeline.exports.export import export
-from ormf.pipeline.jobs import matrix as matrix_job
+from ormf.pipeline.jobs import matrix_plans
 from ormf.pipeline.results import stored
 
 
@@ -84,7 +84,7 @@ def test_outliers_rank_by_noise_levels_whatever_their_units(tmp_path):
 
 
 def test_the_largest_outliers_are_found_across_chunks_and_sample_dimensions(tmp_path, monkeypatch):
-    monkeypatch.setattr(matrix_job, "_CHUNK_ENTRIES", 1)
+    monkeypatch.setattr(matrix_plans, "_CHUNK_ENTRIES", 1)
     monkeypatch.setattr(stored, "_BLOCK_VALUES", 1)
     rng = np.random.default_rng(0)
     values = rng.normal(size=(50, 12, 1, 1)) + 0.01 * rng.normal(size=(50, 12, 60, 40))
