@@ -51,9 +51,10 @@ def is_comment(row: Sequence[str]) -> bool:
 
 def work_out(lines: Sequence[str], label: str, separators: str) -> tuple[TableLayout, list[list[str]]]:
     """The layout, and the rows of data among `lines`."""
-    separator = max(separators, key=lambda separator: _fit(lines, separator))
+    shown = _without_outage(lines)
+    separator = max(separators, key=lambda separator: _fit(shown, separator))
     numbered = list(Rows("\n".join(lines), separator))
-    if not _fit(lines, separator):
+    if not _fit(shown, separator):
         raise UnreadableError(f"{label} has no rows of numbers in two or more columns; give a table")
     # The later rows show what data looks like, whatever stands above it.
     filled = [row for _, row in numbered if not is_comment(row) and "number" in map(kind, row)]
@@ -117,6 +118,17 @@ def _header(above: list[Row], body: list[Row], kinds: list[str]) -> tuple[Row | 
         and not any(re.match(r"\d+[a-z]?$", cell) for cell in below)
     )
     return rows[best], below if has_units else None
+
+
+def _without_outage(lines: Sequence[str]) -> Sequence[str]:
+    """Drop the last lines if they have cells and no number, as while a logger's sensors are down."""
+    for stop in range(len(lines), 0, -1):
+        cells = re.split(r"[,;\t|]", lines[stop - 1], maxsplit=_FIT_CELLS)
+        if any(kind(cell.strip('"')) == "number" for cell in cells[1:]):
+            return lines[:stop]
+        if lines[stop - 1].strip() and not any(kind(cell) == "gap" for cell in cells[1:]):
+            break
+    return lines
 
 
 def _fit(lines: Sequence[str], separator: str) -> float:
