@@ -13,6 +13,7 @@ TURN = 360.0
 _LEAST_REPEATS = 3
 _LEAST_DISTINCT = 8  # values, without which a feature has states and no continuous range
 _ISOLATED = 2.0  # times the range of a feature's other values
+_NINES = [sign * (10**digits - 1) for sign in (-1, 1) for digits in range(3, 8)]
 _MOST_ROWS, _MOST_WITNESSES = 4096, 256
 
 
@@ -65,6 +66,10 @@ class Domain:
         loggers use as a code, or if it comes at random."""
         values = self.readings(rows[:: 1 + len(rows) // _MOST_ROWS])
         ends = isolated_ends(order.sorted_columns(values), _LEAST_REPEATS, _LEAST_DISTINCT, _ISOLATED)
+        # A sensor that has been dead throughout has no other values to lie apart from.
+        low, high = np.fmin.reduce(values), np.fmax.reduce(values)
+        is_dead = (low == high) & np.isin(np.trunc(low), _NINES) & (low < high).any()
+        ends[0, is_dead] = low[is_dead]
         sides, features = np.nonzero(ends == ends)
         codes = ends[sides, features]
         is_code = np.array([_is_customary(each) for each in codes.tolist()], bool)

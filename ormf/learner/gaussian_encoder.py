@@ -10,7 +10,7 @@ import numpy as np
 from scipy.sparse import csr_array, issparse
 
 from ormf.batches import dense, in_dense_pieces
-from ormf.kernels.reference import Array
+from ormf.kernels.reference import LARGEST, Array
 from ormf.kernels.threads import map_pieces
 from ormf.learner.backends import Backend, Cpu
 from ormf.learner.coder import Coder
@@ -111,13 +111,22 @@ class GaussianEncoder(Encoder):
         encoding = self._with_codes_as_outliers(batch, encoding) if len(self.domain.coded) else encoding
         return self._with_angles(batch, encoding) if len(self.domain.angles) else encoding
 
+    @cached_property
+    def _too_steady(self) -> np.ndarray:
+        """The features in which a value may be too many noise levels off for the kernels, and yet not dwarf its fit."""
+        return np.flatnonzero(np.abs(self.model.whitened.centre) > 1e-7 * LARGEST * self.model.noise)
+
     def _encode(self, values: np.ndarray, evidence: Evidence | None = None) -> Encoding:
         split, unit = self._backend.encode(values, self.scales, evidence), float(self.model.noise.max())
         if split.sums[:, 6].max() * unit > np.finfo(np.float32).max and np.isinf(split.outliers).any():
             raise too_large()
         totals = Totals(*(np.delete(split.sums.sum(axis=0), 3) * [1, 1, 1, 1, 1, unit, unit]).tolist())
         score, largest = self.calibration.score(split.energies), split.sums[:, 3].astype(np.float32)
-        return Encoding(self.stored(split.codes), split.outliers, score, totals, largest, split.variance)
+        codes, steady = self.stored(split.codes), self._too_steady
+        if len(steady) and (is_outlier := split.outliers[:, steady] != 0).any():
+            residuals = values[:, steady] - codes @ self.dictionary[:, steady]
+            split.outliers[:, steady] = np.where(is_outlier, residuals, 0)
+        return Encoding(codes, split.outliers, score, totals, largest, split.variance)
 
     def _with_codes_as_outliers(self, batch: np.ndarray, encoding: Encoding) -> Encoding:
         """A code for "no reading" has no say in the fit. It is an outlier, and adds to its sample's score."""

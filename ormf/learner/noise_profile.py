@@ -25,6 +25,7 @@ _THINNING = 0.8  # the most that an octave of a tail has of the one before, and 
 _POPULATION = 8  # entries in an octave, with fewer of which a rise may be chance
 _LEAST_SCALE = 0.25
 _BLOCK_FEATURES = 2048  # so that wide data needs no large temporaries
+_OUTWARD = np.array([[-1], [1]])
 _PILED_UP = 0.02  # the share of a feature's values that lie exactly on a bound
 
 
@@ -32,7 +33,7 @@ _PILED_UP = 0.02  # the share of a feature's values that lie exactly on a bound
 class NoiseProfile:
     """The first axis of a pair is for what lies below, and above. It has no features until it has been measured."""
 
-    PER_FEATURE: ClassVar[tuple[str, ...]] = ("levels", "slopes", "counts", "ties", "bounds")
+    PER_FEATURE: ClassVar[tuple[str, ...]] = ("levels", "slopes", "counts", "ties", "bounds", "ends")
 
     levels: np.ndarray = field(default_factory=lambda: np.zeros(0))
     """The noise levels that the residuals were counted in."""
@@ -44,6 +45,8 @@ class NoiseProfile:
     """The entries at a value that most of a feature's have, such as the zero of rainfall."""
     bounds: np.ndarray = field(default_factory=lambda: np.zeros((2, 0)))
     """Zero for a feature that is never negative, or a value on which its readings pile up. Else infinite."""
+    ends: np.ndarray = field(default_factory=lambda: np.zeros((2, 0)))
+    """The least and the greatest reading that was no fault."""
 
     @classmethod
     def of(cls, model: Model, values: np.ndarray, z: np.ndarray, fit: np.ndarray) -> NoiseProfile:
@@ -58,14 +61,10 @@ class NoiseProfile:
         regular = np.where(is_seen & (np.abs(residuals) < 16), values, np.float32(np.nan))
         ends = np.stack([np.fmin.reduce(regular), np.fmax.reduce(regular)], dtype=float)
         piled = np.stack([np.count_nonzero(regular == each, axis=0) for each in ends])
-        is_bound = (
-            (piled > np.maximum(_PILED_UP * seen, 4))
-            & (ends % 1 == 0)
-            & (ends[1] - ends[0] > 16 * model.floor)
-        )
-        bounds = np.where(is_bound & (ends % 100 == 0), ends, [[-np.inf], [np.inf]])
+        is_bound = (piled > np.maximum(_PILED_UP * seen, 4)) & (ends % 100 == 0) & (ends[1] > ends[0])
+        bounds = np.where(is_bound, ends, _OUTWARD * np.inf)
         bounds[0] = np.where(ends[0] < 0, bounds[0], np.maximum(bounds[0], 0))
-        return cls(model.noise, slopes, counts, ties * 1.0, bounds)
+        return cls(model.noise, slopes, counts, ties * 1.0, bounds, ends)
 
     def widened(self, model: Model) -> NoiseProfile:
         """Give the features that have not been measured plain Gaussian noise."""
@@ -76,6 +75,7 @@ class NoiseProfile:
             np.zeros((2, OCTAVES, count), np.float32),
             np.zeros(count),
             np.tile([[-np.inf], [np.inf]], count),
+            np.full((2, count), np.nan),
         )
         return (
             each_feature_array(self, lambda name, old: np.concatenate([old, getattr(blank, name)], axis=-1))
@@ -88,15 +88,17 @@ class NoiseProfile:
         old, new = (each.counts.sum(axis=(0, 1)) + each.ties for each in (earlier, self))
         is_alike = np.abs(np.log2(self.levels / earlier.levels)) < 1
         kept = is_alike * np.minimum(new * (1 - share) / share / np.maximum(old, 1), 1)
-        bounds = np.stack(
-            [np.fmin(earlier.bounds[0], self.bounds[0]), np.fmax(earlier.bounds[1], self.bounds[1])]
-        )
+        # A bound that either has found holds until a reading passes it.
+        ends = np.fmax(earlier.ends * _OUTWARD, self.ends * _OUTWARD)
+        found = np.stack([earlier.bounds, self.bounds]) * _OUTWARD
+        bounds = np.where(ends > found, np.inf, found).min(axis=0)
         return NoiseProfile(
             self.levels,
             earlier.slopes + share * (self.slopes - earlier.slopes),
             (self.counts + kept * earlier.counts).astype(np.float32),
             self.ties + kept * earlier.ties,
-            np.where(old > 0, bounds, self.bounds),
+            bounds * _OUTWARD,
+            ends * _OUTWARD,
         )
 
     @cached_property

@@ -17,6 +17,7 @@ from ormf.pipeline.budget import Cost
 from ormf.pipeline.engine.executor import Executor, SavedState, Work
 from ormf.pipeline.options import StoreOptions
 from ormf.pipeline.sources import Source
+from ormf.pipeline.sources.ranges import Ranges
 from ormf.pipeline.store.arrays import Slot
 from ormf.pipeline.store.commit import Commit
 from ormf.pipeline.store.fields import Details, Plan
@@ -200,8 +201,8 @@ class Job(ABC, Generic[OptionsT]):
         """Return what is out of the ordinary in the run under way, or add it to the run's `news`."""
         return None
 
-    def forget(self, samples: list[Range]) -> None:
-        """Drop what the loaded state holds of these samples, which the run corrects."""
+    def take_corrections(self, old: Ranges, new: Ranges) -> None:
+        """Hear which stored samples the run corrects, and which of its own take their places."""
 
     def add_features(self, count: int) -> None:
         """Append never-seen features to the loaded state, which is then saved for a job of the new width."""

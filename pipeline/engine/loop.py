@@ -18,7 +18,7 @@ from ormf.pipeline.engine.job import Demand, Destination, Job, Learned
 from ormf.pipeline.sources.ranges import Ranges
 from ormf.pipeline.store import checksums
 from ormf.pipeline.store.commit import Commit
-from ormf.pipeline.store.ledger import Ledger
+from ormf.pipeline.store.ledger import NOWHERE, Ledger
 from ormf.pipeline.store.places import Place
 from ormf.pipeline.store.record import require_record
 from ormf.pipeline.store.states import StateFolder
@@ -66,8 +66,12 @@ class Loop:
         job.attach(Commit(writer.place, self.record), model.state.place if model else None)
         if self.position.state:
             job.load(StateFolder(writer.place, self.position.state))
-            if replaced := [(start * line, stop * line) for start, stop in ledger.replaced]:
-                job.forget(replaced)
+            if corrections := [each for each in ledger.fresh if each.replaces != NOWHERE]:
+                old = Ranges(
+                    (each.replaces * line, (each.replaces + each.length) * line) for each in corrections
+                )
+                new = Ranges((each.stored * line, (each.stored + each.length) * line) for each in corrections)
+                job.take_corrections(old, new)
                 self._is_saved = False
 
     @property

@@ -28,18 +28,17 @@ from ormf.monitoring.marks import BAD, Mark, without_bad
 from ormf.monitoring.state import Detector
 from ormf.monitoring.surprise import Surprise
 from ormf.pipeline import events
-from ormf.pipeline.changes.arranged import Arranged
 from ormf.pipeline.engine.executor import SavedState
 from ormf.pipeline.engine.job import Destination, Encoded, Job, Learned
 from ormf.pipeline.jobs import findings, surprises, tensor, unlearning
 from ormf.pipeline.jobs.matrix_plans import MatrixPlanner
-from ormf.pipeline.jobs.reading import JobExecutor, JobReader, ReadAhead, row_times
+from ormf.pipeline.jobs.reading import JobExecutor, JobReader, ReadAhead, present, row_times
 from ormf.pipeline.jobs.watching import Watching
 from ormf.pipeline.options import FactorizeOptions
 from ormf.pipeline.results import matrix_states
 from ormf.pipeline.results.incidents import Log
 from ormf.pipeline.sources import Source
-from ormf.pipeline.sources.restaging import Restaged
+from ormf.pipeline.sources.ranges import Ranges
 from ormf.pipeline.store import checksums, listed
 from ormf.pipeline.store.arrays import Slot
 from ormf.pipeline.store.commit import Commit
@@ -76,6 +75,7 @@ class MatrixJob(MatrixPlanner):
         self.is_tainted = False
         """Whether the dictionary may have learned what has since been marked bad."""
         self.model_place: Place | None = None
+        self.corrections = Ranges(())
 
     def attach(self, commit: Commit, model: Place | None) -> None:
         self.marks, self.model_place = Log.of(commit).marks, model
@@ -168,11 +168,23 @@ class MatrixJob(MatrixPlanner):
         yield from self._learned(start, stop)
 
     def _learn_anew(self, stop: int) -> None:
-        """Sums cannot give back what a grown or a robust model has taken, so it starts from what the input has."""
+        """Sums cannot give back what a grown or a robust model has taken, so it starts from what the input has.
+
+        If that is little, the model that it has is the better one."""
+        marks = unlearning.in_samples(self, self.marks, 0, stop)
+        bad = Ranges(
+            (int(each.start), int(each.end) + 1)
+            for each in marks
+            if each.verdict == BAD and not each.channels
+        )
+        ranges = [
+            (first, last) for first, last, is_sound in Ranges(present(self) - bad).split(0, stop) if is_sound
+        ]
+        if sum(last - first for first, last in ranges) < min(stop / 4, self.plan.pilot):
+            return
         self.progress, self.timeline = stream.Progress(), replace(self.timeline, timing=Timing())
-        view = self.source.source if isinstance(self.source, Restaged) else self.source
-        for first, last, is_present in cast(Arranged, view).present.split(0, stop):
-            for step in self._learned(first, last) if is_present else ():
+        for each in ranges:
+            for step in self._learned(*each):
                 events.checkpoint("learning anew", step.stop, stop, "samples")
         self.progress = replace(self.progress, encoder=None)
 
@@ -221,7 +233,7 @@ class MatrixJob(MatrixPlanner):
             advance = partial(self.timeline.advanced, record.position.encoded, self.source.layout.n_features)
             self.timeline, self.is_watching = JobExecutor(self).run(advance), True
         if record.run_under_way.first < record.position.encoded:
-            self._follow(*Watching(self, Commit(place, record), self.model_place).run())
+            self._follow(*Watching(self, Commit(place, record), self.model_place, self.corrections).run())
         return None
 
     def _follow(self, detector: Detector, changed: list[Incident]) -> None:
@@ -289,8 +301,8 @@ class MatrixJob(MatrixPlanner):
             )
         yield from found
 
-    def forget(self, samples: list[Range]) -> None:
-        self.timeline = self.timeline.without(samples)
+    def take_corrections(self, old: Ranges, new: Ranges) -> None:
+        self.timeline, self.corrections = self.timeline.without(old), new
 
     def add_features(self, count: int) -> None:
         self.progress = replace(self.progress, learner=self.learner.with_features(count), encoder=None)

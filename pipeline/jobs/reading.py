@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import pandas as pd
@@ -16,8 +16,11 @@ from ormf.kernels.threads import limit_threads
 from ormf.learner.stream import Reader
 from ormf.learner.time.series import Series
 from ormf.monitoring.marks import Mark, without_bad
+from ormf.pipeline.changes.arranged import Arranged
 from ormf.pipeline.engine.executor import Work
 from ormf.pipeline.engine.job import Job
+from ormf.pipeline.sources.ranges import Ranges
+from ormf.pipeline.sources.restaging import Restaged
 
 T = TypeVar("T")
 
@@ -58,6 +61,11 @@ class JobReader:
                 coords["utc_offset"].values.astype(float) if "utc_offset" in coords else 0
             )
         return Series(values, times, clock)
+
+
+def present(job: Job[Any]) -> Ranges:
+    """Return the stored samples that the input still has."""
+    return cast(Arranged, job.source.source if isinstance(job.source, Restaged) else job.source).present
 
 
 def row_times(job: Job[Any], start: int, stop: int) -> Series:

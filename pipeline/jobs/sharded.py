@@ -187,7 +187,7 @@ class ShardedJob(MatrixJob):
 
     def alerts(self, place: Place, record: Record) -> None:
         if record.run_under_way.first < record.position.encoded:
-            Watching(self, Commit(place, record), self.model_place).run()
+            Watching(self, Commit(place, record), self.model_place, self.corrections).run()
 
     def save(self, folder: StateFolder) -> None:
         self._on_shards(partial(matrix_states.save_shard, folder))

@@ -20,10 +20,11 @@ from ormf.monitoring.state import Detector
 from ormf.monitoring.usual import PERIODS
 from ormf.pipeline import events
 from ormf.pipeline.engine.job import Job
-from ormf.pipeline.jobs.reading import JobExecutor, JobReader, row_times
+from ormf.pipeline.jobs.reading import JobExecutor, JobReader, present, row_times
 from ormf.pipeline.jobs.wording import Wording
 from ormf.pipeline.results import incidents
 from ormf.pipeline.results.incidents import Entry, Log, Watch
+from ormf.pipeline.sources.ranges import Ranges
 from ormf.pipeline.store.commit import Commit
 from ormf.pipeline.store.fields import News
 from ormf.pipeline.store.places import Place
@@ -51,6 +52,8 @@ class Watching:
     job: Job[Any]
     commit: Commit
     model: Place | None
+    corrections: Ranges
+    """The samples that are new versions of ones which have been judged."""
 
     def __post_init__(self) -> None:
         self.log, record = Log.of(self.commit), self.commit.record
@@ -77,10 +80,12 @@ class Watching:
                 "export the scores or the outliers to see the others"
             )
         self.first_row, self.log.is_watched = detector.n_rows, True
-        wording = Wording(self.job.source, self.commit, self.log, start - detector.n_rows)
-        for rows in self._pieces(start, self.stop):
-            detector, changed = update(detector, rows)
-            found |= {each.number: each for each in changed}
+        end = start
+        for first, end in Ranges([(start, self.stop)]) - self.corrections:
+            for rows in self._pieces(first, end):
+                detector, changed = update(detector, rows)
+                found |= {each.number: each for each in changed}
+        wording = Wording(self.job.source, self.commit, self.log, end - detector.n_rows)
         changed = [found[number] for number in sorted(found)]
         self._tell(logged(self.log, changed, wording), is_history)
         incidents.save(self.commit, self.log, Watch(detector, scales=self.scales))
@@ -102,8 +107,10 @@ class Watching:
             return Watch(blank)
         stop, most = self.first or self.stop, PERIODS * self.period if is_timed else _UNTIMED_BACKLOG
         count = min(max(_BACKLOG_ENTRIES // self._row_size, _FEWEST_ROWS), most)
-        backlog = reduce(add, self._pieces(max(stop - count, 0), stop))
-        return Watch(blank, backlog, self.scales)
+        *_, (start, _, is_present) = present(self.job).split(max(stop - count, 0), stop)
+        if not is_present:
+            return Watch(blank)
+        return Watch(blank, reduce(add, self._pieces(start, stop)), self.scales)
 
     @property
     def _row_size(self) -> int:

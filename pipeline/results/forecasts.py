@@ -54,8 +54,9 @@ def forecast(stored: Stored, steps: int) -> xr.Dataset:
     )
     if not (isinstance(encoder, GaussianEncoder) and timeline.timing.dynamics and len(timeline.recent)):
         raise OrmfError(
-            f"{stored.place.label} has no model of time. That takes 16 or more samples along time, with Gaussian "
-            "noise and no --exact or --sparsity; a store from an earlier release gets one with its next samples."
+            f"{stored.place.label} has no model of time. That takes 16 or more samples of one site along time, with "
+            "Gaussian noise and no --exact, --sparsity or table of atoms; a store from an earlier release gets one "
+            "with its next samples."
         )
     times, clock = _next_times(timeline, int(steps))
     with serial_blas():

@@ -131,13 +131,6 @@ class Ledger:
     def parts(self) -> list[Part]:
         return [entry.part for entry in self.entries if entry.part.name]
 
-    @property
-    def replaced(self) -> list[tuple[int, int]]:
-        """The stored steps that the run under way corrects."""
-        return [
-            (each.replaces, each.replaces + each.length) for each in self.fresh if each.replaces != NOWHERE
-        ]
-
     def order(self, encoded: int) -> list[list[int]]:
         """The result as ranges of stored steps, when so many are encoded."""
         done = [(each, min(each.length, encoded - each.stored)) for each in self.fresh if each.at != NOWHERE]

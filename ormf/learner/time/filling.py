@@ -47,9 +47,16 @@ class Timing:
 
 
 def _peaks(
-    encoder: GaussianEncoder, memory: np.ndarray, values: np.ndarray, residuals: np.ndarray, which: np.ndarray
+    encoder: GaussianEncoder,
+    memory: np.ndarray,
+    values: np.ndarray,
+    residuals: np.ndarray,
+    which: np.ndarray,
+    is_waking: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the rows and columns of the entries `which` that are nearer to their neighbours than their fit is."""
+    """Return the rows and columns of the entries `which` that are nearer to their neighbours than their fit is.
+
+    In the features marked `is_waking`, that is enough, whatever their size."""
     rows, columns = np.divmod(np.flatnonzero(which), which.shape[1])
     model, sizes, sides = (
         encoder.model,
@@ -64,6 +71,7 @@ def _peaks(
     is_near = is_there.any(axis=0) & (np.abs(apart) < _NEARER * np.abs(apart - sizes))
     gross = _GROSS * np.maximum(encoder.scales.limits[2:].max(axis=0), model.whitened.spread) * model.noise
     is_peak = is_near & (memory[columns] > _LEAST_MEMORY) & (np.abs(sizes) < gross[columns])
+    is_peak |= is_near & is_waking[columns]
     return rows[is_peak], columns[is_peak]
 
 
@@ -81,7 +89,7 @@ def without_spikes(encoder: GaussianEncoder, memory: np.ndarray, series: Series,
     values = encoder.domain.readings(series.values)
     residuals, levels = residual_levels(encoder, values, codes)
     is_spike = np.abs(levels) > _WILD
-    is_spike[_peaks(encoder, memory, values, residuals, is_spike)] = False
+    is_spike[_peaks(encoder, memory, values, residuals, is_spike, np.zeros(len(memory), bool))] = False
     return replace(series, values=np.where(is_spike | np.isnan(residuals), np.float32(np.nan), values))
 
 
@@ -142,10 +150,13 @@ def _recoded(
 def _keep_peaks(
     encoder: GaussianEncoder, memory: np.ndarray, values: np.ndarray, encoding: Encoding
 ) -> Encoding:
-    if not (encoding.totals.outliers and (memory > _LEAST_MEMORY).any()):
+    """A feature that has never moved has no noise to judge by, so a change in it that lasts is real."""
+    model = encoder.model
+    is_waking = (model.noise < 2 * model.floor) & (model.whitened.spread < 1.1) & (memory != 0).any()
+    if not (encoding.totals.outliers and (is_waking | (memory > _LEAST_MEMORY)).any()):
         return encoding
     peaks = _peaks(
-        encoder, memory, encoder.domain.readings(values), encoding.outliers, encoding.outliers != 0
+        encoder, memory, encoder.domain.readings(values), encoding.outliers, encoding.outliers != 0, is_waking
     )
     return encoder.without_outliers(encoding, *peaks)
 

@@ -52,6 +52,14 @@ def _suits(dynamics: Dynamics, encoder: GaussianEncoder) -> bool:
     return (dynamics.lift.shape[1], len(dynamics.scales)) == encoder.model.atoms.shape
 
 
+def _is_several_series(series: Series) -> bool:
+    """Tell whether many rows go back to a time that has had a row, as those of a second site do."""
+    times = series.times[np.isfinite(series.values).any(axis=1)]
+    is_again = np.ones(len(times), bool)
+    is_again[np.unique(times, return_index=True)[1]] = False
+    return bool(np.count_nonzero(is_again & (times < np.maximum.accumulate(times))) > len(times) / 10)
+
+
 def _memory(encoder: GaussianEncoder, pieces: Sequence[tuple[Series, np.ndarray]]) -> np.ndarray:
     sums = np.zeros((2, len(encoder.model.noise)))
     for series, codes in pieces:
@@ -126,6 +134,8 @@ def measured(
     # While all rows are still at hand, they are measured afresh, under the model as it is now.
     earlier = earlier if len(recent) >= recent_size(len(encoder.model.noise)) else None
     pieces = [recent + new[0]] if len(new) == 1 else list(new)
+    if _is_several_series(pieces[-1]):
+        return tried(encoder, Timing(), pieces[-1], optimism, rng)
     pieces = [each[np.argsort(each.times, kind="stable")] for each in pieces]
     if len(pieces[-1]) < _LEAST_ROWS:
         return Timing()

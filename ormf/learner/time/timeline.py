@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -34,7 +35,7 @@ class Timeline:
     def _before(self, start: int) -> Series:
         return self.recent if start == self.stop else Series.empty()
 
-    def without(self, samples: list[Range]) -> Timeline:
+    def without(self, samples: Iterable[Range]) -> Timeline:
         """Make gaps of these rows among the recent ones."""
         is_dropped, first = np.zeros((len(self.recent), 1), bool), self.stop - len(self.recent)
         for start, stop in samples:
