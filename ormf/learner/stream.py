@@ -35,7 +35,7 @@ _LONGEST_STRIDE, _FEWEST_STEPS = (
     64,
     256,
 )  # a step is longer than the first only in an input of over both's product
-_THINNEST, _LEAST_TASKS = 8, 32
+_THINNEST, _LEAST_TASKS = 8, 16
 
 
 class Reader(Protocol):

@@ -154,6 +154,15 @@ def test_a_folder_goes_on_after_a_move_retention_and_a_correction(released, tmp_
     verify(store)
 
 
+@both_formats
+def test_rows_whose_files_are_gone_give_no_incident(released, tmp_path):
+    factorize(folder := inputs.write_days(tmp_path / "days", range(4)), released("days"))
+    for file in folder.iterdir():
+        file.unlink()
+    outcome = factorize(inputs.write_days(folder, range(4, 6)), released("days"))
+    assert outcome.figures["new_samples"] == 100 and not outcome.alerts
+
+
 @pytest.mark.parametrize("name", doubled.HISTORIES)
 @pytest.mark.parametrize("has_checksums", [True, False], ids=["format 2", "from format 1"])
 def test_rows_that_were_taken_twice_are_put_right(tmp_path, name, has_checksums):
