@@ -39,7 +39,8 @@ from ormf.video.masks.regions import COLOUR_FIELDS, N_OBJECTS, OBJECT_FIELDS
 from ormf.video.settings import DEFAULT_ABSORB_AFTER, DEFAULT_RANK, SAMPLES, SEGMENT_FRAMES, VideoSettings
 
 _MOST_CHANNELS = 4
-_TIGHT = "zstd", 1, "shuffle"
+_TIGHT, _FAST = ("zstd", 1, "shuffle"), ("lz4", 5, "shuffle")
+_LARGE_FRAME = 2**21  # values. In larger frames, zstd takes longer over the outliers than any other work
 _UNTRUSTED_FRAMES = 12  # fewer are not worth an alert, and do not part two ranges
 _RANGES_NAMED = 5
 _CHUNK_VALUES = 2**25  # in whole frames, which are written without a copy. Each file costs a millisecond
@@ -212,13 +213,13 @@ class VideoJob(Job[SeparateOptions]):
         colour_dims = object_dims[0], ("colour_field", len(COLOUR_FIELDS))
         transform = "the homography from a frame's (x, y, 1) to the dictionary's pixels"
         matrix, identity = (("transform_row", 3), ("transform_column", 3)), ((1, 0, 0), (0, 1, 0), (0, 0, 1))
-        plane = tuple(self.axes[:2])
+        plane, codec = tuple(self.axes[:2]), _FAST if layout.n_features > _LARGE_FRAME else _TIGHT
         return {
             "dictionary_history": replace(USUAL_VARIABLES["dictionary_history"], codec=_TIGHT),
             "outliers": None
             if self.is_plain
             else Variable(
-                "sample", (FEATURES,), outlier_dtype(layout.dtype).name, outliers, True, codec=_TIGHT
+                "sample", (FEATURES,), outlier_dtype(layout.dtype).name, outliers, True, codec=codec
             ),
             "mask": Variable("sample", plane, "bool", "the foreground", codec=_TIGHT),
             "objects": Variable("sample", object_dims, "int32", objects),
