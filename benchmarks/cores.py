@@ -1,6 +1,7 @@
 """What caps a job on many cores, measured on few: `python benchmarks/cores.py FOLDER [NAME ...]`.
 
-The GIL's share is the time in which py-spy finds it held, over the job's CPU time. For the longest chain, the job plans
+The GIL's share is the time in which py-spy finds it held, over the job's CPU time. The tasks run one by one, since with
+more threads than cores one that holds the GIL is often off its core. For the longest chain, the job plans
 for 64 cores, and its tasks then run one by one and are timed. Work outside any task is all on the chain.
 """
 
@@ -18,6 +19,7 @@ from functools import partial
 from pathlib import Path
 
 import dask.core
+import dask.local
 import dask.system
 import dask.threaded
 from dask._task_spec import convert_legacy_graph
@@ -138,6 +140,9 @@ def measure(folder: Path, name: str, what: str) -> float:
             chain.run_ranges,
             chain.get,
         )
+    else:
+        dask.system.CPU_COUNT, threads._cores = 1, lambda: 1
+        dask.threaded.get = lambda graph, keys, **_: dask.local.get_sync(graph, keys)
     make = jobs(folder)[name]
     make(False)()  # loads the kernels
     work, began = make(True), time.process_time()

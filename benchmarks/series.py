@@ -7,6 +7,7 @@ import argparse
 import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -161,7 +162,9 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("part", nargs="?", choices=parts, default="fills")
     parser.add_argument("names", nargs="*", help="only the sets whose names begin so")
+    parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
+    factorize = partial(factorize, seed=given.seed)
     chosen = (generated if given.part == "others" else published)(given.data)
     with tempfile.TemporaryDirectory() as folder:
         parts[given.part](
