@@ -146,9 +146,6 @@ class Job(ABC, Generic[OptionsT]):
 
         After a segment's end, `start` may be any sample, and the input may have lost those before it."""
 
-    has_own_scores = False
-    """Whether the scores that `encode` gives know the past already, and are stored as they are."""
-
     @property
     @abstractmethod
     def rank(self) -> int:

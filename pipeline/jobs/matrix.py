@@ -177,9 +177,7 @@ class MatrixJob(MatrixPlanner):
             for each in marks
             if each.verdict == BAD and not each.channels
         )
-        ranges = [
-            (first, last) for first, last, is_sound in Ranges(present(self) - bad).split(0, stop) if is_sound
-        ]
+        ranges = [(first, last) for first, last, is_sound in (present(self) - bad).split(0, stop) if is_sound]
         if sum(last - first for first, last in ranges) < min(stop / 4, self.plan.pilot):
             return
         self.progress, self.timeline = stream.Progress(), replace(self.timeline, timing=Timing())

@@ -11,7 +11,7 @@ import numpy as np
 from ormf.batches import Range
 from ormf.learner.time import study
 from ormf.learner.time.series import Series
-from ormf.learner.time.timeline import Timeline
+from ormf.learner.time.timeline import Timeline, read_series
 from ormf.monitoring.surprise import MOST_FEATURES, Surprise
 from ormf.pipeline.engine.job import Encoded, Job
 from ormf.pipeline.jobs.reading import JobExecutor, JobReader
@@ -20,15 +20,11 @@ ENDS = "ends"
 """The key in `Encoded.values` of a range's first and last row."""
 
 
-def _read(rows: Range, reader: JobReader) -> Series:
-    return reader.series(*rows, reader.read(*rows))
-
-
 def fitted(timeline: Timeline, segment: Range, noise: np.ndarray, reader: JobReader) -> Surprise:
     """Fit the rows that the model of time is measured on."""
     if len(noise) > MOST_FEATURES:
         return Surprise()
-    windows = [_read(each, reader) for each in study.windows(*segment, len(noise))]
+    windows = [read_series(reader, *each) for each in study.windows(*segment, len(noise))]
     if len(windows) == 1 and timeline.stop == segment[0]:
         windows.insert(0, timeline.recent)
     return Surprise.fitted(windows, noise)
@@ -44,7 +40,7 @@ def joined(
             if not before and each.start == timeline.stop:
                 before = timeline.recent.tail(1)
             if not before and each.start:
-                before = JobExecutor(job).run(partial(_read, (each.start - 1, each.start)))
+                before = JobExecutor(job).run(partial(read_series, start=each.start - 1, stop=each.start))
             scores = each.values["outlier_score"]
             scores[:1] = surprise.raised(scores[:1], (before or ends[:1]) + ends[:1], weight)
             before = ends[1:]

@@ -56,7 +56,7 @@ class Timeline:
         (start, stop), timing = segment, self.timing
         if not study.is_due(timing, encoder, stop - start):
             return replace(self, timing=replace(timing, n_pending=timing.n_pending + stop - start))
-        new = [_read(reader, *each) for each in study.windows(start, stop, len(encoder.model.noise))]
+        new = [read_series(reader, *each) for each in study.windows(start, stop, len(encoder.model.noise))]
         recent = self._before(start) if len(new[0]) == stop - start else Series.empty()
         share = min(share * (1 + timing.n_pending / (stop - start)), 1)
         return replace(
@@ -78,8 +78,8 @@ class Timeline:
         # Late and corrected rows have their neighbours among the earlier ones.
         apart = np.maximum(own.times.min() - recent.times, recent.times - own.times.max())
         before = recent[np.sort(np.argsort(apart, kind="stable")[:reach])]
-        before = before or _read(reader, max(start - reach, 0), start)
-        series = before + own + _read(reader, stop, min(stop + reach, limit))
+        before = before or read_series(reader, max(start - reach, 0), start)
+        series = before + own + read_series(reader, stop, min(stop + reach, limit))
         return series, slice(len(before), len(before) + len(values))
 
     def encode(self, encoder: GaussianEncoder, series: Series, own: slice) -> tuple[Encoding, Fills | None]:
@@ -94,7 +94,7 @@ class Timeline:
         if not (self.timing.uses_time and count) or np.isfinite(self.recent.tail(count).values).all():
             return None
         before = self.recent.tail(count + reach)
-        series = before + _read(reader, self.stop, min(self.stop + reach, limit))
+        series = before + read_series(reader, self.stop, min(self.stop + reach, limit))
         fills = self.encode(encoder, series, slice(len(before) - count, len(before)))[1]
         for each in fills or ():
             each[:, width:] = np.nan  # those features did not exist yet
@@ -104,7 +104,9 @@ class Timeline:
         """Hold the last rows before `stop`."""
         size = study.recent_size(n_features)
         start = max(self.stop, stop - size) if self.stop <= stop else max(stop - size, 0)
-        return replace(self, recent=(self._before(start) + _read(reader, start, stop)).tail(size), stop=stop)
+        return replace(
+            self, recent=(self._before(start) + read_series(reader, start, stop)).tail(size), stop=stop
+        )
 
     def forecast(self, encoder: GaussianEncoder, times: np.ndarray, clock: np.ndarray) -> Fills:
         """Return the expected values at these later times, and their standard errors."""
@@ -130,5 +132,5 @@ def without_time(
     return Timeline(study.tried(encoder, Timing(), series, optimism, np.random.default_rng(seed)))
 
 
-def _read(reader: SeriesReader, start: int, stop: int) -> Series:
+def read_series(reader: SeriesReader, start: int, stop: int) -> Series:
     return reader.series(start, stop, reader.read(start, stop)) if start < stop else Series.empty()
