@@ -44,7 +44,9 @@ def reference_sums(z: Array, fit: Array, scales: Array) -> Array:
 
 
 def per_entry(sums: Array, codes: Array, positions: Array, typical: Array) -> Array:
-    """The energies of the residuals, of the codes and of the distance to the `typical` positions, as (samples, 3)."""
+    """The energies of the residuals, of the codes and of the distance to the `typical` positions, as (samples, 3).
+
+    If there are none of those, `positions` need have no rows."""
     xp, count, distance = _namespace(sums), sums[:, 0], sums[:, 2]
     if typical.shape[0]:
         # The mean square to the nearest eighth is the distance to a measure, which follows any shape and overlooks
@@ -71,25 +73,35 @@ def _apart(
     return apart * (below if apart < 0 else above)
 
 
+@leaf
+def position_row(out: np.ndarray, z: np.ndarray, fit: np.ndarray, scales: np.ndarray) -> None:
+    for j in range(len(out)):
+        apart = _apart(z[j], fit[j], scales[0, j], scales[1, j], scales[2, j])
+        out[j] = np.copysign(np.sqrt(entry_energy(apart)), apart)
+
+
+@leaf
+def add_row_sums(sums: np.ndarray, z: np.ndarray, fit: np.ndarray, scales: np.ndarray) -> None:
+    count = residual = apart = _ZERO
+    for j in range(len(z)):
+        value, observed = z[j], z[j] == z[j]
+        count += _ONE if observed else _ZERO
+        residual += entry_energy((value - fit[j]) * scales[3, j] if observed else _ZERO)
+        apart += entry_energy(_apart(value, fit[j], scales[0, j], scales[1, j], scales[2, j]))
+    sums[0], sums[1], sums[2] = sums[0] + count, sums[1] + residual, sums[2] + apart
+
+
 @kernel
 def fused_positions(z: np.ndarray, fit: np.ndarray, scales: np.ndarray) -> np.ndarray:
     positions = np.empty(z.shape, np.float32)
     for i in range(len(z)):
-        for j in range(z.shape[1]):
-            apart = _apart(z[i, j], fit[i, j], scales[0, j], scales[1, j], scales[2, j])
-            positions[i, j] = np.copysign(np.sqrt(entry_energy(apart)), apart)
+        position_row(positions[i], z[i], fit[i], scales)
     return positions
 
 
 @kernel
 def fused_sums(z: np.ndarray, fit: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    sums = np.empty((len(z), 3), np.float32)
+    sums = np.zeros((len(z), 3), np.float32)
     for i in range(len(z)):
-        count = residual = apart = _ZERO
-        for j in range(z.shape[1]):
-            value, observed = z[i, j], z[i, j] == z[i, j]
-            count += _ONE if observed else _ZERO
-            residual += entry_energy((value - fit[i, j]) * scales[3, j] if observed else _ZERO)
-            apart += entry_energy(_apart(value, fit[i, j], scales[0, j], scales[1, j], scales[2, j]))
-        sums[i, 0], sums[i, 1], sums[i, 2] = count, residual, apart
+        add_row_sums(sums[i], z[i], fit[i], scales)
     return sums

@@ -8,34 +8,51 @@ from __future__ import annotations
 import numpy as np
 
 from ormf.kernels.compiling import kernel, leaf
-from ormf.kernels.reference import HIGH_LEVERAGE, LARGEST, LEAST_FREEDOM, MOST_SQUARE
+from ormf.kernels.reference import HIGH_LEVERAGE, LARGEST, LEAST_FREEDOM
 from ormf.kernels.tiles import new_tile
 
 _ZERO, _ONE, _TINY = np.float32(0), np.float32(1), np.float32(1e-30)
 _LARGEST, _LEAST_FREEDOM, _HIGH_LEVERAGE = map(np.float32, (LARGEST, LEAST_FREEDOM, HIGH_LEVERAGE))
 _STEPS = np.float32(2**30)  # a maximum vectorises only over integers
-_MOST_SQUARE = np.float32(MOST_SQUARE)
 _LANES = 64
 
 
 @leaf
-def _least(a: np.float32, b: np.float32) -> np.float32:
+def least(a: np.float32, b: np.float32) -> np.float32:
     return a if a < b else b
 
 
 @leaf
-def _most(a: np.float32, b: np.float32) -> np.float32:
+def most(a: np.float32, b: np.float32) -> np.float32:
     return a if a > b else b
 
 
 @kernel
+def scaling_for(batch: np.ndarray, centre: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """In the batch's type, as (3, features): the centre, one over the noise, and what rounding took from the centre."""
+    scaling = np.empty((3, len(noise)), batch.dtype)
+    for j in range(len(noise)):
+        scaling[0, j], scaling[1, j] = centre[j], 1 / noise[j]
+    for j in range(len(noise)):
+        scaling[2, j] = (centre[j] - scaling[0, j]) / noise[j]
+    return scaling
+
+
+@leaf
+def standardise_row(z: np.ndarray, values: np.ndarray, scaling: np.ndarray, first: int) -> None:
+    """The values are those of the features from the `first` on."""
+    centre, per_noise, rest = scaling[0, first:], scaling[1, first:], scaling[2, first:]
+    for j in range(len(values)):
+        size = np.float32((values[j] - centre[j]) * per_noise[j] - rest[j])
+        size = -_LARGEST if size < -_LARGEST else _LARGEST if size > _LARGEST else size  # which keeps NaN
+        z[j] = size if abs(values[j]) < np.float32(np.inf) else np.float32(np.nan)
+
+
+@kernel
 def standardise(batch: np.ndarray, centre: np.ndarray, noise: np.ndarray) -> np.ndarray:
-    z, per_noise = np.empty(batch.shape, np.float32), 1 / noise
+    z, scaling = np.empty(batch.shape, np.float32), scaling_for(batch, centre, noise)
     for i in range(len(batch)):
-        for j in range(len(noise)):
-            value = np.float64(batch[i, j])
-            size = _least(_most(np.float32((value - centre[j]) * per_noise[j]), -_LARGEST), _LARGEST)
-            z[i, j] = size if abs(value) < np.inf else np.float32(np.nan)
+        standardise_row(z[i], batch[i], scaling, 0)
     return z
 
 
@@ -55,11 +72,11 @@ def _weigh_row(
     for j in range(len(fit)):
         observed, uncertain = z[j] == z[j], variance[j]
         residual = z[j] - fit[j] if observed else _ZERO
-        freedom = _most(_ONE - weights[j] * uncertain, _LEAST_FREEDOM)
+        freedom = most(_ONE - weights[j] * uncertain, _LEAST_FREEDOM)
         spread = np.sqrt(freedom * (freedom + uncertain)) * limit if has_leverage else limit
-        size = _most(abs(residual) / spread, _TINY)
-        inner = _least(size, _ONE)
-        bounded = _least(inner, _most(end - size, _ZERO))
+        size = most(abs(residual) / spread, _TINY)
+        inner = least(size, _ONE)
+        bounded = least(inner, most(end - size, _ZERO))
         weight = bounded / size
         if has_leverage:
             weight = bounded * freedom / (size * freedom + (size - bounded) * uncertain)
@@ -134,19 +151,29 @@ def narrow(
     return wanted, is_settled
 
 
+@leaf
+def add_column_sums(
+    sums: np.ndarray, entries: tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray], counted: np.float32
+) -> None:
+    """Of one sample's z, influence, weights and variance."""
+    z, influence, weights, variance = entries
+    for j in range(len(z)):
+        weight = weights[j]
+        sums[0, j] += counted if z[j] == z[j] else _ZERO
+        sums[1, j] += counted * weight
+        sums[2, j] += counted * influence[j] * influence[j]
+        sums[3, j] += counted * weight * weight * most(_ONE - weight * variance[j], _LEAST_FREEDOM)
+
+
 @kernel
 def column_sums(
     z: np.ndarray, influence: np.ndarray, weights: np.ndarray, variance: np.ndarray, row_weight: np.ndarray
 ) -> np.ndarray:
     sums = np.zeros((4, z.shape[1]), np.float32)
     for i in range(len(z)):
-        row, counted = np.uint64(min(i, len(variance) - 1)), row_weight[i]
-        for j in range(z.shape[1]):
-            weight = weights[i, j]
-            sums[0, j] += counted if z[i, j] == z[i, j] else _ZERO
-            sums[1, j] += counted * weight
-            sums[2, j] += counted * influence[i, j] * influence[i, j]
-            sums[3, j] += counted * weight * weight * _most(_ONE - weight * variance[row, j], _LEAST_FREEDOM)
+        add_column_sums(
+            sums, (z[i], influence[i], weights[i], variance[min(i, len(variance) - 1)]), row_weight[i]
+        )
     return sums
 
 
@@ -226,58 +253,3 @@ def solve_with_logs(packed: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray
 def solve(packed: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     solutions, inverses, _ = solve_with_logs(packed, vectors)
     return solutions, inverses
-
-
-@leaf
-def _split_row(z: np.ndarray, fit: np.ndarray, terms: np.ndarray, sums: np.ndarray) -> None:
-    """`terms` are the limits, then the noise, the same over the largest, and the inverse spread."""
-    count = outliers = unexplained = variation = outlier_mass = extreme = _ZERO
-    largest = np.int32(0)
-    for j in range(len(z)):
-        observed, level = z[j] == z[j], fit[j]
-        centred = z[j] if observed else _ZERO
-        residual = centred - level if observed else _ZERO
-        scale = _ONE + _most(-terms[0, j] * level, terms[1, j] * level)
-        is_regular = (residual >= -scale * terms[2, j]) & (residual <= scale * terms[3, j])
-        regular, is_outlier = (residual if is_regular else _ZERO), (_ZERO if is_regular else _ONE)
-        fit[j] = (residual - regular) * terms[4, j]
-        count += _ONE if observed else _ZERO
-        outliers += is_outlier
-        largest = np.int32(
-            max(largest, np.float32(abs(regular)).view(np.int32))
-        )  # these sort as their bits do
-        unexplained += _least((regular * terms[6, j]) ** 2, _MOST_SQUARE)
-        variation += _least(((centred if is_regular else _ZERO) * terms[6, j]) ** 2, _MOST_SQUARE)
-        outlier_mass += abs(residual - regular) * terms[5, j]
-        extreme += _ONE if abs(centred) >= _LARGEST else _ZERO
-    sums[0], sums[1], sums[2], sums[3] = count, outliers, extreme, np.int32(largest).view(np.float32)
-    sums[4], sums[5], sums[6] = unexplained, variation, outlier_mass
-
-
-@kernel
-def split(
-    batch: np.ndarray,
-    z: np.ndarray,
-    fit: np.ndarray,
-    noise: np.ndarray,
-    spread: np.ndarray,
-    limits: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray]:
-    sums, per_unit, terms = np.empty((len(z), 8)), 1 / noise.max(), np.empty((7, len(noise)), np.float32)
-    for j in range(len(noise)):
-        for k in range(4):
-            terms[k, j] = limits[k, j]
-        terms[4, j], terms[5, j], terms[6, j] = noise[j], noise[j] * per_unit, 1 / spread[j]
-    for i in range(len(z)):
-        _split_row(z[i], fit[i], terms, sums[i])
-        for j in range(len(noise) if sums[i, 2] else 0):
-            if abs(z[i, j]) >= _LARGEST:
-                fit[i, j] = batch[i, j]
-                sums[i, 6] += (abs(batch[i, j]) - _LARGEST * noise[j]) * per_unit
-        infinite = mass = 0.0
-        for j in range(len(noise)):
-            size = abs(np.float64(batch[i, j]))
-            infinite += 1.0 if size == np.inf else 0.0
-            mass += size if size < np.inf else 0.0
-        sums[i, 2], sums[i, 7] = infinite, mass * per_unit
-    return fit, sums

@@ -23,7 +23,8 @@ HIGH_LEVERAGE = 0.4
 
 
 def standardise(batch: Array, centre: Array, noise: Array) -> Array:
-    """float32 distances from the centre in noise levels, and NaN for gaps. It subtracts in float64."""
+    """float32 distances from the centre in noise levels, and NaN for gaps and where the centre is NaN. It subtracts in
+    float64."""
     xp = array_namespace(batch)
     values = xp.astype(batch, xp.float64)
     z = xp.clip((values - centre) / noise, -LARGEST, LARGEST)
@@ -95,10 +96,10 @@ def pair_products(columns: Array) -> Array:
     return xp.concat([columns[k : k + 1, :] * columns[k:, :] for k in range(columns.shape[0])])
 
 
-def has_many_outliers(sums: Array, usual_share: float) -> Array:
-    """Which samples have lost far more weight than usual, from the sums of `weigh`."""
-    usual = sums[:, 0] * usual_share
-    return sums[:, 0] - sums[:, 1] > usual + 3 * usual**0.5 + 0.5
+def has_many_outliers(observed: Array, weight: Array, usual_share: float) -> Array:
+    """Which samples have lost far more weight than usual, from the first two sums of `weigh`."""
+    usual = observed * usual_share
+    return observed - weight > usual + 3 * usual**0.5 + 0.5
 
 
 def heavy_tailed_cost(z: Array, u: Array, basis: Array) -> Array:
@@ -140,7 +141,7 @@ def solve(packed: Array, vectors: Array) -> tuple[Array, Array]:
 
 
 def split(
-    batch: Array, z: Array, fit: Array, noise: Array, spread: Array, limits: Array
+    batch: Array, fit: Array, centre: Array, noise: Array, spread: Array, limits: Array
 ) -> tuple[Array, Array]:
     """The outliers in the input's units, and eight sums for each sample.
 
@@ -151,14 +152,14 @@ def split(
     entries, the squared residual and the squared distance from the centre, in spreads; and the absolute outliers and
     values, in units of the largest noise level.
     """
-    xp = array_namespace(z)
+    xp, z = array_namespace(fit), standardise(batch, centre, noise)
     observed, values = ~xp.isnan(z), xp.astype(batch, noise.dtype)
     residual = xp.where(observed, z - fit, 0.0)
     scale = 1 + xp.where(fit < 0, -limits[0, :], limits[1, :]) * fit
     is_outlier = xp.abs(residual) > scale * xp.where(residual < 0, limits[2, :], limits[3, :])
     regular = observed & ~is_outlier
-    # An entry that `standardise` cut short is all outlier.
-    whole = xp.where(xp.abs(z) >= LARGEST, values, xp.astype(residual, noise.dtype) * noise)
+    is_cut_short = xp.abs(z) >= LARGEST  # by `standardise`
+    whole = xp.where(is_cut_short, values - centre - fit * noise, xp.astype(residual, noise.dtype) * noise)
     outliers = xp.where(is_outlier, whole, 0.0)
     terms = [
         observed,

@@ -111,6 +111,8 @@ def share_out(work: Callable[[int, int], object], n_items: int, piece: int, n_en
 
 def map_pieces(work: Callable[[Piece], Result], pieces: Sequence[Piece]) -> list[Result]:
     """The result of each piece, in order."""
+    if len(pieces) == 1:
+        return [work(pieces[0])]
     results: dict[int, Result] = {}
 
     def run(number: int, _: int) -> None:

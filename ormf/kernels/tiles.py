@@ -12,6 +12,7 @@ from numba.extending import intrinsic
 from ormf.kernels.compiling import kernel, leaf
 
 _CACHE_LINE = 64
+_WIDTH, _LANES = 512, 32
 
 
 @intrinsic
@@ -40,6 +41,39 @@ def new_tile(height: int, width: int) -> np.ndarray:
     memory = np.zeros(height * width + 16, np.float32)
     start = 16 - np.int64(memory.ctypes.data) % 64 // 4
     return memory[start : start + height * width].reshape(height, width)
+
+
+@kernel
+def padded(matrix: np.ndarray) -> np.ndarray:
+    """In pieces of `_WIDTH` columns, with zeros up to whole vectors and to a multiple of four rows."""
+    height, n_columns = (len(matrix) + 3) // 4 * 4, matrix.shape[1]
+    count = (n_columns + _WIDTH - 1) // _WIDTH
+    width = ((n_columns + count - 1) // count + _LANES - 1) // _LANES * _LANES
+    pieces = new_tile(count * height, width).reshape(count, height, width)
+    for k in range(len(matrix)):
+        for p in range(count):
+            copy(pieces[p, k], matrix[k, p * width :])
+    return pieces
+
+
+@leaf
+def copy(out: np.ndarray, values: np.ndarray) -> None:
+    """As many as both have."""
+    for j in range(min(len(out), len(values))):
+        out[j] = values[j]
+
+
+@leaf
+def fit_pair(first: np.ndarray, second: np.ndarray, u: np.ndarray, basis: np.ndarray) -> None:
+    """first, second = u @ basis, which is `padded`."""
+    for k in range(0, len(basis), 4):
+        a, b, c, d = basis[k], basis[k + 1], basis[k + 2], basis[k + 3]
+        a0, b0, c0, d0 = u[0, k], u[0, k + 1], u[0, k + 2], u[0, k + 3]
+        a1, b1, c1, d1 = u[1, k], u[1, k + 1], u[1, k + 2], u[1, k + 3]
+        for j in range(len(first)):
+            aj, bj, cj, dj = a[j], b[j], c[j], d[j]
+            first[j] = (first[j] if k else np.float32(0)) + a0 * aj + b0 * bj + c0 * cj + d0 * dj
+            second[j] = (second[j] if k else np.float32(0)) + a1 * aj + b1 * bj + c1 * cj + d1 * dj
 
 
 @leaf

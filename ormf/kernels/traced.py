@@ -24,7 +24,7 @@ class Terms(NamedTuple):
 
     centre: Array
     noise: Array
-    known: Array
+    n_known: float
     basis: Array
     gains: Array
     atom_covariance: Array
@@ -68,7 +68,7 @@ def _either(which: Array, chosen: Rows, other: Rows) -> Rows:
 
 def _settle(terms: Terms, rows: Rows, is_done: Array, few: float, is_own: bool) -> Rows:
     """Sweep until only a `few` samples are unsettled. Mark those that need their own Gram matrix."""
-    n_known = jnp.sum(terms.known, dtype=jnp.float32)
+    n_known = terms.n_known
     pairs = reference.pair_products(terms.basis) if is_own else None
 
     def sweep(state: tuple[Rows, Array, Array, Array, int]) -> tuple[Rows, Array, Array, Array, int]:
@@ -145,7 +145,7 @@ def _regress(terms: Terms, z: Array, clip: float, is_padding: Array, few: float)
 def code(terms: Terms, batch: Array, count: int, few: float) -> Rows:
     """Code the first `count` samples. The others are padding."""
     is_padding, z = jnp.arange(len(batch)) >= count, reference.standardise(batch, terms.centre, terms.noise)
-    z = jnp.where(terms.known & ~is_padding[:, None], z, jnp.nan)
+    z = jnp.where(is_padding[:, None], jnp.nan, z)
     rows = _regress(terms, z, terms.first_clip, is_padding, few)
 
     def reconsidered(part: Rows, is_padding: Array) -> Rows:
@@ -154,7 +154,7 @@ def code(terms: Terms, batch: Array, count: int, few: float) -> Rows:
         better = part._replace(u=second.u, clip=second.clip, weights=second.weights, sums=second.sums)
         return _either(next(costs) < next(costs) - 1, better, part)
 
-    doubtful = reference.has_many_outliers(rows.sums, terms.rejected_share)
+    doubtful = reference.has_many_outliers(rows.sums[:, 0], rows.sums[:, 1], terms.rejected_share)
     return _on_rows(doubtful & (jnp.sum(doubtful) > few), reconsidered, rows)
 
 
@@ -185,7 +185,7 @@ def split(
     )
     energies = energy.per_entry(sums, jnp.sum(energy.energy(u), axis=1), positions, typical)
     variance = jnp.minimum(rows.variance, 6e4).astype(jnp.float16)
-    return *reference.split(batch, rows.z, fit, terms.noise, spread, limits), energies, variance
+    return *reference.split(batch, fit, terms.centre, terms.noise, spread, limits), energies, variance
 
 
 @partial(jax.jit, static_argnames="size")

@@ -16,7 +16,8 @@ import numpy as np
 from ormf.kernels import fused, sweeps
 from ormf.kernels.reference import LARGEST, has_many_outliers, heavy_tailed_cost
 from ormf.kernels.threads import map_pieces
-from ormf.learner.coding import Coding, standardise
+from ormf.kernels.tiles import padded
+from ormf.learner.coding import Coding, Scaling, row_weights
 from ormf.learner.evidence import Evidence
 from ormf.learner.model import Model
 from ormf.learner.priors import LaplacePrior
@@ -75,6 +76,7 @@ class Coder:
         # Residuals of a fit with few spare features understate the noise (Maronna and Yohai, 2010).
         spare = max(1 - float(self.solver.variance.sum()) / self.n_known, 0.5)
         self.limits = core, self.widest, self.loss.breakdown * spare, support
+        self.scaling = Scaling(model, model.whitened)
 
     def _sweep(self, rows: _Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Weigh the entries. Return which samples have settled, and the next codes and clips."""
@@ -107,8 +109,29 @@ class Coder:
         whole.put(is_active, rows)
         return whole
 
-    def _cold(self, z: np.ndarray, clip: float) -> tuple[np.ndarray, np.ndarray]:
-        return np.zeros((len(z), self.model.rank), np.float32), np.full(len(z), clip, np.float32)
+    @cached_property
+    def terms(self) -> sweeps.Terms:
+        model, solver = self.model, self.solver
+        assert isinstance(solver, OwnGram)
+        basis, variance, atom_covariance = map(
+            padded, (solver.basis, solver.variance, solver.atom_covariance)
+        )
+        return sweeps.Terms(
+            basis,
+            variance,
+            solver.gains,
+            np.hstack(atom_covariance),
+            solver.bias,
+            solver.tolerance,
+            solver.sweeps,
+            solver.has_leverage,
+            self.first,
+            float(self.loss.tail),
+            self.limits,
+            self.n_known,
+            MOSTLY * self.n_known,
+            float(model.rejected_share),
+        )
 
     @cached_property
     def _coarse(self) -> tuple[Coder, np.ndarray, np.ndarray] | None:
@@ -125,34 +148,45 @@ class Coder:
         variance = 1 / (1 + coder.model.whitened.gram.diagonal()) @ (turn @ basis) ** 2
         return (coder, some, turn) if variance.max() < 0.25 else None
 
-    def _warm(self, z: np.ndarray, few: float) -> tuple[np.ndarray, np.ndarray]:
-        u, clip = self._cold(z, self.first)
-        if not self._coarse:
-            return u, clip
-        coder, some, turn = self._coarse
-        part = np.take(z, some, axis=1)
-        rough = coder._first_pass(part, *coder._cold(part, coder.first), few)
-        return np.where(rough.is_open[:, None], u, rough.u @ turn), np.where(rough.is_open, clip, rough.clip)
+    def _start(
+        self, terms: sweeps.Terms, coarse: tuple[Coder, np.ndarray, np.ndarray] | None
+    ) -> tuple[Any, ...]:
+        coder, some, turn = coarse or (self, np.zeros(0, np.int64), np.zeros((0, 0), np.float32))
+        return (tuple(coder.terms), tuple(terms)), some, turn
 
-    def _first_pass(self, z: np.ndarray, u: np.ndarray, clip: np.ndarray, few: float) -> _Rows:
-        """Settle the samples that can share one Gram matrix, and leave the others open."""
-        if isinstance(self.solver, Lasso):
-            return replace(
-                self._settle(_Rows(z, u, clip, np.zeros_like(z)), few), is_open=np.zeros(len(z), bool)
-            )
-        weights, influence, sums, covariance, is_done, lacks = sweeps.settle(
-            z, u, clip, self.solver.terms, self.loss.tail, self.limits, self.n_known, MOSTLY
+    @cached_property
+    def _usual_start(self) -> tuple[Any, ...]:
+        return self._start(self.terms, self._coarse)
+
+    def swept(self, batch: np.ndarray, kept: int, is_wide: bool = False) -> sweeps.Swept:
+        """Settle the samples that can share one Gram matrix. If `is_wide`, they start from least squares."""
+        start = (
+            self._start(self.terms._replace(first_clip=self.widest), None) if is_wide else self._usual_start
         )
-        is_open = lacks | (~is_done & (np.count_nonzero(~is_done) > few))
+        return sweeps.Swept._make(sweeps.settle(*self.scaling.arguments(batch), *start, kept))
+
+    def _first_pass(self, batch: np.ndarray, few: float, is_wide: bool) -> _Rows:
+        """Leave open the samples that need a Gram matrix of their own."""
+        if isinstance(self.solver, Lasso):
+            z, count = self.scaling(batch), len(batch)
+            u, clip = np.zeros((count, self.model.rank), np.float32), np.full(count, self.first, np.float32)
+            return replace(
+                self._settle(_Rows(z, u, clip, np.zeros_like(z)), few), is_open=np.zeros(count, bool)
+            )
+        u, covariance, clip, sums, ending, (z, influence, weights), _ = self.swept(
+            batch, sweeps.ENTRIES, is_wide
+        )
+        is_late = ending == sweeps.UNSETTLED
+        is_open = (ending == sweeps.LACKING) | (is_late & (np.count_nonzero(is_late) > few))
         return _Rows(z, u, clip, weights, None, influence, sums, covariance, is_open)
 
-    def _from(self, z: np.ndarray, u: np.ndarray, clip: np.ndarray, few: float) -> tuple[_Rows, np.ndarray]:
+    def _from(self, batch: np.ndarray, few: float, is_wide: bool = False) -> tuple[_Rows, np.ndarray]:
         """Return the settled samples, and the packed covariances of those that had a Gram matrix of their own."""
-        rank, rows = self.model.rank, self._first_pass(z, u, clip, few)
+        rank, rows = self.model.rank, self._first_pass(batch, few, is_wide)
         if not (own := rows.is_open).any():
             return rows, np.zeros((0, rank * (rank + 1) // 2), np.float32)
         groups = np.where(own, (np.cumsum(own) - 1) // max(PAIR_ENTRIES // rank**2 // 64 * 64, 16), -1)
-        variance = self.solver.variance + np.zeros_like(z)
+        variance = self.solver.variance + np.zeros_like(rows.z)
 
         def settle(group: int) -> np.ndarray:
             some = groups == group
@@ -166,26 +200,28 @@ class Coder:
         covariances = map_pieces(settle, range(groups.max() + 1))
         return replace(rows, variance=variance), np.concatenate(covariances)
 
-    def _reconsider(self, rows: _Rows, few: float) -> None:
+    def _reconsider(self, batch: np.ndarray, rows: _Rows, few: float) -> None:
         """A rare large code looks like outliers at first, so samples with many try again from least squares."""
-        doubtful = np.flatnonzero(has_many_outliers(rows.sums, self.model.rejected_share))
+        doubtful = np.flatnonzero(
+            has_many_outliers(rows.sums[:, 0], rows.sums[:, 1], self.model.rejected_share)
+        )
         if len(doubtful) > few:
             z, basis = rows.z[doubtful], self.solver.basis
-            second = self._from(z, *self._cold(z, self.widest), few)[0]
+            second = self._from(batch[doubtful], few, is_wide=True)[0]
             is_better = (
                 heavy_tailed_cost(z, second.u, basis) < heavy_tailed_cost(z, rows.u[doubtful], basis) - 1
             )
             for name in ("u", "clip", "weights", "influence", "sums"):
                 getattr(rows, name)[doubtful[is_better]] = getattr(second, name)[is_better]
 
-    def regressed(self, batch: np.ndarray) -> Coding:
-        """Code under the plain prior, with no regimes and no truncation."""
-        model, whitened, few = self.model, self.model.whitened, self.unconverged_share * len(batch)
-        z = standardise(model, whitened, batch)
-        rows, covariances = self._from(z, *self._warm(z, few), few)
+    def regressed(self, batch: np.ndarray, few: float | None = None) -> Coding:
+        """Code under the plain prior, with no regimes and no truncation. A `few` samples may stay unsettled."""
+        model, whitened = self.model, self.model.whitened
+        few = self.unconverged_share * len(batch) if few is None else few
+        rows, covariances = self._from(batch, few)
         if model.has_normal_codes:
-            self._reconsider(rows, few)
-        u, clip = rows.u.astype(np.float64), rows.clip.astype(np.float64)
+            self._reconsider(batch, rows, few)
+        u, (row_weight, loss) = rows.u.astype(np.float64), row_weights(model, rows.sums, rows.clip)
         return Coding(
             model,
             whitened,
@@ -195,8 +231,8 @@ class Coder:
             rows.weights,
             rows.influence,
             variance=self.solver.variance if rows.variance is None else rows.variance,
-            row_weight=(rows.sums[:, 0] > 0) * (np.float32(self.loss.core) / clip) ** 2,
-            loss=rows.sums[:, 2] * clip**2,
+            row_weight=row_weight,
+            loss=loss,
             diagonals=rows.covariance,
             own=rows.is_open,
             covariances=covariances,

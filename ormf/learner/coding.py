@@ -67,7 +67,7 @@ class Coding:
     def carried_to(self, model: Model, batch: np.ndarray) -> Coding:
         """Keep the codes, and weigh other features of these samples, which had no say in them."""
         whitened = model.basis_along(self.whitened.origin, self.whitened.lift)
-        z, variance = standardise(model, whitened, batch), np.zeros((1, batch.shape[1]), np.float32)
+        z, variance = Scaling(model, whitened)(batch), np.zeros((1, batch.shape[1]), np.float32)
         clip = floats(model.loss.core / np.sqrt(np.maximum(self.row_weight, 1e-30)))
         fit = floats(self.u) @ whitened.basis
         influence, weights, sums = fused.weigh(z, fit, np.zeros_like(z), variance, clip, model.loss.tail)
@@ -96,6 +96,25 @@ def nonneg_codes(
     return (codes - whitened.origin) @ inverse, codes
 
 
-def standardise(model: Model, whitened: WhitenedBasis, batch: np.ndarray) -> np.ndarray:
-    z = fused.standardise(*map(np.ascontiguousarray, (batch, whitened.centre, model.noise)))
-    return z if model.known.all() else np.where(model.known, z, np.nan)
+class Scaling:
+    """How a model standardises its samples. A feature that it does not know is a gap."""
+
+    def __init__(self, model: Model, whitened: WhitenedBasis) -> None:
+        self.centre, self.noise = np.where(model.known, whitened.centre, np.nan), np.array(model.noise)
+        fits = max(np.abs(whitened.centre).max(), self.noise.max(), 1 / self.noise.min()) < 1e30
+        self._least_type = np.float32 if fits else np.float64
+
+    def arguments(self, batch: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return a kernel's first three. The batch is read-only floats in order, as any other kind compiles anew."""
+        values = np.ascontiguousarray(batch, np.promote_types(batch.dtype, self._least_type)).view()
+        values.flags.writeable = False
+        return values, self.centre, self.noise
+
+    def __call__(self, batch: np.ndarray) -> np.ndarray:
+        return np.asarray(fused.standardise(*self.arguments(batch)))
+
+
+def row_weights(model: Model, sums: np.ndarray, clip: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each sample's weight and loss, from its last clip and the sums of `reference.weigh`."""
+    squares = np.square(clip, dtype=np.float64)
+    return (sums[:, 0] > 0) * (model.loss.core**2 / squares), sums[:, 2] * squares

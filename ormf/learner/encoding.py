@@ -135,7 +135,8 @@ class Encoder(ABC):
         )
 
     def stored(self, codes: np.ndarray) -> np.ndarray:
-        codes = np.pad(codes * self.lengths, ((0, 0), (0, self.rank - self.model.rank)))
+        codes, spare = codes * self.lengths, self.rank - self.model.rank
+        codes = np.pad(codes, ((0, 0), (0, spare))) if spare else codes
         if not (np.abs(codes) <= np.finfo(self.dtype).max).all():
             raise too_large()
         return codes.astype(self.dtype)

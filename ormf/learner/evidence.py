@@ -18,6 +18,11 @@ def _common_lift(model: Model) -> np.ndarray:
     return model.prior.lift(model.covariance)
 
 
+def common_basis(model: Model) -> np.ndarray:
+    """Return the basis that goes with the u of `Evidence.coding`."""
+    return model.basis_along(model.mean, _common_lift(model)).basis
+
+
 @dataclass(frozen=True)
 class Evidence:
     precision: np.ndarray

@@ -10,8 +10,7 @@ import numpy as np
 from scipy.sparse import csr_array, issparse
 
 from ormf.batches import dense, in_dense_pieces
-from ormf.kernels.reference import LARGEST, Array
-from ormf.kernels.threads import map_pieces
+from ormf.kernels.reference import Array
 from ormf.learner.backends import Backend, Cpu
 from ormf.learner.coder import Coder
 from ormf.learner.constraints import FREE, Constraint
@@ -20,7 +19,6 @@ from ormf.learner.encoding import Encoder, Encoding, too_large
 from ormf.learner.evidence import Evidence
 from ormf.learner.model import Model
 from ormf.learner.scoring import Scales, ScoreCalibration, calibration_size, measure
-from ormf.learner.sizes import row_blocks
 from ormf.totals import Totals
 
 _NEGLIGIBLE = 0.1  # noise levels
@@ -32,10 +30,6 @@ class GaussianEncoder(Encoder):
     model: Model
     constraint: Constraint = FREE
     backend: type[Backend] = Cpu
-
-    @cached_property
-    def _coder(self) -> Coder:
-        return Coder(self.model)
 
     @cached_property
     def _backend(self) -> Backend:
@@ -60,7 +54,7 @@ class GaussianEncoder(Encoder):
         return replace(
             self,
             calibration=measure(
-                self._coder, self.domain.readings(dense(rows)), is_timed, earlier, share, evidence
+                Coder(self.model), self.domain.readings(dense(rows)), is_timed, earlier, share, evidence
             ),
         )
 
@@ -98,10 +92,8 @@ class GaussianEncoder(Encoder):
         )
 
     def codes(self, batch: Array) -> np.ndarray:
-        def code(piece: np.ndarray) -> np.ndarray:
-            return np.vstack(map_pieces(lambda rows: self._coder(piece[rows]).codes, row_blocks(piece.shape)))
-
-        return self.stored(np.vstack([code(self.domain.readings(piece)) for piece in in_dense_pieces(batch)]))
+        pieces = in_dense_pieces(batch)
+        return self.stored(np.vstack([self._backend.codes(self.domain.readings(piece)) for piece in pieces]))
 
     def __call__(self, batch: Array, evidence: Evidence | None = None) -> Encoding:
         if issparse(batch):
@@ -111,22 +103,15 @@ class GaussianEncoder(Encoder):
         encoding = self._with_codes_as_outliers(batch, encoding) if len(self.domain.coded) else encoding
         return self._with_angles(batch, encoding) if len(self.domain.angles) else encoding
 
-    @cached_property
-    def _too_steady(self) -> np.ndarray:
-        """The features in which a value may be too many noise levels off for the kernels, and yet not dwarf its fit."""
-        return np.flatnonzero(np.abs(self.model.whitened.centre) > 1e-7 * LARGEST * self.model.noise)
-
     def _encode(self, values: np.ndarray, evidence: Evidence | None = None) -> Encoding:
         split, unit = self._backend.encode(values, self.scales, evidence), float(self.model.noise.max())
-        if split.sums[:, 6].max() * unit > np.finfo(np.float32).max and np.isinf(split.outliers).any():
+        if split.sums[:, 6].max() * unit > _FLOAT32 and np.isinf(split.outliers).any():
             raise too_large()
-        totals = Totals(*(np.delete(split.sums.sum(axis=0), 3) * [1, 1, 1, 1, 1, unit, unit]).tolist())
+        totals = Totals(
+            *(split.sums.sum(axis=0)[[0, 1, 2, 4, 5, 6, 7]] * [1, 1, 1, 1, 1, unit, unit]).tolist()
+        )
         score, largest = self.calibration.score(split.energies), split.sums[:, 3].astype(np.float32)
-        codes, steady = self.stored(split.codes), self._too_steady
-        if len(steady) and (is_outlier := split.outliers[:, steady] != 0).any():
-            residuals = values[:, steady] - codes @ self.dictionary[:, steady]
-            split.outliers[:, steady] = np.where(is_outlier, residuals, 0)
-        return Encoding(codes, split.outliers, score, totals, largest, split.variance)
+        return Encoding(self.stored(split.codes), split.outliers, score, totals, largest, split.variance)
 
     def _with_codes_as_outliers(self, batch: np.ndarray, encoding: Encoding) -> Encoding:
         """A code for "no reading" has no say in the fit. It is an outlier, and adds to its sample's score."""

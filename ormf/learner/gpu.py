@@ -19,7 +19,7 @@ from ormf.kernels import traced
 from ormf.kernels.reference import unpack
 from ormf.kernels.threads import map_pieces
 from ormf.learner.backends import Cpu, Split
-from ormf.learner.coding import nonneg_codes
+from ormf.learner.coding import nonneg_codes, row_weights
 from ormf.learner.evidence import Evidence
 from ormf.learner.scoring import Scales
 from ormf.learner.solvers import MOSTLY, OwnGram, floats
@@ -74,14 +74,14 @@ class Gpu(Cpu):
         model, coder, solver = self.model, self.coder, self.coder.solver
         assert isinstance(solver, OwnGram)
         arrays = (
-            model.whitened.centre,
+            coder.scaling.centre,
             model.noise,
-            model.known,
+            np.float32(coder.n_known),
             solver.basis,
             solver.gains,
             solver.atom_covariance,
         )
-        variances = solver.variance, solver.variance * np.float32(solver.terms.has_leverage)
+        variances = solver.variance, solver.variance * np.float32(solver.has_leverage)
         given = jax.device_put((*arrays, solver.bias, *variances, *solver.constants), device())
         given += coder.first, coder.limits, model.loss.tail, solver.tolerance, solver.sweeps, MOSTLY
         return traced.Terms._make((*given, model.rejected_share))
@@ -89,7 +89,7 @@ class Gpu(Cpu):
     def _tiles(self, batch: np.ndarray) -> list[slice]:
         return [slice(*each) for each in batches(0, len(batch), _tile_rows(batch.shape[1]))]
 
-    def _code(self, tile: np.ndarray) -> _Coded:
+    def _code_tile(self, tile: np.ndarray) -> _Coded:
         """A short tile is padded to one of two sizes, since each size compiles for seconds."""
         full, whitened = _tile_rows(tile.shape[1]), self.model.whitened
         size = full if 4 * len(tile) > full else full // 4
@@ -112,16 +112,15 @@ class Gpu(Cpu):
 
         @_on_device()
         def digest(tile: slice) -> tuple[Summaries, np.ndarray]:
-            _, rows, u, codes = self._code(batch[tile])
-            clip, sums = np.asarray(rows.clip, np.float64), np.asarray(rows.sums)
-            weight = (sums[:, 0] > 0) * (np.float32(model.loss.core) / clip) ** 2
+            _, rows, u, codes = self._code_tile(batch[tile])
+            weight, loss = row_weights(model, np.asarray(rows.sums), np.asarray(rows.clip))
             given = map(floats, (u, weight, codes * weight[:, None] / sizes))
             shared, own, products, by_feature = jax.device_get(
                 traced.summarise(rows, self._terms.basis, *given)
             )
             covariance = np.diag(shared) + unpack(own[None])[0]
             summaries = from_sums(model, model.whitened, u, weight, covariance, products, by_feature)
-            return summaries, (sums[:, 2] * clip**2)[: tile.stop - tile.start]
+            return summaries, loss[: tile.stop - tile.start]
 
         summaries, losses = zip(*map_pieces(digest, self._tiles(batch)), strict=True)
         return reduce(add, summaries), np.concatenate(losses)
@@ -133,7 +132,7 @@ class Gpu(Cpu):
 
         @_on_device()
         def encode(tile: slice) -> tuple[np.ndarray, ...]:
-            (values, rows, u, codes), count = self._code(batch[tile]), tile.stop - tile.start
+            (values, rows, u, codes), count = self._code_tile(batch[tile]), tile.stop - tile.start
             given = floats(u), floats(model.whitened.spread), (scales.features, scales.typical, scales.limits)
             found, sums, energies, variance = traced.split(rows, self._terms, values, *given)
             sums, room = np.asarray(sums)[:count], found.size // _LISTED_SHARE
@@ -143,11 +142,7 @@ class Gpu(Cpu):
             else:
                 outliers[tile] = np.asarray(found)[:count]
             has_gaps = sums[:, 0].sum() < count * model.known.sum()
-            variance = (
-                np.asarray(variance)[:count]
-                if has_gaps
-                else np.broadcast_to(np.float16(0), outliers[tile].shape)
-            )
+            variance = np.asarray(variance, np.float32)[:count] if has_gaps else np.zeros((1, 1), np.float32)
             return codes[:count], np.asarray(energies)[:count], sums, variance
 
         return self._joined(outliers, map_pieces(encode, self._tiles(batch)))

@@ -13,9 +13,9 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from ormf.kernels import energy, order
+from ormf.kernels.splitting import padded_terms
 from ormf.kernels.threads import map_pieces
 from ormf.learner.coder import Coder
-from ormf.learner.coding import Coding
 from ormf.learner.evidence import Evidence
 from ormf.learner.model import Model
 from ormf.learner.noise_profile import NoiseProfile
@@ -38,6 +38,8 @@ class Scales(NamedTuple):
     """As positions: see `energy.reference_positions`."""
     limits: np.ndarray
     """See `reference.split`."""
+    padded: np.ndarray
+    """The same for `splitting.split`."""
 
 
 @dataclass(frozen=True)
@@ -76,8 +78,9 @@ class ScoreCalibration:
         centre = (whole.centre - model.whitened.centre) / model.noise
         features = np.vstack([centre, model.noise / whole.spread, 1 / whole.tails], dtype=np.float32)
         z = (centre + whole.typical / model.noise).astype(np.float32)
+        typical, limits = energy.fused_positions(z, z, features) if len(z) else z, self.profile.limits(model)
         return Scales(
-            features, energy.fused_positions(z, z, features) if len(z) else z, self.profile.limits(model)
+            features, typical, limits, padded_terms(features, limits, model.noise, model.whitened.spread)
         )
 
     def widened(self, model: Model) -> ScoreCalibration:
@@ -94,23 +97,10 @@ class ScoreCalibration:
         return np.sqrt((energies * self.weights).sum(axis=1)).astype(np.float32)
 
 
-def energies(coding: Coding, fit: np.ndarray, scales: Scales, evidence: Evidence | None = None) -> np.ndarray:
-    """Return each sample's three energies, for each entry that it has, as (samples, 3)."""
-    return _energies(coding.z, fit, _code_energy(coding, evidence), scales)
-
-
-def _code_energy(coding: Coding, evidence: Evidence | None) -> np.ndarray:
+def code_energy(model: Model, u: np.ndarray, observed: np.ndarray, evidence: Evidence | None) -> np.ndarray:
     """A shard takes the share of it that it has of the sample's entries."""
-    whole = energy.energy(coding.u).sum(axis=1) * coding.model.has_normal_codes
-    if evidence is None:
-        return whole
-    return whole * np.count_nonzero(coding.z == coding.z, axis=1) / np.maximum(evidence.observed, 1)
-
-
-def _energies(z: np.ndarray, fit: np.ndarray, codes: np.ndarray, scales: Scales) -> np.ndarray:
-    sums = energy.fused_sums(z, fit, scales.features)
-    positions = energy.fused_positions(z, fit, scales.features) if len(scales.typical) else z
-    return energy.per_entry(sums, codes, positions, scales.typical)
+    whole = energy.energy(u).sum(axis=1) * model.has_normal_codes
+    return np.asarray(whole if evidence is None else whole * observed / np.maximum(evidence.observed, 1))
 
 
 def calibration_size(n_features: int) -> int:
@@ -161,15 +151,11 @@ def measure(
     rows, evidence = rows[is_seen], evidence and evidence[is_seen]
     if len(rows) < _LEAST_ROWS:
         return earlier
-    (z, fit), codes = np.empty((2, *rows.shape), np.float32), np.empty(len(rows))
+    (z, fit), u = np.empty((2, *rows.shape), np.float32), np.empty((len(rows), model.rank))
 
     def take(block: slice) -> None:
         coding = coder(rows[block], evidence and evidence[block])
-        z[block], fit[block], codes[block] = (
-            coding.z,
-            coding.fit(),
-            _code_energy(coding, evidence and evidence[block]),
-        )
+        z[block], fit[block], u[block] = coding.z, coding.fit(), coding.u
 
     map_pieces(take, row_blocks(rows.shape))
     middle, spread = _sides(z)
@@ -193,7 +179,10 @@ def measure(
                 : max(kept, len(typical))
             ]
         calibration = replace(calibration, typical=typical)
-    found = _energies(z, fit, codes, calibration.scales(model))
+    scales = calibration.scales(model)
+    sums = energy.fused_sums(z, fit, scales.features)
+    positions = energy.fused_positions(z, fit, scales.features) if len(scales.typical) else z
+    found = energy.per_entry(sums, code_energy(model, u, sums[:, 0], evidence), positions, scales.typical)
     weights = _IN_TIME if is_timed else _table_weights(found)
     weights = weights / max(float(np.median(found @ weights)), float(_LEAST_ENERGIES @ weights))
     lower, upper, rare = np.quantile(np.sqrt(found @ weights), [0.25, 0.75, 0.999])

@@ -9,7 +9,7 @@ from ormf.batches import values_per_sample
 from ormf.kernels.reference import Array
 from ormf.settings import LearnerSettings
 
-_MINIBATCH_ENTRIES = 2**21
+MINIBATCH_ENTRIES = 2**21
 _GLANCE = 256
 BLOCK_ENTRIES = 2**19
 """How much of a minibatch is worked on at a time."""
@@ -23,7 +23,7 @@ def _sparse_samples(n_values: int, nonzeros: int) -> int:
 def minibatch_size(settings: LearnerSettings, n_features: int, nonzeros: int = 0) -> int:
     """Enough to hide the cost of an update. `nonzeros` are those in a sample, if it is learned as a sparse one."""
     most = 256 if settings.in_ball(n_features) else 8192  # sparse coding needs many steps
-    size = int(np.clip(_MINIBATCH_ENTRIES // n_features, 32, most))
+    size = int(np.clip(MINIBATCH_ENTRIES // n_features, 32, most))
     size = _sparse_samples(max(SPARSE_VALUES, 8 * n_features), nonzeros) if nonzeros else size
     # A dictionary that follows a drift has to move several times in one half-life.
     return min(size, max(32, int(settings.half_life / 4))) if settings.half_life else size
@@ -34,16 +34,16 @@ def pilot_size(settings: LearnerSettings, n_features: int, nonzeros: int = 0) ->
     if nonzeros:
         return max(_sparse_samples(SPARSE_VALUES, nonzeros), 32 * (settings.rank or 16))
     usual = int(
-        np.clip(_MINIBATCH_ENTRIES // n_features, 1024, 1024 if settings.in_ball(n_features) else 4096)
+        np.clip(MINIBATCH_ENTRIES // n_features, 1024, 1024 if settings.in_ball(n_features) else 4096)
     )
     return max(
-        min(usual, 16 * _MINIBATCH_ENTRIES // n_features), 64, 12 * min(settings.rank or 0, 4 * n_features)
+        min(usual, 16 * MINIBATCH_ENTRIES // n_features), 64, 12 * min(settings.rank or 0, 4 * n_features)
     )
 
 
 def glance_size(n_features: int, is_sparse: bool) -> int:
     """How many samples the noise model is chosen from."""
-    return _GLANCE if is_sparse else int(np.clip(_MINIBATCH_ENTRIES // n_features, 16, _GLANCE))
+    return _GLANCE if is_sparse else int(np.clip(MINIBATCH_ENTRIES // n_features, 16, _GLANCE))
 
 
 def held_like(rows: Array) -> int:
@@ -57,7 +57,7 @@ def held_like(rows: Array) -> int:
 
 def held_size(n_features: int) -> int:
     """How many samples that fit badly are held, to look for what they have in common."""
-    return int(np.clip(_MINIBATCH_ENTRIES // n_features, 32, 512))
+    return int(np.clip(MINIBATCH_ENTRIES // n_features, 32, 512))
 
 
 def pilot_rows(n_samples: int, count: int, seed: int, chunk: int = 1) -> np.ndarray:
@@ -73,8 +73,8 @@ def pilot_rows(n_samples: int, count: int, seed: int, chunk: int = 1) -> np.ndar
     return (starts[:, None] + np.arange(length)).ravel()
 
 
-def row_blocks(shape: tuple[int, ...]) -> list[slice]:
-    """Even ranges of a minibatch that each stay in the cache. They do not depend on the number of threads."""
+def row_blocks(shape: tuple[int, ...], entries: int = BLOCK_ENTRIES) -> list[slice]:
+    """Even ranges of samples with about so many entries each. They do not depend on the number of threads."""
     n_samples, n_features = shape
-    count = -(-n_samples // int(np.clip(BLOCK_ENTRIES // n_features, 16, BLOCK_ENTRIES // 128)))
+    count = -(-n_samples // min(max(entries // n_features, 16), entries // 128))
     return [slice(n_samples * k // count, n_samples * (k + 1) // count) for k in range(count)]

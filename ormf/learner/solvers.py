@@ -11,7 +11,6 @@ import numpy as np
 from ormf.kernels import fused
 from ormf.kernels.reference import code_gradient, pack, pair_products, unpack
 from ormf.kernels.small import damped, solve_codes
-from ormf.kernels.sweeps import Terms, padded
 from ormf.learner.model import Model
 from ormf.learner.priors import LaplacePrior
 
@@ -58,12 +57,7 @@ class SharedGram:
         """The variance of the fit at each feature of a complete sample, as (1, features)."""
         # A step is small beside the codes' own error, which is `rank` in all, or beside the noise of wide data.
         self.tolerance = 0.1 * max(model.rank, 1e-3 * len(model.noise))
-
-    @cached_property
-    def terms(self) -> Terms:
-        basis, variance, atom_covariance = map(padded, (self.basis, self.variance, self.atom_covariance))
-        rules = self.tolerance, self.sweeps, bool(self.variance.max() > _NO_LEVERAGE)
-        return Terms(basis, variance, self.gains, np.hstack(atom_covariance), self.bias, *rules)
+        self.has_leverage = bool(self.variance.max() > _NO_LEVERAGE)
 
 
 class OwnGram(SharedGram):

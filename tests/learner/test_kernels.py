@@ -12,13 +12,16 @@ from planted import plant
 from scipy.optimize import nnls
 
 from ormf import ORMF
-from ormf.kernels import fused, order, reference
+from ormf.kernels import energy, fused, order, reference, splitting
 from ormf.kernels.small import solve_codes
 from ormf.kernels.threads import limit_threads
-from ormf.learner.coder import Coder
+from ormf.kernels.tiles import padded
+from ormf.learner.backends import Cpu
+from ormf.learner.coder import UNCONVERGED_SHARE, Coder
+from ormf.learner.summaries import summarise
 
 seeded = settings(max_examples=15)
-shapes = st.tuples(st.integers(1, 70), st.integers(1, 300), st.integers(0, 1000))
+shapes = st.tuples(st.integers(1, 70), st.integers(1, 1200), st.integers(0, 1000))
 
 
 def problem(n, d, seed):
@@ -55,18 +58,42 @@ def test_a_sweep_matches_the_reference(shape):
 
 
 @seeded
-@given(shapes, st.sampled_from([np.uint8, np.float32, np.float64]))
+@given(shapes, st.sampled_from([np.float32, np.float64]))
 def test_standardising_and_splitting_match_the_reference(shape, dtype):
-    z, fit, _, _ = problem(*shape)
+    z, _, _, _ = problem(*shape)
     noise, centre = np.linspace(0.5, 1, z.shape[1]), np.full(z.shape[1], 128.0)
     batch = z * noise + centre
-    if dtype == np.uint8:
-        batch = np.nan_to_num(batch).clip(0, 255)
-    else:
-        batch[0, 0], batch[-1, -1] = np.inf, 1e30
+    batch[0, 0], batch[-1, -1] = np.inf, 1e30
     limits = np.random.default_rng(0).random((4, len(noise))) * [[0.1], [0.1], [9], [9]]
-    z = assert_same("standardise", batch.astype(dtype), centre, noise)
-    assert_same("split", batch.astype(dtype), z, fit, noise, 30 * noise, limits.astype(np.float32))
+    batch, rng = batch.astype(dtype), np.random.default_rng(0)
+    u, basis = (rng.normal(0, 3, size).astype(np.float32) for size in ((len(z), 5), (5, len(noise))))
+    limits, scales = limits.astype(np.float32), rng.random((4, len(noise)), np.float32)
+    centre[1::7] = np.nan
+    z, outliers = assert_same("standardise", batch, centre, noise), np.empty(z.shape, np.float32)
+    terms = splitting.padded_terms(scales, limits, noise, 30 * noise)
+    found = splitting.split(batch, centre, noise, u, padded(basis), terms, outliers, True)
+    expected = (
+        *reference.split(batch, u @ basis, centre, noise, 30 * noise, limits),
+        energy.reference_sums(z, u @ basis, scales),
+        energy.reference_positions(z, u @ basis, scales),
+    )
+    for ours, theirs in zip((outliers, *found), expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("shape", [(301, 30), (300, 1500)])
+@pytest.mark.parametrize("gaps", [0, 0.33])
+def test_a_digest_in_one_call_is_that_of_the_coded_entries(shape, gaps):
+    data = plant(*shape, rank=4, outliers=0.1, gaps=gaps).data
+    model = ORMF().fit(data)._encoder.model
+    data[:: 9 if gaps else 99] *= 20  # codes so rare that they look like outliers at first
+    backend = Cpu(model, UNCONVERGED_SHARE)
+    (found, losses), coding = backend.digest(data), backend.coder(data)
+    np.testing.assert_allclose(losses, coding.loss, rtol=1e-3)
+    for name, expected in vars(summarise(coding)).items():
+        share = 0.02 if name == "neg_gradient" else 1e-3  # each part shrinks by its own mean weights
+        np.testing.assert_allclose(getattr(found, name), expected, atol=share * np.abs(expected).max())
+    np.testing.assert_allclose(Cpu(model).codes(data), Coder(model)(data).codes, rtol=1e-3, atol=1e-3)
 
 
 @seeded
@@ -84,8 +111,8 @@ def test_narrowing_on_a_few_features_first_ends_at_the_same_codes(monkeypatch):
     coder = Coder(ORMF().fit(data)._encoder.model)
     assert coder._coarse
     warm = coder(data)
-    monkeypatch.setattr(coder, "_coarse", None)
-    assert np.abs(warm.fit() - coder(data).fit()).max() < 0.2  # noise levels
+    monkeypatch.setattr(Coder, "_coarse", None)
+    assert np.abs(warm.fit() - Coder(coder.model)(data).fit()).max() < 0.2  # noise levels
 
 
 def test_order_statistics_leave_out_gaps_and_outliers():
