@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 
@@ -25,6 +26,7 @@ import dask.threaded
 from dask._task_spec import convert_legacy_graph
 
 from ormf.kernels import threads
+from ormf.pipeline.engine import ahead
 
 CORES, SAMPLES_A_SECOND = 64, 200
 
@@ -72,6 +74,22 @@ class Chain:
                 left[each] -= 1
                 results[each] = results[each] if left[each] else None
         return [results[key] for key in keys]
+
+
+class InTurn:
+    """A pool whose tasks run at once. Only the longest is on the chain, since nothing but the end waits for them."""
+
+    def __init__(self, chain: Chain, *_: object, **__: object) -> None:
+        self.chain, self.longest = chain, 0.0
+
+    def submit(self, function: Callable[..., object], *arguments: object) -> Future:
+        result, seconds = self.chain.timed(partial(function, *arguments))
+        self.chain.aside, self.longest = self.chain.aside + seconds, max(self.longest, seconds)
+        (future := Future()).set_result(result)
+        return future
+
+    def shutdown(self) -> None:
+        self.chain.aside -= self.longest
 
 
 def jobs(folder: Path) -> dict[str, Callable[[bool], Callable[[], object]]]:
@@ -133,6 +151,7 @@ def jobs(folder: Path) -> dict[str, Callable[[bool], Callable[[], object]]]:
 
 def measure(folder: Path, name: str, what: str) -> float:
     chain = Chain()
+    ahead.ThreadPoolExecutor = partial(InTurn, chain)
     if what == "chain":
         dask.system.CPU_COUNT, threads._cores = CORES, lambda: CORES
         threads.share_out, threads.run_ranges, dask.threaded.get = (

@@ -129,6 +129,10 @@ class Learner:
         return bool((self.summaries.observed[self.model.known] < 0.9999 * self.summaries.count).any())
 
     @property
+    def spare_factor(self) -> int:
+        return self.likelihood.spare_factor(self.model, self.summaries)
+
+    @property
     def optimism(self) -> float:
         """How much larger the error is on an entry that was not learned than on one that was.
 

@@ -5,6 +5,9 @@ The estimator, the jobs, the workers and the shards all drive it. They differ on
 A model that has seen many samples moves little, so a step may be the sum of many minibatches' digests. Steps double
 in size while nothing surprises the model, and a minibatch that does is a step by itself. Neither the steps nor the
 result depend on the executor.
+
+A model that settles early in a long segment is frozen provisionally, so that a job can encode what the loop reads.
+If it serves as well as the last model, the segment ends with it.
 """
 
 from __future__ import annotations
@@ -36,6 +39,8 @@ _LONGEST_STRIDE, _FEWEST_STEPS = (
     256,
 )  # a step is longer than the first only in an input of over both's product
 _THINNEST, _LEAST_TASKS = 8, 16
+_EARLY = 0.25
+"""The share of a segment within which the model must settle to be frozen provisionally. That share is read again."""
 
 
 class Reader(Protocol):
@@ -86,6 +91,8 @@ class Course:
     """The samples that the reader decodes together."""
     is_timed: bool = False
     backend: type[Backend] = Cpu
+    freezes_early: bool = False
+    """Whether to make a provisional encoder."""
 
     def drawn(self, start: int, stop: int, count: int) -> np.ndarray:
         return start + pilot_rows(stop - start, min(count, self.pilot), self.settings.seed, self.chunk)
@@ -105,6 +112,8 @@ class Progress:
     """The samples of this segment that the start has learned, in order."""
     stride: int = 1
     """The minibatches that the next step may take."""
+    provisional: Encoder | None = None
+    """The encoder that the segment under way will end with, if it still serves then."""
 
 
 @dataclass(frozen=True)
@@ -208,8 +217,7 @@ class Steps:
 
     def merged(self, learner: Learner, pilot: np.ndarray, ranges: list[Range]) -> PartialSum:
         """Digest several minibatches under one model. Once samples are to spare, only some are drawn."""
-        spare = learner.likelihood.spare_factor(learner.model, learner.summaries)
-        thinning = max(min(spare, _THINNEST, self.course.batch // 8), 1)
+        thinning = max(min(learner.spare_factor, _THINNEST, self.course.batch // 8), 1)
         size = max(min(thinning, len(ranges) // _LEAST_TASKS), 1)
         groups = [(ranges[k][0], ranges[k : k + size][-1][1]) for k in range(0, len(ranges), size)]
         read = partial(_read_thinned, pilot, learner.model.known, self.course.batch, thinning)
@@ -218,8 +226,9 @@ class Steps:
     def frozen(self, progress: Progress, learner: Learner, segment: Range) -> Progress:
         """Give `progress` the encoder for a segment that has ended."""
         encoder, calibration = learner.encoder, progress.calibration
-        if progress.encoder and progress.encoder.serves_for(encoder):
-            return progress
+        for earlier in progress.provisional, progress.encoder:
+            if earlier and earlier.serves_for(encoder):
+                return replace(progress, encoder=earlier, calibration=earlier.calibration, provisional=None)
         if encoder.calibration_size:
             rows, share = (
                 self.course.drawn(*segment, encoder.calibration_size),
@@ -228,7 +237,8 @@ class Steps:
             calibration = self.executor.run(
                 partial(_calibration, encoder, rows, self.course.is_timed, calibration, share)
             )
-        return replace(progress, encoder=replace(encoder, calibration=calibration), calibration=calibration)
+        encoder = replace(encoder, calibration=calibration)
+        return replace(progress, encoder=encoder, calibration=calibration, provisional=None)
 
 
 def learn(steps: Steps, progress: Progress, start: int, stop: int) -> Generator[tuple[int, Progress]]:
@@ -253,6 +263,17 @@ def learn(steps: Steps, progress: Progress, start: int, stop: int) -> Generator[
         else:
             learner, count, stride = steps.step(learner, pilot, ranges[done], is_last=False), 1, 2
         done += count
+        is_early = course.freezes_early and ranges[done][0] - first <= _EARLY * (stop - first)
+        if (
+            is_early
+            and not progress.provisional
+            and steps.may_merge(learner)
+            and learner.spare_factor >= _THINNEST
+        ):
+            at_the_end = replace(learner, n_seen=learner.n_seen + stop - ranges[done][0])
+            progress = replace(
+                progress, provisional=steps.frozen(progress, at_the_end, (first, stop)).encoder
+            )
         if count:
             yield (
                 ranges[done][0],

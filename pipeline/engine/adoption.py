@@ -64,7 +64,7 @@ def adopt(prepared: Preparation, writer: Writer) -> None:
     """Aim the record at the end of what is taken in."""
     record, position = writer.record, writer.record.position
     take_note(prepared, record)
-    record.input.ledger = None
+    record.input.ledger = record.run_under_way.ahead = None
     for first in prepared.ledger.fresh[:1]:  # this reads a sample, so it has waited for the plan
         prepared.ledger.probe = probe(prepared.input, first, prepared.source.layout.n_features)
     if position.learned > position.frozen:  # a stopped run whose rows have left the input is forgotten

@@ -9,7 +9,7 @@ from ormf.kernels.recent import MEMORY
 from ormf.pipeline.engine.job import Encoded
 from ormf.pipeline.results.facts import describe_store, drift
 from ormf.pipeline.sources import Source
-from ormf.pipeline.store.fields import RunFigures
+from ormf.pipeline.store.fields import EncodedAhead, RunFigures, RunState
 from ormf.pipeline.store.places import Place
 from ormf.pipeline.store.record import Record
 from ormf.totals import Totals
@@ -19,18 +19,36 @@ _RUNS_KEPT = 30
 _DRIFT_SAMPLES = 1024
 
 
-def add_encoded(record: Record, encoded: Encoded, again: bool) -> None:
-    run = record.run_under_way
-    if again:
-        run.reencoded_totals = (run.reencoded_totals or Totals()) + encoded.totals
+def _add(found: RunState | EncodedAhead, totals: Totals, unusual: list[tuple[int, float]]) -> None:
+    found.totals += totals
+    found.unusual = sorted(found.unusual + unusual, key=lambda each: -each[1])[:_UNUSUAL_SAMPLES]
+
+
+def add_encoded(record: Record, encoded: Encoded) -> None:
+    """Move on the position that these samples belong to, and count them there."""
+    run, position = record.run_under_way, record.position
+    if position.encoded == position.target:
+        run.reencoded_totals, position.reencoded = (
+            (run.reencoded_totals or Totals()) + encoded.totals,
+            encoded.stop,
+        )
         return
-    record.totals += encoded.totals
-    run.totals += encoded.totals
-    scores = np.nan_to_num(encoded.values["outlier_score"].ravel())
-    above = np.flatnonzero(scores > (run.unusual[-1][1] if len(run.unusual) == _UNUSUAL_SAMPLES else -np.inf))
+    found, scores = run.ahead or run, encoded.values["outlier_score"].ravel()
+    scores = scores if np.isfinite(scores).all() else np.nan_to_num(scores)
+    above = np.flatnonzero(
+        scores > (found.unusual[-1][1] if len(found.unusual) == _UNUSUAL_SAMPLES else -np.inf)
+    )
     highest = above[np.argsort(-scores[above], kind="stable")[:_UNUSUAL_SAMPLES]].tolist()
-    candidates = run.unusual + [(encoded.start + i, float(scores[i])) for i in highest]
-    run.unusual = sorted(candidates, key=lambda each: -each[1])[:_UNUSUAL_SAMPLES]
+    _add(found, encoded.totals, [(encoded.start + i, float(scores[i])) for i in highest])
+    if run.ahead:
+        run.ahead.stop = encoded.stop
+    else:
+        record.totals, position.encoded = record.totals + encoded.totals, encoded.stop
+
+
+def keep_ahead(record: Record, ahead: EncodedAhead) -> None:
+    _add(record.run_under_way, ahead.totals, ahead.unusual)
+    record.totals, record.position.encoded = record.totals + ahead.totals, ahead.stop
 
 
 def _run_drift(place: Place, record: Record, line: int) -> float | None:
@@ -58,7 +76,6 @@ def end_run(place: Place, record: Record) -> RunFigures:
         outlier_share=run.totals.outlier_share,
         infinite=int(run.totals.infinite),
         unusual=run.unusual,
-        top_score=run.unusual[0][1] if run.unusual else None,
         drift=_run_drift(place, record, record.line),
         alerts=[],
         incidents=run.news,

@@ -14,6 +14,7 @@ import numpy as np
 from ormf.batches import Range
 from ormf.errors import OrmfError
 from ormf.pipeline.budget import Cost
+from ormf.pipeline.engine.ahead import Ahead
 from ormf.pipeline.engine.executor import Executor, SavedState, Work
 from ormf.pipeline.options import StoreOptions
 from ormf.pipeline.sources import Source
@@ -42,7 +43,9 @@ class Learned:
     outlier_share: float = np.nan
     dictionary_change: float = np.nan
     new_version: bool = True
-    """False at a segment's end: the job still encodes under the last stored version, and none is added."""
+    """False if the frozen or the provisional dictionary is the last stored version, so that none is added."""
+    is_provisional: bool = False
+    """Whether the job's provisional dictionary still serves. At a segment's end, it is then the frozen one."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +115,8 @@ class Job(ABC, Generic[OptionsT]):
     """Whether the scores that `encode` gives know the past already, and are stored as they are."""
     is_watching = False
     """Whether `alerts`, which ends a run, has changed what `save` writes."""
+    ahead: Ahead[Encoded] | None = None
+    """While samples are encoded ahead, learning offers it each minibatch as `read` would give it."""
     executor = Executor()
     budget = 0
     """The memory that each process has for it. Set before `cost` is asked."""
@@ -234,8 +239,18 @@ class Job(ABC, Generic[OptionsT]):
         while some := list(islice(ranges, count)):
             yield from self.executor.total(self, work, some, saved_state)
 
+    def open_ahead(self, destination: Destination) -> Ahead[Encoded] | None:
+        """Return a way to encode under the provisional dictionary, if the job has the room."""
+        return None
+
+    def close_ahead(self) -> None:
+        ahead, self.ahead = self.ahead, None
+        if ahead:
+            ahead.close()
+
     def close(self) -> None:
-        """Release what the job holds outside this process."""
+        """Release the job's threads, and what it holds outside this process."""
+        self.close_ahead()
 
 
 def _read_to_encode(limit: int, job: Job[Any], start: int, stop: int) -> Any:

@@ -1,11 +1,15 @@
-"""The one loop: learn a segment, freeze its dictionary, encode it, and commit every so often."""
+"""The one loop: learn a segment, freeze its dictionary, encode it, and commit every so often.
+
+A segment that has a provisional dictionary is encoded ahead, as it is learned. That changes no result.
+"""
 
 from __future__ import annotations
 
 import time
 import zlib
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +18,11 @@ from ormf.batches import Range, batches
 from ormf.pipeline import events
 from ormf.pipeline.changes.arranged import Arranged
 from ormf.pipeline.engine import figures, scores
-from ormf.pipeline.engine.job import Demand, Destination, Job, Learned
+from ormf.pipeline.engine.job import Demand, Destination, Encoded, Job, Learned
 from ormf.pipeline.sources.ranges import Ranges
 from ormf.pipeline.store import checksums
 from ormf.pipeline.store.commit import Commit
+from ormf.pipeline.store.fields import EncodedAhead
 from ormf.pipeline.store.ledger import NOWHERE, Ledger
 from ormf.pipeline.store.places import Place
 from ormf.pipeline.store.record import require_record
@@ -91,6 +96,8 @@ class Loop:
                 else:
                     self._encode_again()
             except Demand:
+                self.job.close_ahead()
+                self._drop_ahead()
                 self.writer.demand()
                 if position.reencoded:  # the rows that were encoded again lack the new variables
                     position.reencoded, self.record.run_under_way.reencoded_totals = 0, None
@@ -117,10 +124,13 @@ class Loop:
         start, stop = next(((a, b) for a, b, is_skipped in ranges if not is_skipped), (0, 0))
         if start == stop and not self.model:
             position.learned = position.target
-            self._freeze()
+            self._freeze(False)
             return
         if position.versions and position.learned == position.frozen and not (job.learns_all or self.model):
             self.saved_state()  # to go back to, should the rows of the next segment leave the input
+        is_whole = not any(
+            is_skipped for *_, is_skipped in self._unlearned.split(position.encoded, position.target)
+        )
         with closing(
             self._adopt_model(self.model)
             if self.model
@@ -135,12 +145,37 @@ class Loop:
                 position.has_changed |= step.ends_segment and step.new_version
                 if not self.model:
                     self._record_curves(step)
+                is_last = step.ends_segment or self._is_time_to_commit()
+                if step.is_provisional and is_whole:
+                    self._encode_ahead(step, is_last)
+                if step.ends_segment or not step.is_provisional:
+                    job.close_ahead()
                 # Rows that are not learned do not end a segment.
                 if step.ends_segment and (step.stop < stop or step.stop == position.target):
-                    self._freeze()
+                    self._freeze(step.is_provisional)
                 self._report("learning")
-                if step.ends_segment or self._is_time_to_commit():
+                if is_last:
                     return
+
+    def _encode_ahead(self, step: Learned, is_last: bool) -> None:
+        position, job, run = self.position, self.job, self.record.run_under_way
+        if not (job.ahead or step.ends_segment):
+            if not position.versions:
+                self.writer.declare(job.variables(), job.rank)
+            # Arrays that have rows are enlarged only for a version that is certain.
+            if job.rank == self.record.rank and not self._is_missing_a_variable():
+                job.ahead = job.open_ahead(self._destination())
+        if job.ahead:
+            run.ahead = run.ahead or EncodedAhead(position.encoded)
+            others = partial(self._encoded, self._destination())
+            for encoded in job.ahead.taken(self._ranges(run.ahead.stop, step.stop), others, is_last):
+                self._store(encoded, step.new_version or position.has_changed)
+
+    def _drop_ahead(self) -> None:
+        """Its rows may be written over only once a commit has given them up."""
+        if self.record.run_under_way.ahead:
+            self.writer.flush()
+            self.record.run_under_way.ahead, self._deadline = None, 0.0
 
     def _record_curves(self, step: Learned) -> None:
         curves = {name: getattr(step, name) for name in ("loss", "outlier_share", "dictionary_change")}
@@ -150,13 +185,17 @@ class Loop:
         self.writer.append(self.position.minibatches, values)
         self.position.minibatches += 1
 
-    def _freeze(self) -> None:
-        position, job, writer = self.position, self.job, self.writer
-        is_missing_a_variable = any(
-            each and not each.on_demand and name not in self.record.arrays
-            for name, each in job.variables().items()
-        )
-        if position.has_changed or not position.versions or is_missing_a_variable:
+    def _is_missing_a_variable(self) -> bool:
+        named = self.job.variables().items()
+        return any(each and not each.on_demand and name not in self.record.arrays for name, each in named)
+
+    def _freeze(self, is_provisional: bool) -> None:
+        position, job, writer, run = self.position, self.job, self.writer, self.record.run_under_way
+        if run.ahead and is_provisional:
+            figures.keep_ahead(self.record, run.ahead)
+            run.ahead = None
+        self._drop_ahead()
+        if position.has_changed or not position.versions or self._is_missing_a_variable():
             writer.declare(job.variables(), job.rank)
             slots = {name: writer.slot(name, position.versions) for name in writer.along("version")}
             job.write_version(slots)
@@ -168,43 +207,48 @@ class Loop:
             details = self.record.details
             details.model_state, details.model_version = self.model.state.name, self.model.version
 
-    def _encode(self, start: int, stop: int, again: bool = False) -> None:
-        position, writer = self.position, self.writer
-
-        def ranges() -> Iterator[Range]:
-            """They end when it is time to commit, and those that are under way are then finished."""
-            for each in batches(start, stop, self.job.plan.batch):
-                yield each
-                if self._is_time_to_commit():
-                    return
-
+    def _destination(self) -> Destination:
+        writer = self.writer
         slots = {name: writer.slot(name, 0) for name in writer.along("sample") if writer.schema.is_wide(name)}
-        destination = Destination(slots, frozenset(writer.schema.unused), position.target)
-        for encoded in self.job.encode_ranges(ranges(), destination, self.saved_state):
-            version = np.full(encoded.stop - encoded.start, position.versions - 1, np.int32)
-            sums = encoded.values.pop("checksum", self._checksums.take(encoded.start, encoded.stop))
-            if self.job.scores_along_time and not self.job.has_own_scores:
-                own = encoded.values["outlier_score"]
-                encoded.values["outlier_score"] = scores.with_recent_past(
-                    self.record, self.view, encoded.start, own
-                )
-            writer.append(
-                encoded.start, encoded.values | {"dictionary_version": version, checksums.NAME: sums}
-            )
-            figures.add_encoded(self.record, encoded, again)
-            if again:
-                position.reencoded = encoded.stop
-            else:
-                position.encoded = encoded.stop
+        return Destination(slots, frozenset(writer.schema.unused), self.position.target)
+
+    def _encoded(self, destination: Destination, ranges: Iterable[Range]) -> Iterator[Encoded]:
+        return self.job.encode_ranges(ranges, destination, self.saved_state)
+
+    def _ranges(self, start: int, stop: int) -> Iterator[Range]:
+        """They end when it is time to commit, and those that are under way are then finished."""
+        for each in batches(start, stop, self.job.plan.batch):
+            if each[0] > start and self._is_time_to_commit() and each not in (self.job.ahead or ()):
+                return
+            yield each
+
+    def _encode(self, start: int, stop: int) -> None:
+        for encoded in self._encoded(self._destination(), self._ranges(start, stop)):
+            self._store(encoded)
             self._report("encoding")
             del encoded
+
+    def _store(self, encoded: Encoded, is_of_next_version: bool = False) -> None:
+        job, values = self.job, encoded.values
+        version = self.position.versions - 1 + is_of_next_version
+        sums = (
+            values.pop("checksum")
+            if "checksum" in values
+            else self._checksums.take(encoded.start, encoded.stop)
+        )
+        if job.scores_along_time and not job.has_own_scores:
+            own = values["outlier_score"]
+            values["outlier_score"] = scores.with_recent_past(self.record, self.view, encoded.start, own)
+        versions = np.full(encoded.stop - encoded.start, version, np.int32)
+        self.writer.append(encoded.start, values | {"dictionary_version": versions, checksums.NAME: sums})
+        figures.add_encoded(self.record, encoded)
 
     def _encode_again(self) -> None:
         position = self.position
         start, stop, is_present = next(self.view.present.split(position.reencoded or 0, position.encoded))
         self._checksums.restart(start)
         if is_present:
-            self._encode(start, stop, again=True)
+            self._encode(start, stop)
         else:
             self.writer.keep_encoded(start, stop)
             position.reencoded = stop
@@ -220,7 +264,8 @@ class Loop:
         if position.reencoded is not None:
             events.progress("encoding again", position.reencoded or 0, position.target)
         else:  # learning and encoding each count for half
-            done = (position.learned + position.encoded) // 2
+            ahead = self.record.run_under_way.ahead
+            done = (position.learned + (ahead.stop if ahead else position.encoded)) // 2
             events.progress(phase, done - first, position.target - first)
 
     def alerts(self) -> list[str] | None:

@@ -1,4 +1,4 @@
-"""`factorize`: any array, learned in one pass and encoded in another."""
+"""`factorize`: any array, learned in one pass and encoded in another, or in the same once its model has settled."""
 
 from __future__ import annotations
 
@@ -28,10 +28,11 @@ from ormf.monitoring.marks import BAD, Mark, without_bad
 from ormf.monitoring.state import Detector
 from ormf.monitoring.surprise import Surprise
 from ormf.pipeline import events
+from ormf.pipeline.engine.ahead import Ahead
 from ormf.pipeline.engine.executor import SavedState
 from ormf.pipeline.engine.job import Destination, Encoded, Job, Learned
 from ormf.pipeline.jobs import findings, surprises, tensor, unlearning
-from ormf.pipeline.jobs.matrix_plans import MatrixPlanner
+from ormf.pipeline.jobs.matrix_plans import WAITING_BYTES, MatrixPlanner
 from ormf.pipeline.jobs.reading import JobExecutor, JobReader, ReadAhead, present, row_times
 from ormf.pipeline.jobs.watching import Watching
 from ormf.pipeline.options import FactorizeOptions
@@ -108,7 +109,8 @@ class MatrixJob(MatrixPlanner):
 
     @property
     def encoder(self) -> Encoder:
-        return self.progress.encoder or self.learner.encoder  # new features may come with nothing to learn
+        # New features may come with nothing to learn.
+        return self.progress.provisional or self.progress.encoder or self.learner.encoder
 
     @property
     def rank(self) -> int:
@@ -127,7 +129,8 @@ class MatrixJob(MatrixPlanner):
                 "version", (("bound", 3), FEATURES), "float32", _BOUNDS, earlier=np.nan
             ),
         }
-        dtype = np.dtype(self.encoder.dtype if self.progress.encoder else np.float32).name
+        is_frozen = self.progress.provisional or self.progress.encoder
+        dtype = np.dtype(self.encoder.dtype if is_frozen else np.float32).name
         for name, description, kind in (
             ("fills", _FILLS, dtype),
             ("fill_error", "the standard error of each fill", "float32"),
@@ -139,7 +142,7 @@ class MatrixJob(MatrixPlanner):
             description = "each sample's outliers, as feature:residual with spaces between"
             found |= {"outliers": None, listed.NAME: Variable("sample", (), "string", description, True)}
         found |= tensor.factor_variables(self.source.layout) if self.chosen.tensor else {}
-        if self.progress.encoder and self.encoder.dtype == np.float64:
+        if dtype == "float64":
             found |= {
                 name: replace(USUAL_VARIABLES[name], dtype="float64")
                 for name in ("codes", "dictionary_history")
@@ -155,7 +158,9 @@ class MatrixJob(MatrixPlanner):
     def _steps(self, stack: ExitStack, stop: int, marks: tuple[Mark, ...]) -> stream.Steps:
         # The plan has seen that sparse samples are counts, and a stored learner keeps its own likelihood.
         settings = replace(self.chosen, noise=Poisson.name) if self.plan.nonzeros else self.chosen
-        course = replace(self.course, settings=settings)
+        course = replace(
+            self.course, settings=settings, freezes_early=self.may_read_once(self.plan) and not self.marks
+        )
         if self.executor.is_remote or stream.may_merge(self.chosen, self.source.layout.n_features):
             return stream.Steps(course, JobExecutor(self, marks))
         pool = stack.enter_context(ThreadPoolExecutor(1, thread_name_prefix="ormf-read"))
@@ -192,13 +197,26 @@ class MatrixJob(MatrixPlanner):
         with ExitStack() as stack:
             steps, stored = self._steps(stack, stop, marks), self.progress.encoder
             for end, progress in stream.learn(steps, self.progress, start, stop):
+                provisional = progress.provisional or self.progress.provisional
                 self.progress = (
                     unlearning.with_rank(progress, self.known_rank or 0) if self.marks else progress
                 )
                 if end == stop:
                     self._study_gaps(first, stop, JobExecutor(self, marks))
                 loss, rejected, change = self.learner.curves.tolist()
-                yield Learned(end, end == stop, loss, rejected, change, self.progress.encoder is not stored)
+                serves = provisional is not None and (
+                    provisional is self.encoder
+                    if end == stop
+                    else provisional.serves_for(self.learner.encoder)
+                )
+                yield Learned(end, end == stop, loss, rejected, change, self.encoder is not stored, serves)
+
+    def open_ahead(self, destination: Destination) -> Ahead[Encoded] | None:
+        """The errors of fills are known only when the segment has ended."""
+        if not (lanes := self.lanes_ahead) or "fills" in destination.wide_slots:
+            return None
+        most_waiting = WAITING_BYTES // (4 * self.plan.batch * (2 * self.rank + 4))
+        return Ahead(lambda *read: destination.write(self.encode(*read)), lanes, most_waiting)
 
     @property
     def _in_time(self) -> GaussianEncoder | None:

@@ -26,6 +26,8 @@ from ormf.settings import LearnerSettings
 _CHUNK_ENTRIES, _SPARSE_CHUNK_FEATURES = 2**21, 2**16
 _WORTH_A_GPU = 2**30
 _PLANNED_RANK = 32  # a higher one takes the memory that the plan leaves
+WAITING_BYTES = 2**26
+"""For the codes and scores of samples that are encoded ahead, until the step that read them ends."""
 
 
 class MatrixPlanner(Job[FactorizeOptions]):
@@ -108,22 +110,38 @@ class MatrixPlanner(Job[FactorizeOptions]):
         starting = start_bytes(pilot, n_features, rank, size, threads)
         starting += tensor.extra_bytes(self.chosen.tensor, rank)
         held = 3 * min(held_size(n_features), layout.n_samples) * n_features * max(size, 4)
+        held += WAITING_BYTES * (lanes > 1 and self.may_read_once(plan))
         return model_bytes(n_features, rank) + held + max(starting, lanes * lane)
 
+    def may_read_once(self, plan: Plan) -> bool:
+        """Along time, the encoder's own model of time needs all of the segment first."""
+        return (
+            not (self.scores_along_time or plan.nonzeros) and self.source.layout.n_samples >= 4 * plan.batch
+        )
+
     def _widths(self, plan: Plan) -> tuple[int, int]:
-        """Return the lanes and the threads. Each gets as many as half of the memory holds; a worker's all work."""
+        """Return the lanes and the threads. Each gets as many as half of the memory holds; a worker's all work.
+
+        A job that reads once has a lane for each thread to learn in, and another to encode in."""
         threads, rank = self.executor.threads, max(self.known_rank or 0, plan.max_rank)
         if self.executor.is_remote:
             return threads, threads
         room = (self.budget + self._peak(plan, rank, 1, 1)) / 2
         threads = next((n for n in range(threads, 1, -1) if self._peak(plan, rank, 1, n) <= room), 1)
-        return next(
-            (n for n in range(threads, 1, -1) if self._peak(plan, rank, n, threads) <= room), 1
-        ), threads
+        lanes = range(threads * (1 + self.may_read_once(plan)), 1, -1)
+        return next((n for n in lanes if self._peak(plan, rank, n, threads) <= room), 1), threads
 
     @cached_property
-    def lanes(self) -> int:
+    def _all_lanes(self) -> int:
         return self._widths(self.plan)[0]
+
+    @property
+    def lanes_ahead(self) -> int:
+        return 0 if self.executor.is_remote else self._all_lanes // 2
+
+    @property
+    def lanes(self) -> int:
+        return min(self._all_lanes - (self.ahead.lanes if self.ahead else 0), self.threads)
 
     @cached_property
     def threads(self) -> int:
@@ -134,7 +152,7 @@ class MatrixPlanner(Job[FactorizeOptions]):
         """The highest rank that the memory budget has room for."""
         ranks = range(self.plan.max_rank, self.source.layout.n_features + 1)
         fitting = bisect(
-            ranks, self.budget, key=lambda rank: self._peak(self.plan, rank, self.lanes, self.threads)
+            ranks, self.budget, key=lambda rank: self._peak(self.plan, rank, self._all_lanes, self.threads)
         )
         return self.chosen.rank or self.plan.max_rank + max(fitting - 1, 0)
 

@@ -17,8 +17,9 @@ from ormf.learner.stream import Reader
 from ormf.learner.time.series import Series
 from ormf.monitoring.marks import Mark, without_bad
 from ormf.pipeline.changes.arranged import Arranged
+from ormf.pipeline.engine.ahead import Ahead
 from ormf.pipeline.engine.executor import Work
-from ormf.pipeline.engine.job import Job
+from ormf.pipeline.engine.job import Encoded, Job
 from ormf.pipeline.sources.ranges import Ranges
 from ormf.pipeline.sources.restaging import Restaged
 
@@ -30,11 +31,14 @@ class JobReader:
     job: Job[Any]
     marks: tuple[Mark, ...] = ()
     """With the numbers of samples for times. What they call bad is read as gaps, or as counts of 0."""
+    ahead: Ahead[Encoded] | None = None
 
     def read(self, start: int, stop: int) -> Any:
         source = self.job.source
         batch = (source.read_sparse if self.job.plan.nonzeros else source.read)(start, stop)
-        return without_bad(batch, np.arange(start, stop), self.marks)
+        if self.ahead:
+            self.ahead.offer(start, stop, batch)
+        return without_bad(batch, np.arange(start, stop), self.marks) if self.marks else batch
 
     def read_rows(self, rows: np.ndarray) -> Any:
         source = self.job.source
@@ -95,7 +99,7 @@ class ReadAhead:
 
 
 def with_reader(task: Callable[..., T], marks: tuple[Mark, ...], job: Job[Any], *arguments: Any) -> T:
-    return task(JobReader(job, marks), *arguments)
+    return task(JobReader(job, marks, job.ahead), *arguments)
 
 
 def _on_what_was_read(compute: Callable[[Any], T], job: Job[Any], start: int, stop: int, read: Any) -> T:

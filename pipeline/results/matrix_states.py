@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from ormf.learner import state
+from ormf.learner.domain import Domain
 from ormf.learner.encoding import Encoder
 from ormf.learner.online import Learner
 from ormf.learner.scoring import ScoreCalibration
@@ -29,6 +30,9 @@ def save_segment(folder: StateFolder, progress: Progress) -> None:
     }
     if progress.encoder and progress.learner and progress.encoder.model is not progress.learner.model:
         arrays |= state.to_arrays(progress.encoder.model, "model.")
+    if provisional := progress.provisional:
+        own = {} if provisional is progress.encoder else state.to_arrays(provisional, "provisional.")
+        arrays |= own | {"has_provisional": np.array(True)}
     folder.write("segment", arrays | state.to_arrays(progress.calibration, "calibration."))
 
 
@@ -48,13 +52,18 @@ def load_progress(folder: StateFolder, learner: Learner) -> Progress:
     encoder = likelihood.encoder(
         likelihood.restored(**older) if older else learner.model, int(segment["rank"])
     )
+    stored = replace(encoder, calibration=calibration, domain=learner.domain) if encoder.rank else None
+    provisional = stored if "has_provisional" in segment else None
+    if "provisional.rank" in segment:
+        model = likelihood.restored(**state.values_under("provisional.model.", segment))
+        provisional = replace(
+            likelihood.encoder(model, int(segment["provisional.rank"])),
+            calibration=state.restored(ScoreCalibration, "provisional.calibration.", segment),
+            domain=state.restored(Domain, "provisional.domain.", segment),
+        )
+    first = int(segment["first"]) if segment["is_learning"] else None
     return Progress(
-        learner,
-        replace(encoder, calibration=calibration, domain=learner.domain) if encoder.rank else None,
-        calibration,
-        int(segment["first"]) if segment["is_learning"] else None,
-        segment["pilot"],
-        int(segment["stride"]),
+        learner, stored, calibration, first, segment["pilot"], int(segment["stride"]), provisional
     )
 
 

@@ -139,6 +139,17 @@ class News:
 
 
 @dataclass
+class EncodedAhead:
+    """The samples from `Position.encoded` on that are encoded under a provisional dictionary.
+
+    They lie past the committed shapes, and count only if their segment ends with that dictionary."""
+
+    stop: int
+    totals: Totals = field(default_factory=Totals)
+    unusual: list[tuple[int, float]] = field(default_factory=list)
+
+
+@dataclass
 class RunState:
     """What the run that is under way has found so far."""
 
@@ -155,6 +166,7 @@ class RunState:
     faults: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     news: list[News] = field(default_factory=list)
+    ahead: EncodedAhead | None = None
 
 
 @dataclass
@@ -164,7 +176,6 @@ class RunFigures:
     new_samples: int
     outlier_share: float
     unusual: list[tuple[int, float]]
-    top_score: float | None
     drift: float | None
     alerts: list[str]
     infinite: int = 0
