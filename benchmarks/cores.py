@@ -9,6 +9,7 @@ import argparse
 import graphlib
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -102,7 +103,8 @@ def jobs(folder: Path) -> dict[str, Callable[[bool], Callable[[], object]]]:
     from ormf import ORMF, pipeline
 
     def job(path: Path | str, run: Callable[..., object] = pipeline.factorize) -> Callable[[], object]:
-        return partial(run, path, folder / "out.zarr", overwrite=True)
+        shutil.rmtree(folder / "out.zarr", ignore_errors=True)
+        return partial(run, path, folder / "out.zarr")
 
     def matrix(n: int, d: int, is_large: bool) -> Callable[[], object]:
         path = folder / f"{(n := n if is_large else n // 16)}x{d}.zarr"

@@ -107,7 +107,7 @@ def chunks(folder: Path) -> None:
             values = random.integers(0, 32, (chunk[0] * count, *chunk[1:]), np.uint8)
             zarr.create_array(path, data=values if name == "frames" else values.astype("f4"), chunks=chunk)
         direct = best_of(3, partial(read_all, path))
-        with mock.patch.object(zarr_chunks, "_read_chunk", return_value=False):
+        with mock.patch.object(zarr_chunks.ChunkReader, "_read_chunk", return_value=False):
             plain = best_of(3, partial(read_all, path))
         print(f"{name}: {direct:.2f} s directly, {plain:.2f} s through zarr, {plain / direct:.2f}×")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Totals:
     """The sum of the absolute values."""
 
     def __add__(self, other: Totals) -> Totals:
-        return Totals(*(float(a + b) for a, b in zip(astuple(self), astuple(other), strict=True)))
+        return Totals(*(float(a + b) for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
 
     @property
     def outlier_share(self) -> float:

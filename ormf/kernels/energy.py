@@ -105,3 +105,12 @@ def fused_sums(z: np.ndarray, fit: np.ndarray, scales: np.ndarray) -> np.ndarray
     for i in range(len(z)):
         add_row_sums(sums[i], z[i], fit[i], scales)
     return sums
+
+
+@kernel
+def of_rows(values: np.ndarray) -> np.ndarray:
+    sums = np.zeros(len(values), np.float32)
+    for i in range(len(values)):
+        for j in range(values.shape[1]):
+            sums[i] += entry_energy(values[i, j])
+    return sums

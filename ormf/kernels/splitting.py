@@ -13,6 +13,7 @@ from ormf.kernels.reference import LARGEST, MOST_SQUARE
 from ormf.kernels.tiles import copy, fit_pair, new_tile, padded, prefetch
 
 _ZERO, _ONE, _LARGEST, _MOST_SQUARE = map(np.float32, (0, 1, LARGEST, MOST_SQUARE))
+_ROWS = 8  # that share a piece of the basis and of the terms while it is in the cache
 
 
 def padded_terms(
@@ -52,43 +53,47 @@ def _split_row(sums: np.ndarray, z: np.ndarray, fit: np.ndarray, terms: np.ndarr
 
 
 @leaf
-def _split_all(
-    batch: np.ndarray, u: np.ndarray, basis: np.ndarray, terms: np.ndarray, scaling: Any, tiles: Any, out: Any
+def _split_piece(
+    i: int, at: int, values: np.ndarray, z: np.ndarray, fit: np.ndarray, given: Any, out: Any
 ) -> None:
-    (centre, noise, factors, per_unit), (pair_u, fits, z), (outliers, sums, energies, positions) = (
-        scaling,
-        tiles,
-        out,
-    )
-    n_pieces, _, width = basis.shape
-    for top in range(0, len(batch), 2):
-        n_rows = min(2, len(batch) - top)
-        for row in range(n_rows):
-            copy(pair_u[row], u[top + row])
+    """Of sample i, from feature `at` on. `z` is spare room."""
+    (terms, centre, noise, scaling, per_unit), (outliers, sums, energies, positions) = given, out
+    standardise_row(z, values, scaling, at)
+    z[len(values) :].fill(np.nan)
+    add_row_sums(energies[i], z, fit, terms)
+    if len(positions):
+        position_row(positions[i, at : at + len(values)], z, fit, terms)
+    is_cut_short = _split_row(sums[i], z, fit, terms)
+    copy(outliers[i, at:], fit)
+    for j in range(len(values) if is_cut_short else 0):
+        if abs(z[j]) >= _LARGEST:
+            rest = values[j] - centre[at + j] - z[j] * noise[at + j]
+            outliers[i, at + j] += rest
+            sums[i, 6] += abs(rest) * per_unit
+    infinite = mass = 0.0
+    for j in range(len(values)):
+        size = abs(np.float64(values[j]))
+        infinite += 1.0 if size == np.inf else 0.0
+        mass += size if size < np.inf else 0.0
+    sums[i, 2], sums[i, 7] = sums[i, 2] + infinite, sums[i, 7] + mass * per_unit
+
+
+@leaf
+def _split_all(
+    batch: np.ndarray, u: np.ndarray, basis: np.ndarray, terms: np.ndarray, given: Any, tiles: Any, out: Any
+) -> None:
+    (n_pieces, _, width), (pair_u, fits, z) = basis.shape, tiles
+    for first in range(0, len(batch), _ROWS):
         for p in range(n_pieces):
             at = p * width
-            fit_pair(fits[0], fits[1], pair_u, basis[p])
-            for i in range(top, top + n_rows):
-                values, fit = batch[i, at : at + width], fits[i - top]
-                prefetch(batch[i, at + width : at + 2 * width])
-                standardise_row(z, values, factors, at)
-                z[len(values) :].fill(np.nan)
-                add_row_sums(energies[i], z, fit, terms[p])
-                if len(positions):
-                    position_row(positions[i, at : at + width], z, fit, terms[p])
-                is_cut_short = _split_row(sums[i], z, fit, terms[p])
-                copy(outliers[i, at:], fit)
-                for j in range(len(values) if is_cut_short else 0):
-                    if abs(z[j]) >= _LARGEST:
-                        rest = values[j] - centre[at + j] - z[j] * noise[at + j]
-                        outliers[i, at + j] += rest
-                        sums[i, 6] += abs(rest) * per_unit
-                infinite = mass = 0.0
-                for j in range(len(values)):
-                    size = abs(np.float64(values[j]))
-                    infinite += 1.0 if size == np.inf else 0.0
-                    mass += size if size < np.inf else 0.0
-                sums[i, 2], sums[i, 7] = sums[i, 2] + infinite, sums[i, 7] + mass * per_unit
+            for top in range(first, min(first + _ROWS, len(batch)), 2):
+                n_rows = min(2, len(batch) - top)
+                for row in range(n_rows):
+                    copy(pair_u[row], u[top + row])
+                fit_pair(fits[0], fits[1], pair_u, basis[p])
+                for i in range(top, top + n_rows):
+                    prefetch(batch[i, at + width : at + 2 * width])
+                    _split_piece(i, at, batch[i, at : at + width], z, fits[i - top], (terms[p], *given), out)
 
 
 @kernel

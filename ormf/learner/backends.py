@@ -21,6 +21,7 @@ from ormf.learner.scoring import Scales, code_energy
 from ormf.learner.sizes import MINIBATCH_ENTRIES, row_blocks
 from ormf.learner.solvers import floats
 from ormf.learner.summaries import Summaries, from_sums, summarise
+from ormf.recycling import Recycler
 
 
 class Split(NamedTuple):
@@ -61,6 +62,7 @@ class Cpu:
 
     def __init__(self, model: Model, unconverged_share: float = 0.0) -> None:
         self.model, self.coder = model, Coder(model, unconverged_share)
+        self._recycler = Recycler()
 
     def digest(self, batch: np.ndarray, evidence: Evidence | None = None) -> tuple[Summaries, np.ndarray]:
         model, blocks = self.model, row_blocks(batch.shape)
@@ -134,7 +136,9 @@ class Cpu:
         return np.asarray(stacked(map_pieces(lambda rows: self._code(batch[rows], None)[1], blocks)))
 
     def encode(self, batch: np.ndarray, scales: Scales, evidence: Evidence | None = None) -> Split:
-        model, outliers = self.model, np.empty(batch.shape, np.float32)
+        model, blocks = self.model, row_blocks(batch.shape, MINIBATCH_ENTRIES)
+        # Only the memory of a minibatch is worth keeping for the next.
+        outliers = (self._recycler.empty if len(blocks) == 1 else np.empty)(batch.shape, np.float32)
 
         def encode(rows: slice) -> tuple[np.ndarray, ...]:
             (values, *scaling), given = self.coder.scaling.arguments(batch[rows]), evidence and evidence[rows]
@@ -152,7 +156,7 @@ class Cpu:
             found = per_entry(found, code_energy(model, u, sums[:, 0], given), positions, scales.typical)
             return codes, found, sums, variance
 
-        return self._joined(outliers, map_pieces(encode, row_blocks(batch.shape, MINIBATCH_ENTRIES)))
+        return self._joined(outliers, map_pieces(encode, blocks))
 
     @cached_property
     def _basis(self) -> np.ndarray:

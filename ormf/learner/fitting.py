@@ -17,13 +17,13 @@ from ormf.learner.constraints import Constraint
 from ormf.learner.model import Model
 from ormf.learner.noise import FINEST, LEAST_SPARE
 from ormf.learner.search import report
+from ormf.learner.sizes import THREAD_ENTRIES
 from ormf.learner.summaries import OwnGrams, Summaries, summarise
 from ormf.learner.update import update
 
 ROUGH = 0.12
 """A fit has roughly settled when a pass changes its noise levels by less than this share."""
 _MOST_PASSES = 40
-_THREAD_ENTRIES = 2**17
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def _narrowed(model: Model, coding: Coding, summaries: Summaries, samples: Sampl
 
 def _code_on_threads(model: Model, values: np.ndarray) -> Coding:
     """Code blocks of samples side by side. The blocks do not depend on the number of threads."""
-    count = min(values.size // _THREAD_ENTRIES, len(values) // 64)
+    count = min(values.size // THREAD_ENTRIES, len(values) // 64)
     parts = map_pieces(Coder(model, UNCONVERGED_SHARE), np.array_split(values, max(count, 1)))
     if any(len(each.variance) > 1 for each in parts):
         parts = [replace(each, variance=np.broadcast_to(each.variance, each.z.shape)) for each in parts]

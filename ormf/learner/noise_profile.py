@@ -14,10 +14,9 @@ from typing import ClassVar
 import numpy as np
 
 from ormf.batches import batches
-from ormf.kernels import order
 from ormf.kernels.residuals import OCTAVES, octave_counts, sums_by_level
 from ormf.learner.model import Model
-from ormf.learner.per_feature import each_feature_array
+from ormf.learner.per_feature import by_columns, each_feature_array
 
 _RARE = 3e-4  # the share of a feature's own tail that may pass for outliers
 _POOLED = 100  # entries that the residuals of all features count for in each one's
@@ -49,22 +48,13 @@ class NoiseProfile:
     """The least and the greatest reading that was no fault."""
 
     @classmethod
-    def of(cls, model: Model, values: np.ndarray, z: np.ndarray, fit: np.ndarray) -> NoiseProfile:
-        """Measure it on some samples, given with `Coding.z` and `Coding.fit()`."""
-        slopes, is_seen = _slopes(sums_by_level(z, fit, model.whitened.spread)), z == z
-        is_tied = z == order.medians(order.sorted_columns(z)).astype(np.float32)
-        seen, ties = is_seen.sum(axis=0), is_tied.sum(axis=0)
-        ties *= 2 * ties > np.maximum(seen, 8)
-        residuals = (z - fit) / np.maximum(_scales(slopes / model.whitened.spread, fit), 1)
-        counts = octave_counts(residuals, is_seen & ~(is_tied & (ties > 0)))
-        # A fault does not move a bound.
-        regular = np.where(is_seen & (np.abs(residuals) < 16), values, np.float32(np.nan))
-        ends = np.stack([np.fmin.reduce(regular), np.fmax.reduce(regular)], dtype=float)
-        piled = np.stack([np.count_nonzero(regular == each, axis=0) for each in ends])
-        is_bound = (piled > np.maximum(_PILED_UP * seen, 4)) & (ends % 100 == 0) & (ends[1] > ends[0])
-        bounds = np.where(is_bound, ends, _OUTWARD * np.inf)
-        bounds[0] = np.where(ends[0] < 0, bounds[0], np.maximum(bounds[0], 0))
-        return cls(model.noise, slopes, counts, ties * 1.0, bounds, ends)
+    def of(
+        cls, model: Model, values: np.ndarray, z: np.ndarray, fit: np.ndarray, medians: np.ndarray
+    ) -> NoiseProfile:
+        """Measure it on some samples, given with `Coding.z`, `Coding.fit()` and the medians of z."""
+        spread = model.whitened.spread
+        slopes = _slopes(*by_columns(lambda *block: [sums_by_level(*block)], z, fit, spread))
+        return cls(model.noise, slopes, *by_columns(_tallies, values, z, fit, medians, slopes / spread))
 
     def widened(self, model: Model) -> NoiseProfile:
         """Give the features that have not been measured plain Gaussian noise."""
@@ -125,6 +115,25 @@ class NoiseProfile:
     def scales(self, model: Model, fit: np.ndarray) -> np.ndarray:
         """Return the noise in noise levels, at a fit of shape (samples, features) in the units of `Coding.z`."""
         return _scales(self.widened(model).slopes / model.whitened.spread, fit)
+
+
+def _tallies(
+    values: np.ndarray, z: np.ndarray, fit: np.ndarray, medians: np.ndarray, slopes: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """Return the `counts`, `ties`, `bounds` and `ends` of some features."""
+    is_seen, is_tied = z == z, z == medians.astype(np.float32)
+    seen, ties = is_seen.sum(axis=0), is_tied.sum(axis=0)
+    ties *= 2 * ties > np.maximum(seen, 8)
+    residuals = (z - fit) / np.maximum(_scales(slopes, fit), 1)
+    counts = octave_counts(residuals, is_seen & ~(is_tied & (ties > 0)))
+    # A fault does not move a bound.
+    regular = np.where(is_seen & (np.abs(residuals) < 16), values, np.float32(np.nan))
+    ends = np.stack([np.fmin.reduce(regular), np.fmax.reduce(regular)], dtype=float)
+    piled = np.stack([np.count_nonzero(regular == each, axis=0) for each in ends.astype(regular.dtype)])
+    is_bound = (piled > np.maximum(_PILED_UP * seen, 4)) & (ends % 100 == 0) & (ends[1] > ends[0])
+    bounds = np.where(is_bound, ends, _OUTWARD * np.inf)
+    bounds[0] = np.where(ends[0] < 0, bounds[0], np.maximum(bounds[0], 0))
+    return counts, ties * 1.0, bounds, ends
 
 
 def _cutoffs(

@@ -8,6 +8,9 @@ from typing import Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
 
+from ormf.kernels.threads import map_pieces
+from ormf.learner.sizes import THREAD_ENTRIES, row_blocks
+
 
 class _ByFeature(Protocol):
     PER_FEATURE: ClassVar[tuple[str, ...]]
@@ -49,3 +52,14 @@ def with_unknown_features(whole: ByFeature, count: int) -> ByFeature:
         return np.pad(values, widths, "minimum") if is_scale else np.pad(values, widths)
 
     return each_feature_array(whole, padded)
+
+
+def by_columns(work: Callable[..., Sequence[np.ndarray]], *arrays: np.ndarray) -> list[np.ndarray]:
+    """Do work in which no feature depends on another, in blocks of features on threads. Features are the last axis."""
+
+    def on_block(block: slice) -> Sequence[np.ndarray]:
+        return work(*(np.ascontiguousarray(each[..., block]) for each in arrays))
+
+    n_samples, n_features = arrays[0].shape
+    parts = map_pieces(on_block, row_blocks((n_features, max(n_samples, 1)), THREAD_ENTRIES))
+    return [np.concatenate(each, axis=-1) for each in zip(*parts, strict=True)]

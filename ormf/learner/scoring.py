@@ -19,8 +19,9 @@ from ormf.learner.coder import Coder
 from ormf.learner.evidence import Evidence
 from ormf.learner.model import Model
 from ormf.learner.noise_profile import NoiseProfile
-from ormf.learner.per_feature import each_feature_array, joined
-from ormf.learner.sizes import row_blocks
+from ormf.learner.per_feature import by_columns, each_feature_array, joined
+from ormf.learner.sizes import THREAD_ENTRIES, row_blocks
+from ormf.learner.solvers import floats
 
 _IN_TIME = np.array([1, 0.2, 0])  # codes wander slowly, so they bring less news with each sample
 _LEAST_ENERGIES = np.array([0.1, 0.1, 0.01])  # so that the rounding of noiseless data is not magnified
@@ -99,7 +100,7 @@ class ScoreCalibration:
 
 def code_energy(model: Model, u: np.ndarray, observed: np.ndarray, evidence: Evidence | None) -> np.ndarray:
     """A shard takes the share of it that it has of the sample's entries."""
-    whole = energy.energy(u).sum(axis=1) * model.has_normal_codes
+    whole = energy.of_rows(floats(u)) * model.has_normal_codes
     return np.asarray(whole if evidence is None else whole * observed / np.maximum(evidence.observed, 1))
 
 
@@ -157,10 +158,13 @@ def measure(
         coding = coder(rows[block], evidence and evidence[block])
         z[block], fit[block], u[block] = coding.z, coding.fit(), coding.u
 
-    map_pieces(take, row_blocks(rows.shape))
-    middle, spread = _sides(z)
+    map_pieces(take, row_blocks(rows.shape, THREAD_ENTRIES))
+
+    def columns(z: np.ndarray, fit: np.ndarray) -> tuple[np.ndarray, ...]:
+        return *_sides(z), sizes(z - fit) * (_wandering(z - fit) if is_timed else 1)
+
+    middle, spread, tails = by_columns(columns, z, fit)
     centre, none = model.whitened.centre + middle * model.noise, np.zeros((0, len(middle)))
-    tails = sizes(z - fit) * (_wandering(z - fit) if is_timed else 1)
     calibration = ScoreCalibration(tails, centre, spread * model.noise, none)
     is_minor = share < 0.8 and len(earlier.tails) > 0
     if is_minor:
@@ -193,7 +197,7 @@ def measure(
         each * known
         for each in (calibration.tails, calibration.centre, calibration.spread, calibration.typical)
     )
-    profile = NoiseProfile.of(model, rows, z, fit) if model.has_normal_codes else earlier.profile
+    profile = NoiseProfile.of(model, rows, z, fit, middle) if model.has_normal_codes else earlier.profile
     profile = (
         profile.after(earlier.profile.widened(model), share)
         if is_minor and model.has_normal_codes

@@ -13,6 +13,8 @@ MINIBATCH_ENTRIES = 2**21
 _GLANCE = 256
 BLOCK_ENTRIES = 2**19
 """How much of a minibatch is worked on at a time."""
+THREAD_ENTRIES = 2**17
+"""How much a thread takes of the few samples that the start and the calibration have."""
 SPARSE_VALUES, _SPARSE_SAMPLES = 2**20, 2**15
 
 

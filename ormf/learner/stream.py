@@ -12,6 +12,7 @@ If it serves as well as the last model, the segment ends with it.
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
@@ -38,7 +39,7 @@ _LONGEST_STRIDE, _FEWEST_STEPS = (
     64,
     256,
 )  # a step is longer than the first only in an input of over both's product
-_THINNEST, _LEAST_TASKS = 8, 16
+_THINNEST, _LEAST_TASKS = 8, 32
 _EARLY = 0.25
 """The share of a segment within which the model must settle to be frozen provisionally. That share is read again."""
 
@@ -137,14 +138,15 @@ def may_merge(settings: LearnerSettings, n_features: int) -> bool:
 
 
 def is_unlearned(pilot: np.ndarray, start: int, stop: int) -> np.ndarray:
-    return ~np.isin(np.arange(start, stop), pilot[slice(*np.searchsorted(pilot, [start, stop]))])
+    is_new = np.ones(stop - start, bool)
+    is_new[pilot[bisect_left(pilot, start) : bisect_left(pilot, stop)] - start] = False
+    return is_new
 
 
 def _read_new(pilot: np.ndarray, reader: Reader, start: int, stop: int) -> Array | None:
-    if not (is_new := is_unlearned(pilot, start, stop)).any():
-        return None
-    batch = reader.read(start, stop)
-    return batch if is_new.all() else batch[is_new]
+    if not (n_learned := bisect_left(pilot, stop) - bisect_left(pilot, start)):
+        return reader.read(start, stop)
+    return reader.read(start, stop)[is_unlearned(pilot, start, stop)] if n_learned < stop - start else None
 
 
 def _start(course: Course, learner: Learner | None, rows: np.ndarray, reader: Reader) -> Learner:
@@ -163,7 +165,7 @@ def _step(learner: Learner, pilot: np.ndarray, samples: Range, is_last: bool, re
 
 
 def _read_thinned(
-    pilot: np.ndarray, known: np.ndarray, size: int, thinning: int, reader: Reader, start: int, stop: int
+    pilot: np.ndarray, unknown: np.ndarray, size: int, thinning: int, reader: Reader, start: int, stop: int
 ) -> tuple[Array | None, int, int]:
     """Return one sample in `thinning`, and any with a new feature; and how many samples and minibatches were read."""
     pieces, count, rng, ranges = [], 0, np.random.default_rng(start), list(batches(start, stop, size))
@@ -172,7 +174,9 @@ def _read_thinned(
             count += batch.shape[0]
             if thinning > 1:
                 is_drawn = rng.permutation(len(batch)) % thinning == 0
-                batch = batch[is_drawn | np.isfinite(batch[:, ~known]).any(axis=1)]
+                batch = batch[
+                    is_drawn | np.isfinite(batch[:, unknown]).any(axis=1) if len(unknown) else is_drawn
+                ]
             pieces.append(batch)
     return stacked(pieces) if pieces else None, count, len(ranges)
 
@@ -220,7 +224,9 @@ class Steps:
         thinning = max(min(learner.spare_factor, _THINNEST, self.course.batch // 8), 1)
         size = max(min(thinning, len(ranges) // _LEAST_TASKS), 1)
         groups = [(ranges[k][0], ranges[k : k + size][-1][1]) for k in range(0, len(ranges), size)]
-        read = partial(_read_thinned, pilot, learner.model.known, self.course.batch, thinning)
+        read = partial(
+            _read_thinned, pilot, np.flatnonzero(~learner.model.known), self.course.batch, thinning
+        )
         return self.executor.total(read, partial(_partial_sum, learner), groups)
 
     def frozen(self, progress: Progress, learner: Learner, segment: Range) -> Progress:

@@ -15,6 +15,7 @@ import numpy as np
 from ormf.kernels import order
 from ormf.kernels.compiling import kernel, leaf
 from ormf.kernels.energy import entry_energy
+from ormf.learner.per_feature import by_columns
 from ormf.learner.scoring import sizes
 from ormf.learner.time.calendar import Calendar
 from ormf.learner.time.series import DAY, Series
@@ -52,7 +53,7 @@ class Surprise:
         values = np.where(is_seen, rows.values, np.nan)
         centre = order.medians(order.sorted_columns(values[:: 1 + len(rows) // 4096])).astype(float)
         z = np.clip((values - centre) / noise, -1e15, 1e15).astype(np.float32)
-        spread = sizes(z)
+        (spread,) = by_columns(lambda block: [sizes(block)], z)
         calendar = Calendar.empty(max(step, _SLOT) if np.isfinite(rows.clock).all() else np.nan, width)
         calendar = calendar.with_rows(np.clip(z, -_FARTHEST * spread, _FARTHEST * spread), rows.clock)
         profile = np.where(calendar.counts.sum(axis=0) >= _LEAST_DAYS, calendar.profile, np.nan)
@@ -60,7 +61,8 @@ class Surprise:
         jumps = np.diff(z, axis=0)
         jumps[~_are_adjacent(rows.times, step)] = np.nan
         finest = _FINEST * spread
-        found = [sizes(each / finest) for each in (jumps, z - usual[_cells(rows.clock, len(usual))])]
+        deviations = z - usual[_cells(rows.clock, len(usual))]
+        found = by_columns(lambda a, b, unit: [sizes(a / unit), sizes(b / unit)], jumps, deviations, finest)
         return cls(centre, usual * noise + centre, 1 / (np.array(found) * finest * noise), step)
 
     def raised(self, scores: np.ndarray, rows: Series, weight: float) -> np.ndarray:

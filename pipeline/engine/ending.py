@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import asdict
 
+from ormf.kernels.threads import map_pieces
 from ormf.pipeline.engine import deliveries, figures
 from ormf.pipeline.engine.preparation import Preparation
 from ormf.pipeline.engine.scores import runs_along_time
@@ -34,7 +35,9 @@ def end_run(prepared: Preparation, place: Place, record: Record, own_alerts: lis
     notes = [*run.notes, *prepared.notes, *(faults[key] for key in told if key in faults)]
     notes += [f"{found.infinite:,} infinite value(s) were taken as gaps"] * bool(found.infinite)
     notes += doubts(Stored(place, record)) if has_encoded else []
-    labels = [figures.sample_label(prepared.source, record.order, row) for row, _ in found.unusual]
+    labels = map_pieces(
+        lambda each: figures.sample_label(prepared.source, record.order, each[0]), found.unusual
+    )
     facts = figures.describe_run(record, found, labels)
     facts |= describe_reading(prepared.input) if record.kind in ("matrix", "video") else {}
     values = asdict(found) | {"rank": record.rank, "samples": record.n_samples}

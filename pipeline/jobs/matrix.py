@@ -230,12 +230,14 @@ class MatrixJob(MatrixPlanner):
         if encoder := self._in_time:
             share, recent = learner.share_of(stop - start), self.timeline.recent
             sound = replace(recent, values=without_bad(recent.values, recent.times, self.marks))
-            study = replace(self.timeline, recent=sound).studied
-            studied = executor.run(partial(study, encoder, (start, stop), share, learner.optimism, seed))
-            self.timeline = replace(studied, recent=recent)
-            if not studied.timing.n_pending:
-                fit = partial(surprises.fitted, studied, (start, stop), encoder.model.noise)
-                self.surprise = executor.run(fit)
+            given = (
+                replace(self.timeline, recent=sound),
+                encoder,
+                (start, stop),
+                (share, learner.optimism, seed),
+            )
+            studied, surprise = executor.run(partial(surprises.studied, *given))
+            self.timeline, self.surprise = replace(studied, recent=recent), surprise or self.surprise
         elif (
             isinstance(self.encoder, GaussianEncoder)
             and learner.has_gaps

@@ -6,10 +6,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, cast
 
-import numpy as np
-
 from ormf.batches import Range
-from ormf.learner.time import study
+from ormf.learner.gaussian_encoder import GaussianEncoder
 from ormf.learner.time.series import Series
 from ormf.learner.time.timeline import Timeline, read_series
 from ormf.monitoring.surprise import MOST_FEATURES, Surprise
@@ -20,14 +18,20 @@ ENDS = "ends"
 """The key in `Encoded.values` of a range's first and last row."""
 
 
-def fitted(timeline: Timeline, segment: Range, noise: np.ndarray, reader: JobReader) -> Surprise:
-    """Fit the rows that the model of time is measured on."""
-    if len(noise) > MOST_FEATURES:
-        return Surprise()
-    windows = [read_series(reader, *each) for each in study.windows(*segment, len(noise))]
-    if len(windows) == 1 and timeline.stop == segment[0]:
-        windows.insert(0, timeline.recent)
-    return Surprise.fitted(windows, noise)
+def studied(
+    timeline: Timeline,
+    encoder: GaussianEncoder,
+    segment: Range,
+    terms: tuple[float, float, int],
+    reader: JobReader,
+) -> tuple[Timeline, Surprise | None]:
+    """Return `Timeline.studied` under these `terms`, and a new surprise if that has measured any rows."""
+    windows, noise = timeline.windows(encoder, segment, reader), encoder.model.noise
+    timeline = timeline.studied(encoder, segment, *terms, windows)
+    if not windows or len(noise) > MOST_FEATURES:
+        return timeline, Surprise() if windows else None
+    follows = len(windows) == 1 and timeline.stop == segment[0]
+    return timeline, Surprise.fitted([timeline.recent] * follows + windows, noise)
 
 
 def joined(

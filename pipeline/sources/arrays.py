@@ -64,6 +64,7 @@ class ArraySource(Source):
         axes = sample_axes(dims, sample_dims, label)
         rest = [axis for axis in range(len(shape)) if axis not in axes]
         self.order = axes + rest
+        self._stored_order = np.argsort(self.order).tolist()
         if stored.dims is None:
             names = default_dims(len(shape)) if len(axes) == 1 else [f"dim_{axis}" for axis in self.order]
             dims = tuple(names[self.order.index(axis)] for axis in range(len(shape)))
@@ -212,7 +213,7 @@ class ArraySource(Source):
             return self._band[1]
 
     def _read_into(self, out: np.ndarray, start: int, features: slice) -> None:
-        stored_order = np.argsort(self.order).tolist()
+        stored_order = self._stored_order
         for rows, sample_box in boxes(start, start + len(out), list(self.layout.samples.values())):
             for columns, feature_box in boxes(
                 features.start, features.stop, [*self.layout.features.values()]

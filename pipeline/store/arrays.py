@@ -10,7 +10,7 @@ import math
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import google_crc32c
@@ -78,15 +78,15 @@ class StoredArray:
     name: str
     metadata: dict[str, Any]
 
-    @property
+    @cached_property
     def shape(self) -> Index:
         return tuple(self.metadata["shape"])
 
-    @property
+    @cached_property
     def chunks(self) -> Index:
         return tuple(self.metadata["chunk_grid"]["configuration"]["chunk_shape"])
 
-    @property
+    @cached_property
     def dtype(self) -> np.dtype[Any]:
         name = self.metadata["data_type"]
         return np.dtype(object) if name == "string" else np.dtype(name).newbyteorder("<")
@@ -111,6 +111,7 @@ class StoredArray:
     def grid(self) -> Index:
         return tuple(math.ceil(size / chunk) for size, chunk in zip(self.shape, self.chunks, strict=True))
 
+    @cached_property
     def _codec(self) -> Any:
         if self.dtype == object:
             return VLenUTF8()
@@ -127,14 +128,14 @@ class StoredArray:
         if values.shape != self.chunks:
             chunk = self._blank_chunk()
             chunk[_corner(values.shape)] = values
-        data = bytes(self._codec().encode(np.ascontiguousarray(chunk, self.dtype)))
+        data = bytes(self._codec.encode(np.ascontiguousarray(chunk, self.dtype)))
         self.place.put(self.chunk_key(index), data + google_crc32c.value(data).to_bytes(4, "little"))
 
     def get_chunk(self, index: Index) -> np.ndarray:
         data = self.place.get(self.chunk_key(index)) or b""
         if len(data) <= 4 or google_crc32c.value(data[:-4]) != int.from_bytes(data[-4:], "little"):
             raise self.place.damaged(self.chunk_key(index))
-        values = self._codec().decode(data[:-4])
+        values = self._codec.decode(data[:-4])
         return (values if self.dtype == object else np.frombuffer(values, self.dtype)).reshape(self.chunks)
 
     def each_chunk(self, work: Callable[[Index], None], indices: Iterable[Index]) -> None:

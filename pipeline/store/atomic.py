@@ -15,32 +15,49 @@ UNFINISHED = ".partial"
 
 
 @contextmanager
-def drafting(path: Path) -> Iterator[Path]:
-    """An empty file to write, which takes the place of `path` once it is complete and on the disk.
-
-    Even if the power fails, `path` is then the old file or the new. `sync_folder` settles which.
-    """
-    make_folder(path.parent)
-    draft = path.with_name(f".{secrets.token_hex(8)}{UNFINISHED}")
+def _renaming(path: Path) -> Iterator[IO[bytes]]:
+    """A new file, which takes the place of `path` unless there is an error. It is never more readable than the old."""
+    folder, mode = os.path.dirname(path), None  # noqa: PTH120 - pathlib would hold the GIL for longer than all the rest
+    draft = f"{folder or '.'}/.{secrets.token_hex(8)}{UNFINISHED}"
     try:
-        draft.touch(exist_ok=False)
-        if path.exists():  # no more readable than the old file, from its first byte on
-            draft.chmod(path.stat().st_mode | 0o600)
-        yield draft
-        with draft.open("r+b") as file:
-            if path.exists():
-                draft.chmod(path.stat().st_mode)
-            sync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        mode = path.stat().st_mode
+    except FileNotFoundError:
+        if not os.access(folder, os.F_OK):
+            make_folder(path.parent)
+    file = open(draft, "xb")  # noqa: PTH123, SIM115
+    try:
+        with file:
+            if mode is not None:
+                Path(draft).chmod(mode | 0o600)
+            yield file
+        if mode is not None:
+            Path(draft).chmod(mode)
+        os.replace(draft, path)  # noqa: PTH105
+    except BaseException:
+        Path(draft).unlink(missing_ok=True)
+        raise
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """`drafting`, as an open file."""
-    with drafting(path) as draft, draft.open("wb") as file:
+    """An empty file to write, which takes the place of `path` once it is complete and on the disk.
+
+    Even if the power fails, `path` is then the old file or the new. `sync_folder` settles which.
+    """
+    with _renaming(path) as file:
         yield file
+        file.flush()
+        sync(file.fileno())
+
+
+@contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """`replacing`, for a library that opens the file itself."""
+    with _renaming(path) as file:
+        file.close()
+        yield (draft := Path(file.name))
+        with draft.open("r+b") as written:
+            sync(written.fileno())
 
 
 def make_folder(folder: Path) -> None:

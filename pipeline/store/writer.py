@@ -7,11 +7,13 @@ record, and writing over whatever lies past it.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ormf.batches import batches
+from ormf.pipeline.sources.threads import in_threads
 from ormf.pipeline.store import publishing
 from ormf.pipeline.store.arrays import Slot, StoredArray
 from ormf.pipeline.store.coordinates import Coordinates
@@ -92,7 +94,7 @@ class Writer:
     def append(self, index: int, values: dict[str, np.ndarray]) -> None:
         """Rows that follow the last ones given. Narrow ones are gathered, to be written in few large chunks."""
         for name, rows in values.items():
-            if self.schema.is_wide(name):
+            if name not in self._buffers and self.schema.is_wide(name):
                 self.slot(name, index).write(rows)
             else:
                 self._buffers.setdefault(name, (index, []))[1].append(rows)
@@ -118,8 +120,11 @@ class Writer:
 
     def flush(self) -> None:
         buffers, self._buffers, self._buffered = self._buffers, {}, 0
-        for name, (index, pieces) in buffers.items():
+
+        def write(name: str, index: int, pieces: list[np.ndarray]) -> None:
             self.slot(name, index).write(np.concatenate(pieces))
+
+        in_threads([partial(write, name, *each) for name, each in buffers.items()], self.place.writers)
 
     def _publish_latest(self, name: str, latest_name: str) -> None:
         """Copy the last version's chunks, under the names that readers are not using."""

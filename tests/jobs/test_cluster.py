@@ -30,7 +30,7 @@ def cluster():
 @pytest.fixture(params=["by samples", "by features"])
 def case(request, tmp_path, monkeypatch):
     """An input, and a local run on it."""
-    monkeypatch.setattr("ormf.learner.sizes._MINIBATCH_ENTRIES", 2**18)
+    monkeypatch.setattr("ormf.learner.sizes.MINIBATCH_ENTRIES", 2**18)
     monkeypatch.setattr("ormf.pipeline.jobs.matrix_plans._CHUNK_ENTRIES", 1)
     shape = {"n": 9000, "d": 300} if request.param == "by samples" else {"n": 1300, "d": 3000}
     source = save(tmp_path / "in.zarr", plant(**shape, gaps=0.02).data, rows=64)
@@ -79,7 +79,7 @@ def test_a_cluster_agrees_on_sparse_counts(cluster, tmp_path, monkeypatch):
 
 
 def test_a_cluster_agrees_on_a_tensor(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr("ormf.learner.sizes._MINIBATCH_ENTRIES", 2**15)
+    monkeypatch.setattr("ormf.learner.sizes.MINIBATCH_ENTRIES", 2**15)
     source = save(tmp_path / "in.zarr", plant_tensor((1600, 12, 10), 3, outliers=0.02).data, rows=64)
     factorize(source, tmp_path / "local.zarr", tensor=True)
     factorize(source, tmp_path / "out.zarr", tensor=True, cluster=cluster.scheduler_address)

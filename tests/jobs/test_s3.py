@@ -42,7 +42,7 @@ def bucket(endpoint, monkeypatch):
 
 def test_resume_and_append_match_a_local_run(bucket, tmp_path, commit_often, monkeypatch):
     # Several minibatches to kill between, each of one chunk, so that the run from memory takes the same ones.
-    monkeypatch.setattr("ormf.learner.sizes._MINIBATCH_ENTRIES", 256 * DATA.shape[1])
+    monkeypatch.setattr("ormf.learner.sizes.MINIBATCH_ENTRIES", 256 * DATA.shape[1])
     source, output = save(f"{bucket}/in.zarr", DATA[:1024]), f"{bucket}/out.zarr"
     for stretches in (1, 2):
         with pytest.raises(Killed), events.listening(KillAfter(stretches)):

@@ -13,7 +13,7 @@ from ormf.pipeline import factorize, open_result
 
 @pytest.fixture(autouse=True)
 def small_minibatches(monkeypatch):
-    monkeypatch.setattr("ormf.learner.sizes._MINIBATCH_ENTRIES", 2**14)
+    monkeypatch.setattr("ormf.learner.sizes.MINIBATCH_ENTRIES", 2**14)
 
 
 @pytest.fixture

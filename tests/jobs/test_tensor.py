@@ -39,7 +39,7 @@ def test_an_append_adds_a_term_and_the_model_serves_other_data(tmp_path):
 
 
 def test_it_resumes_to_the_bit(tmp_path, commit_often, monkeypatch):
-    monkeypatch.setattr("ormf.learner.sizes._MINIBATCH_ENTRIES", 2**14)
+    monkeypatch.setattr("ormf.learner.sizes.MINIBATCH_ENTRIES", 2**14)
     factorize(FIELD, tmp_path / "whole.zarr", tensor=True)
     for stops in range(30):  # noqa: B007
         with suppress(Killed), events.listening(KillAfter(2)):

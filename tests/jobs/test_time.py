@@ -118,7 +118,7 @@ def test_many_small_runs_end_as_good_as_one(store, tmp_path):
 
 
 def test_a_kill_changes_no_fill(tmp_path, commit_often, monkeypatch):
-    monkeypatch.setattr("ormf.learner.sizes._MINIBATCH_ENTRIES", 2**12)
+    monkeypatch.setattr("ormf.learner.sizes.MINIBATCH_ENTRIES", 2**12)
     for data in DATA[:500].fillna(TRUTH[:400]), DATA.fillna(TRUTH[:400]):
         factorize(data, tmp_path / "whole.zarr")
         for _ in range(2):

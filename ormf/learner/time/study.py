@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from ormf.batches import Range
+from ormf.kernels.threads import map_pieces
 from ormf.learner.gaussian_encoder import GaussianEncoder
 from ormf.learner.holdout import like_gaps
 from ormf.learner.losses import CUTOFF
@@ -139,9 +140,11 @@ def measured(
     pieces = [each[np.argsort(each.times, kind="stable")] for each in pieces]
     if len(pieces[-1]) < _LEAST_ROWS:
         return Timing()
-    with_codes = [(each, encoder.codes(each.values)) for each in pieces]
+    with_codes = map_pieces(lambda each: (each, encoder.codes(each.values)), pieces)
     memory = _memory(encoder, with_codes)
-    coded = [filling.coded(encoder, filling.without_spikes(encoder, memory, *each)) for each in with_codes]
+    coded = map_pieces(
+        lambda each: filling.coded(encoder, filling.without_spikes(encoder, memory, *each)), with_codes
+    )
     if earlier:
         known = max(len(recent) - timing.n_pending, 0) * (len(new) == 1)
         count = sum(map(len, pieces)) - known

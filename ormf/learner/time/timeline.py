@@ -9,6 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from ormf.batches import Range, dense
+from ormf.kernels.threads import map_pieces
 from ormf.learner.encoding import Encoding
 from ormf.learner.fills import Fills, within
 from ormf.learner.gaussian_encoder import GaussianEncoder
@@ -43,6 +44,12 @@ class Timeline:
         values = np.where(is_dropped, np.float32(np.nan), self.recent.values)
         return replace(self, recent=replace(self.recent, values=values))
 
+    def windows(self, encoder: GaussianEncoder, segment: Range, reader: SeriesReader) -> list[Series]:
+        """Read the rows of a segment that are to be studied. There are none unless that is due."""
+        is_due = study.is_due(self.timing, encoder, len(range(*segment)))
+        ranges = study.windows(*segment, len(encoder.model.noise)) if is_due else []
+        return map_pieces(lambda each: read_series(reader, *each), ranges)
+
     def studied(
         self,
         encoder: GaussianEncoder,
@@ -50,13 +57,12 @@ class Timeline:
         share: float,
         optimism: float,
         seed: int,
-        reader: SeriesReader,
+        new: list[Series],
     ) -> Timeline:
-        """Learn from a segment that has ended, which stands for this `share` of all that was learned."""
+        """Learn from the `windows` of a segment that has ended, and stands for this `share` of all that was learned."""
         (start, stop), timing = segment, self.timing
-        if not study.is_due(timing, encoder, stop - start):
+        if not new:
             return replace(self, timing=replace(timing, n_pending=timing.n_pending + stop - start))
-        new = [read_series(reader, *each) for each in study.windows(start, stop, len(encoder.model.noise))]
         recent = self._before(start) if len(new[0]) == stop - start else Series.empty()
         share = min(share * (1 + timing.n_pending / (stop - start)), 1)
         return replace(

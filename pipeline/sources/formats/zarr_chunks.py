@@ -6,6 +6,7 @@ twice as fast for 1080p frames, and 1.4 times for rows of floats.
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import numcodecs
@@ -14,11 +15,11 @@ from zarr.buffer.cpu import NDBuffer
 from zarr.codecs import BloscCodec, BytesCodec, ZstdCodec
 from zarr.storage import LocalStore
 
-from ormf.pipeline.sources.boxes import Box, extent
+from ormf.pipeline.sources.boxes import Box
 from ormf.recycling import Recycler
 
 _DECOMPRESSORS = {BloscCodec: numcodecs.Blosc, ZstdCodec: numcodecs.Zstd}
-_UNTOUCHED = np.frombuffer(b"\x8formf\xf1\x00\xa7", np.uint8)
+_UNTOUCHED = b"\x8formf\xf1\x00\xa7"
 
 
 def _decompressor(metadata: Any) -> Any:
@@ -33,32 +34,36 @@ def _decompressor(metadata: Any) -> Any:
     )
 
 
-def _read_chunk(array: Any, recycler: Recycler, box: Box, target: np.ndarray) -> bool:
-    """Returns whether the box is one chunk in a local file, and has been read."""
-    is_aligned = not any(side.start % size for side, size in zip(box, array.chunks, strict=True))
-    is_chunk = (
-        is_aligned
-        and extent(box) == array.chunks
-        and target.flags.c_contiguous
-        and target.nbytes > _UNTOUCHED.size
-    )
-    codec = is_chunk and isinstance(array.store, LocalStore) and _decompressor(array.metadata)
-    if not codec:
-        return False
-    index = tuple(side.start // size for side, size in zip(box, array.chunks, strict=True))
-    path = array.store.root / array.path / array.metadata.encode_chunk_key(index)
-    if not path.is_file():
-        return False
-    # A chunk that is too short leaves this mark, and goes to zarr for its error.
-    raw = target.reshape(-1).view(np.uint8)
-    raw[-_UNTOUCHED.size :] = _UNTOUCHED
-    with path.open("rb", buffering=0) as file:
-        stored = recycler.empty((max(path.stat().st_size, raw.size),), np.uint8)
-        codec.decode(stored[: file.readinto(stored.data)], raw)
-    return not np.array_equal(raw[-_UNTOUCHED.size :], _UNTOUCHED)
+class ChunkReader:
+    def __init__(self, array: Any) -> None:
+        self._array, self._chunks, self._recycler = array, array.chunks, Recycler()
+        self._codec: Any = isinstance(array.store, LocalStore) and _decompressor(array.metadata)
+        self._folder, self._key = (
+            self._codec and str(array.store.root / array.path),
+            array.metadata.encode_chunk_key,
+        )
 
+    def __call__(self, box: Box, target: np.ndarray) -> None:
+        """`target` has the array's dtype."""
+        is_chunk = self._codec and target.shape == self._chunks and target.flags.c_contiguous
+        if not (is_chunk and self._read_chunk(box, target.reshape(-1).view(np.uint8).data)):
+            self._array.get_basic_selection(box, out=NDBuffer.from_numpy_array(target))
 
-def read_into(array: Any, recycler: Recycler, box: Box, target: np.ndarray) -> None:
-    """`target` has the array's dtype."""
-    if not _read_chunk(array, recycler, box, target):
-        array.get_basic_selection(box, out=NDBuffer.from_numpy_array(target))
+    def _read_chunk(self, box: Box, raw: memoryview) -> bool:
+        """Return whether the box is one chunk in a file, and has been read."""
+        index, offsets = zip(
+            *(divmod(side.start, size) for side, size in zip(box, self._chunks, strict=True)), strict=True
+        )
+        if any(offsets) or len(raw) <= len(_UNTOUCHED):
+            return False
+        # A chunk that is too short leaves this mark, and goes to zarr for its error.
+        raw[-len(_UNTOUCHED) :] = _UNTOUCHED
+        try:
+            with open(f"{self._folder}/{self._key(index)}", "rb", buffering=0) as file:  # noqa: PTH123 - for speed
+                stored = self._recycler.empty(
+                    (max(os.fstat(file.fileno()).st_size, len(raw)),), np.uint8
+                ).data
+                self._codec.decode(stored[: file.readinto(stored)], raw)
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return False
+        return bool(raw[-len(_UNTOUCHED) :] != _UNTOUCHED)

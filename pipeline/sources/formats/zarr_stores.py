@@ -23,11 +23,10 @@ from ormf.pipeline.sources.base import Request, Source
 from ormf.pipeline.sources.fields import Field, default_dims, refuse_var
 from ormf.pipeline.sources.files import ZARR_MARKERS, File
 from ormf.pipeline.sources.formats import anndata, ome_zarr
-from ormf.pipeline.sources.formats.zarr_chunks import read_into
+from ormf.pipeline.sources.formats.zarr_chunks import ChunkReader
 from ormf.pipeline.sources.formats.zarr_growth import Folder, settle
 from ormf.pipeline.sources.threads import THREADS
 from ormf.pipeline.sources.variables import Settle, open_array, open_variables
-from ormf.recycling import Recycler
 
 
 def open_file(file: File, request: Request, resources: ExitStack) -> Source:
@@ -116,6 +115,6 @@ def _field(array: Any) -> Field:
         () if array.ndim == 0 else dims,
         attrs,
         array.chunks,
-        read_into=partial(read_into, array, Recycler()),
+        read_into=ChunkReader(array),
         fill=0 if array.fill_value is None else array.fill_value,
     )
