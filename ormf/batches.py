@@ -47,10 +47,18 @@ def canonical(matrix: csr_array) -> csr_array:
     return matrix
 
 
+def _from_dense(batch: np.ndarray) -> csr_array:
+    """scipy goes by way of pairs of indices, which takes four times as long."""
+    places, starts = np.flatnonzero(batch != 0), np.arange(len(batch) + 1) * batch.shape[1]
+    values, indptr = np.ravel(batch)[places].astype(np.float32, copy=False), np.searchsorted(places, starts)
+    places -= np.repeat(starts[:-1], np.diff(indptr))
+    return csr_array((values, places, indptr), batch.shape)
+
+
 def compressed(batch: Any) -> csr_array:
     """As the kernels take it."""
     with np.errstate(over="ignore"):
-        matrix = canonical(csr_array(batch, dtype=np.float32))
+        matrix = canonical(csr_array(batch, dtype=np.float32) if issparse(batch) else _from_dense(batch))
     if matrix.nnz < 2**31:
         matrix.indices, matrix.indptr = (
             each.astype(np.int32, copy=False) for each in (matrix.indices, matrix.indptr)

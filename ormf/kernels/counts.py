@@ -1,4 +1,4 @@
-"""Kernels for counts in CSR form. Their time follows the stored entries, among which NaN is a gap.
+"""The kernels of `reference_counts` for CSR. Their time follows the stored entries, among which NaN is a gap.
 
 Counts come in clumps, and the clumps are Poisson events. That is the negative binomial whose variance is its mean
 times a dispersion, the one kind of overdispersion under which the zeros need no visit.
@@ -9,10 +9,10 @@ from __future__ import annotations
 import numpy as np
 
 from ormf.kernels.compiling import kernel, leaf
+from ormf.kernels.reference_counts import ANSCOMBE, LEAST_EXPOSURE, LEAST_FIT, TRUSTING_SWEEPS
 
-_ZERO, _ONE, _HALF, _EIGHT, _TINY, _ANSCOMBE = map(np.float32, (0, 1, 0.5, 8, 1e-30, 3 / 8))
+_ZERO, _ONE, _HALF, _EIGHT, _TINY, _ANSCOMBE = map(np.float32, (0, 1, 0.5, 8, 1e-30, ANSCOMBE))
 _LANES = 32  # a sample is padded with zeros to whole vectors
-_TRUSTING_SWEEPS = 4  # so that nothing is taken for a burst merely because it is not fitted yet
 _COUNTS, _DISPERSIONS, _RATES, _KEPT, _RATIOS = range(5)
 
 
@@ -26,8 +26,6 @@ def events_per_count(dispersion: np.float32) -> np.float32:
 
 @leaf
 def _weigh(work: np.ndarray, size: int, cutoff: np.float32) -> None:
-    """A count is kept unless its root is `cutoff` noise levels too high; the further past that, the less of its
-    excess is. Then come the events that it probably took, over the rate."""
     for p in range(size):
         count, dispersion, rate = work[_COUNTS, p], work[_DISPERSIONS, p], work[_RATES, p]
         root = np.sqrt(rate + _ANSCOMBE * dispersion) + _HALF * cutoff * np.sqrt(dispersion)
@@ -44,7 +42,7 @@ def _weigh(work: np.ndarray, size: int, cutoff: np.float32) -> None:
 @leaf
 def _mix(codes: np.ndarray, local: np.ndarray, rates: np.ndarray, size: int) -> None:
     for p in range(size):
-        rates[p] = np.float32(1e-15)
+        rates[p] = np.float32(LEAST_FIT)
     for k in range(len(codes)):
         code = codes[k]
         for p in range(size):
@@ -74,7 +72,6 @@ def _sweep(
     kept = events.sum() - lent
     moved, along, momentum = _ZERO, _ZERO, np.float32(run / (run + 3))
     for k in range(len(codes)):
-        # The prior sees all of an atom, so one that lies in a sample's gaps gets no large code.
         new = events[k] * total / (kept * exposure[k] + lent * whole[k])
         metric = (new - codes[k]) / (new + codes[k] + _TINY) * exposure[k]
         moved, along = moved + metric * (new - codes[k]), along + metric * (new - ahead[k])
@@ -94,7 +91,7 @@ def code_counts(
     limits: tuple[int, float, float, float],
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Improve `codes`, of which a row of zeros starts afresh. Returns each entry's rate and what is kept of it, and
-    the sums for each feature that `_add` makes.
+    `reference_counts.feature_sums`.
 
     A row of `features` has a feature's part in each atom, its dispersion, and its events per count. `exposure` is
     the events in each whole atom. The `limits` are the most sweeps, their tolerance, the cutoff for bursts, and a toll
@@ -113,9 +110,9 @@ def code_counts(
         size, total = _gather(indices[span], values[span], features, local, work, own[0])
         trusting, run = 0, 0
         for k in range(rank):
-            own[0, k] = max(own[0, k], np.float32(1e-4) * exposure[k])
+            own[0, k] = max(own[0, k], np.float32(LEAST_EXPOSURE) * exposure[k])
         if row.sum() == 0:
-            trusting = _TRUSTING_SWEEPS
+            trusting = TRUSTING_SWEEPS
             for k in range(rank):
                 own[2, k] = row[k] = total / (rank * own[0, k])
         for sweep in range(sweeps):
@@ -168,8 +165,7 @@ def _add(
     rates: np.ndarray,
     kept: np.ndarray,
 ) -> None:
-    """For each feature: the codes summed by events over rate; and then gaps, bursts, rates in gaps, what the
-    stored entries add to the squared residuals of a matrix of zeros, and kept counts. A gap is just as expected."""
+    """Add one sample to `reference_counts.feature_sums`."""
     rank = len(codes)
     for p in range(len(values)):
         j, count, rate, ratio = np.uint32(indices[p]), work[_KEPT, p], work[_RATES, p], work[_RATIOS, p]
@@ -184,3 +180,13 @@ def _add(
         sums[j, rank + 3] += count * (count - rate - rate)
         for k in range(rank):
             sums[j, k] += ratio * codes[k]
+
+
+@kernel
+def rates_at(rows: np.ndarray, columns: np.ndarray, codes: np.ndarray, atoms: np.ndarray) -> np.ndarray:
+    """Some entries of codes @ atoms."""
+    rates = np.zeros(len(rows))
+    for p in range(len(rows)):
+        for k in range(len(atoms)):
+            rates[p] += codes[rows[p], k] * atoms[k, columns[p]]
+    return rates

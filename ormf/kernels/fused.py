@@ -28,29 +28,27 @@ def most(a: np.float32, b: np.float32) -> np.float32:
 
 
 @kernel
-def scaling_for(batch: np.ndarray, centre: np.ndarray, noise: np.ndarray) -> np.ndarray:
-    """In the batch's type, as (3, features): the centre, one over the noise, and what rounding took from the centre."""
-    scaling = np.empty((3, len(noise)), batch.dtype)
+def scaling_for(centre: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """The centre and one over the noise, as two rows that each begin on a cache line."""
+    scaling = new_tile(2, (len(noise) + 7) // 8 * 16).view(np.float64)
     for j in range(len(noise)):
         scaling[0, j], scaling[1, j] = centre[j], 1 / noise[j]
-    for j in range(len(noise)):
-        scaling[2, j] = (centre[j] - scaling[0, j]) / noise[j]
     return scaling
 
 
 @leaf
 def standardise_row(z: np.ndarray, values: np.ndarray, scaling: np.ndarray, first: int) -> None:
     """The values are those of the features from the `first` on."""
-    centre, per_noise, rest = scaling[0, first:], scaling[1, first:], scaling[2, first:]
+    centre, per_noise = scaling[0, first:], scaling[1, first:]
     for j in range(len(values)):
-        size = np.float32((values[j] - centre[j]) * per_noise[j] - rest[j])
+        size = np.float32((values[j] - centre[j]) * per_noise[j])
         size = -_LARGEST if size < -_LARGEST else _LARGEST if size > _LARGEST else size  # which keeps NaN
         z[j] = size if abs(values[j]) < np.float32(np.inf) else np.float32(np.nan)
 
 
 @kernel
 def standardise(batch: np.ndarray, centre: np.ndarray, noise: np.ndarray) -> np.ndarray:
-    z, scaling = np.empty(batch.shape, np.float32), scaling_for(batch, centre, noise)
+    z, scaling = np.empty(batch.shape, np.float32), scaling_for(centre, noise)
     for i in range(len(batch)):
         standardise_row(z[i], batch[i], scaling, 0)
     return z

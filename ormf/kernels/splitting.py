@@ -119,7 +119,7 @@ def split(
         u,
         basis,
         terms,
-        (centre, noise, scaling_for(batch, centre, noise), 1 / noise.max()),
+        (centre, noise, scaling_for(centre, noise), 1 / noise.max()),
         tiles,
         (outliers, sums, energies, positions),
     )

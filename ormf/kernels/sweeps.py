@@ -233,7 +233,7 @@ def settle(
         new_tile(2, atom_covariance.shape[1]),
     )
     out = u, covariance, clip, sums, ending, entries, totals
-    _settle_all(batch, scaling_for(batch, centre, noise), levels, places, turn, tiles, pair, out)
+    _settle_all(batch, scaling_for(centre, noise), levels, places, turn, tiles, pair, out)
     gathered = np.empty((n_totals, 5 + rank, n_features), np.float32)
     for part in range(n_totals):
         for k in range(5 + rank):

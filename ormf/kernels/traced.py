@@ -13,7 +13,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ormf.kernels import energy, reference
+from ormf.kernels import energy, reference, reference_counts
 from ormf.kernels.reference import Array
 
 _SOME_ROWS = 512
@@ -193,3 +193,49 @@ def listed(values: Array, size: int) -> tuple[Array, Array]:
     """Return the flat places and the values of the first `size` entries that are not zero."""
     (places,) = jnp.nonzero(values.ravel(), size=size)
     return places.astype(jnp.int32), values.ravel()[places]
+
+
+@partial(jax.jit, static_argnames="n_listed")
+def code_counts(
+    counts: Array, model: tuple[Array, ...], limits: tuple[int, float, float], n_listed: int
+) -> tuple[Array, ...]:
+    """Take the steps of `counts.code_counts` from a cold start. Return the codes, the sums for each feature, each
+    sample's surprises in events, the number of bursts, and the places of the first `n_listed` among the non-zeros.
+
+    The `model` is the atoms, the dispersions, the events per count, the events in each atom, and the prior."""
+    (atoms, dispersion, worth, whole, prior), (sweeps, tolerance, cutoff) = model, limits
+    is_gap, trusting = jnp.isnan(counts), reference_counts.TRUSTING_SWEEPS
+    exposure = jnp.maximum(whole - (is_gap * worth) @ atoms.T, reference_counts.LEAST_EXPOSURE * whole)
+
+    def weighed(codes: Array, cutoff: Array) -> tuple[Array, ...]:
+        rates = codes @ atoms + reference_counts.LEAST_FIT
+        return rates, *reference_counts.weigh(counts, rates, dispersion, cutoff)
+
+    def sweep(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        codes, ahead, run, is_done, number = state
+        ratios = weighed(ahead, jnp.float32(jnp.where(number < trusting, reference.LARGEST, cutoff)))[2]
+        new = reference_counts.em_step(ahead * (ratios @ atoms.T), prior, exposure, whole)
+        metric = (new - codes) / (new + codes + 1e-30) * exposure
+        moved, along = (jnp.sum(metric * (new - each), axis=1, keepdims=True) for each in (codes, ahead))
+        ahead, run = (
+            jnp.maximum(new + run / (run + 3) * (new - codes), new / 2),
+            jnp.where(along < 0, 0, run + 1),
+        )
+        is_settled = (moved < tolerance) & (number > trusting)
+        return jnp.where(is_done, codes, new), ahead, run, is_done | is_settled, number + 1
+
+    first = (jnp.where(is_gap, 0, counts) @ worth)[:, None] / (len(atoms) * exposure)
+    none = jnp.zeros_like(first[:, :1])
+    start = first, first, none, none > 0, 0
+    codes = jax.lax.while_loop(lambda state: (state[4] < sweeps) & ~state[3].all(), sweep, start)[0]
+    rates, kept, ratios = weighed(codes, cutoff)
+    sums = reference_counts.feature_sums(counts, rates, kept, ratios, codes, worth)
+    surprises = jnp.sum(reference_counts.surprises(counts, rates) * worth, axis=1, dtype=jnp.float64)
+    (bursts,) = jnp.nonzero((kept < counts).ravel(), size=n_listed)
+    return (
+        codes,
+        sums,
+        surprises,
+        jnp.sum(kept < counts),
+        jnp.cumsum(counts != 0, dtype=jnp.int32)[bursts] - 1,
+    )

@@ -42,6 +42,8 @@ class Backend(Protocol):
 
     batch_factor: ClassVar[int]
     """How many times larger than usual it wants the minibatches of a large input."""
+    count_coder: ClassVar[Any]
+    """Its own kind of `counts.em.CountCoder`, or None."""
 
     def __init__(self, model: Model, unconverged_share: float = 0.0) -> None: ...
 
@@ -59,6 +61,7 @@ class Cpu:
     The samples that they cannot settle go to the coder's other solvers, in blocks that stay in the cache."""
 
     batch_factor: ClassVar[int] = 1
+    count_coder: ClassVar[Any] = None
 
     def __init__(self, model: Model, unconverged_share: float = 0.0) -> None:
         self.model, self.coder = model, Coder(model, unconverged_share)

@@ -11,6 +11,7 @@ from scipy.sparse import issparse
 from ormf.errors import OrmfError
 from ormf.kernels.reference import Array
 from ormf.learner.backends import Backend, Cpu
+from ormf.learner.counts.em import CountCoder
 from ormf.learner.counts.recognition import are_counts
 from ormf.learner.encoding import too_large
 from ormf.learner.likelihoods.base import Likelihood
@@ -41,8 +42,9 @@ def likelihood_for(
     settings: LearnerSettings, n_features: int, backend: type[Backend] = Cpu
 ) -> Likelihood[Any, Any]:
     """Settings that leave the noise open give the Gaussian."""
-    by_name: dict[str, Likelihood[Any, Any]] = {Poisson.name: Poisson()}
-    return by_name.get(settings.noise) or Gaussian(Method.of(settings, n_features), backend)
+    if settings.noise == Poisson.name:
+        return Poisson(backend.count_coder or CountCoder)
+    return Gaussian(Method.of(settings, n_features), backend)
 
 
 def learner_type(settings: LearnerSettings, n_features: int) -> type[Learner]:

@@ -101,12 +101,10 @@ class Scaling:
 
     def __init__(self, model: Model, whitened: WhitenedBasis) -> None:
         self.centre, self.noise = np.where(model.known, whitened.centre, np.nan), np.array(model.noise)
-        fits = max(np.abs(whitened.centre).max(), self.noise.max(), 1 / self.noise.min()) < 1e30
-        self._least_type = np.float32 if fits else np.float64
 
     def arguments(self, batch: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return a kernel's first three. The batch is read-only floats in order, as any other kind compiles anew."""
-        values = np.ascontiguousarray(batch, np.promote_types(batch.dtype, self._least_type)).view()
+        values = np.ascontiguousarray(batch, np.promote_types(batch.dtype, np.float32)).view()
         values.flags.writeable = False
         return values, self.centre, self.noise
 

@@ -3,33 +3,39 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, cached_property, reduce
 from operator import add
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from platformdirs import user_cache_dir
+from scipy.sparse import csr_array
 
-from ormf.batches import batches
+from ormf.batches import Range, batches, only_counts
 from ormf.errors import OrmfError
 from ormf.kernels import traced
 from ormf.kernels.reference import unpack
 from ormf.kernels.threads import map_pieces
 from ormf.learner.backends import Cpu, Split
 from ormf.learner.coding import nonneg_codes, row_weights
+from ormf.learner.counts import em
 from ormf.learner.evidence import Evidence
+from ormf.learner.losses import CUTOFF
 from ormf.learner.scoring import Scales
 from ormf.learner.solvers import MOSTLY, OwnGram, floats
 from ormf.learner.summaries import Summaries, from_sums
+
+T = TypeVar("T")
 
 PLATFORM = "cuda"
 LEAST_ENTRIES = 2**22
 """A smaller batch is done sooner on the CPU than it could be sent and fetched."""
 TILE_ENTRIES = 2**24
 _LISTED_SHARE = 16  # one entry in so many may be an outlier before the whole tile is fetched
+_SPARSEST = 16  # one entry in so many must be a count
 
 
 @cache
@@ -61,10 +67,41 @@ class _Coded(NamedTuple):
     codes: np.ndarray
 
 
+class GpuCountCoder(em.CountCoder):
+    """Counts go to the device as dense tiles. Few or very sparse ones stay on the CPU, which visits no zero."""
+
+    @cached_property
+    def _model(self) -> Any:
+        return jax.device_put(
+            (floats(self.atoms), self.dispersion, self.worth, self.exposure, self.prior), device()
+        )
+
+    def each_block(self, batch: csr_array, finish: Callable[[csr_array, em.Coded], T]) -> list[T]:
+        on_cpu, (n_samples, n_features) = super().each_block, batch.shape
+        if batch.nnz < max(LEAST_ENTRIES, n_samples * n_features / _SPARSEST):
+            return on_cpu(batch, finish)
+        size = _tile_rows(8 * n_features)  # the host keeps several arrays for each count
+
+        @_on_device()
+        def work(rows: Range) -> list[T]:
+            (units, counts), count = self.scaled(only_counts(block := batch[slice(*rows)])), len(range(*rows))
+            tile, limits = np.zeros((size, n_features), np.float32), (em.SWEEPS, em.CODE_TOLERANCE, CUTOFF)
+            counts.toarray(out=tile[:count])
+            *found, listed = traced.code_counts(tile, self._model, limits, tile.size // _LISTED_SHARE)
+            codes, sums, surprises, n_bursts = jax.device_get(found)
+            if n_bursts > len(listed):
+                return on_cpu(block, finish)
+            deviances = self.deviances_from(codes, surprises)[:count]
+            bursts = np.flatnonzero(counts.data)[np.asarray(listed)[:n_bursts]]
+            return [finish(block, em.Coded(units, codes[:count], sums, deviances, bursts))]
+
+        return [each for found in map_pieces(work, list(batches(0, n_samples, size))) for each in found]
+
+
 class Gpu(Cpu):
     """Work that is too small for the device, or that needs the host's solvers in every sweep, stays on the CPU."""
 
-    batch_factor = 16
+    batch_factor, count_coder = 16, GpuCountCoder
 
     def _takes(self, batch: np.ndarray, evidence: Evidence | None) -> bool:
         return batch.size >= LEAST_ENTRIES and self.model.has_normal_codes and evidence is None

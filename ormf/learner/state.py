@@ -24,7 +24,7 @@ from ormf.settings import LearnerSettings
 Arrays = dict[str, np.ndarray]
 T = TypeVar("T")
 
-_FROM_SETTINGS = ("settings", "likelihood", "prior", "loss", "constraint", "backend")
+_FROM_SETTINGS = ("settings", "likelihood", "prior", "loss", "constraint", "backend", "coder_type")
 _SPARSE_PARTS = ("data", "indices", "indptr", "shape")
 _FORMAT_2_NAMES = {"most": "max_rank", "least": "min_rank"}
 _FORMAT_2_GAUSSIAN = {

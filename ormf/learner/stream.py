@@ -40,7 +40,7 @@ _LONGEST_STRIDE, _FEWEST_STEPS = (
     256,
 )  # a step is longer than the first only in an input of over both's product
 _THINNEST, _LEAST_TASKS = 8, 32
-_EARLY = 0.25
+_EARLY = 0.3
 """The share of a segment within which the model must settle to be frozen provisionally. That share is read again."""
 
 
@@ -91,9 +91,8 @@ class Course:
     chunk: int = 1
     """The samples that the reader decodes together."""
     is_timed: bool = False
+    """The model of time needs all of a segment, so such a stream gets no provisional encoder."""
     backend: type[Backend] = Cpu
-    freezes_early: bool = False
-    """Whether to make a provisional encoder."""
 
     def drawn(self, start: int, stop: int, count: int) -> np.ndarray:
         return start + pilot_rows(stop - start, min(count, self.pilot), self.settings.seed, self.chunk)
@@ -219,9 +218,9 @@ class Steps:
     def may_merge(self, learner: Learner) -> bool:
         return may_merge(learner.settings, learner.n_features)
 
-    def merged(self, learner: Learner, pilot: np.ndarray, ranges: list[Range]) -> PartialSum:
+    def merged(self, learner: Learner, pilot: np.ndarray, ranges: list[Range], may_thin: bool) -> PartialSum:
         """Digest several minibatches under one model. Once samples are to spare, only some are drawn."""
-        thinning = max(min(learner.spare_factor, _THINNEST, self.course.batch // 8), 1)
+        thinning = max(min(learner.spare_factor, _THINNEST, self.course.batch // 8), 1) if may_thin else 1
         size = max(min(thinning, len(ranges) // _LEAST_TASKS), 1)
         groups = [(ranges[k][0], ranges[k : k + size][-1][1]) for k in range(0, len(ranges), size)]
         read = partial(
@@ -260,26 +259,25 @@ def learn(steps: Steps, progress: Progress, start: int, stop: int) -> Generator[
         pilot = rows if learner.counts_pilot else rows[:0]
     ranges, done = list(batches(start, stop, course.batch)), 0
     longest = max(_LONGEST_STRIDE, (stop - first) // course.batch // _FEWEST_STEPS)
+    n_final = learner.n_seen + stop - start - (len(pilot) - bisect_left(pilot, start))
+    # A provisional model first learns as many samples as thinning would draw from all, and so is as exact.
+    unthinned = n_final // _THINNEST * (not course.is_timed)
     while done < len(ranges) - 1:
         count = min(stride, len(ranges) - 1 - done)
         if count > 1 and steps.may_merge(learner):
-            total = steps.merged(learner, pilot, ranges[done : done + count])
+            total = steps.merged(learner, pilot, ranges[done : done + count], learner.n_seen >= unthinned)
             learner, count = learner.advance(total.digest) if total.digest else learner, total.n_batches
             stride = 1 if total.is_cut else min(2 * stride, longest)
         else:
             learner, count, stride = steps.step(learner, pilot, ranges[done], is_last=False), 1, 2
         done += count
-        is_early = course.freezes_early and ranges[done][0] - first <= _EARLY * (stop - first)
-        if (
-            is_early
-            and not progress.provisional
-            and steps.may_merge(learner)
-            and learner.spare_factor >= _THINNEST
-        ):
-            at_the_end = replace(learner, n_seen=learner.n_seen + stop - ranges[done][0])
-            progress = replace(
-                progress, provisional=steps.frozen(progress, at_the_end, (first, stop)).encoder
-            )
+        is_early = not course.is_timed and ranges[done][0] - first <= _EARLY * (stop - first)
+        is_due = (
+            is_early and not progress.provisional and steps.may_merge(learner) and learner.n_seen >= unthinned
+        )
+        if is_due and learner.spare_factor >= _THINNEST:
+            ahead = steps.frozen(progress, replace(learner, n_seen=n_final), (first, stop))
+            progress = replace(progress, provisional=ahead.encoder)
         if count:
             yield (
                 ranges[done][0],

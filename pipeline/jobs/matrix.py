@@ -158,9 +158,7 @@ class MatrixJob(MatrixPlanner):
     def _steps(self, stack: ExitStack, stop: int, marks: tuple[Mark, ...]) -> stream.Steps:
         # The plan has seen that sparse samples are counts, and a stored learner keeps its own likelihood.
         settings = replace(self.chosen, noise=Poisson.name) if self.plan.nonzeros else self.chosen
-        course = replace(
-            self.course, settings=settings, freezes_early=self.may_read_once(self.plan) and not self.marks
-        )
+        course = replace(self.course, settings=settings)
         if self.executor.is_remote or stream.may_merge(self.chosen, self.source.layout.n_features):
             return stream.Steps(course, JobExecutor(self, marks))
         pool = stack.enter_context(ThreadPoolExecutor(1, thread_name_prefix="ormf-read"))

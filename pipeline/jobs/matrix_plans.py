@@ -114,7 +114,7 @@ class MatrixPlanner(Job[FactorizeOptions]):
         return model_bytes(n_features, rank) + held + max(starting, lanes * lane)
 
     def may_read_once(self, plan: Plan) -> bool:
-        """Along time, the encoder's own model of time needs all of the segment first."""
+        """Tell whether a provisional encoder is possible: see `stream.learn`."""
         return (
             not (self.scores_along_time or plan.nonzeros) and self.source.layout.n_samples >= 4 * plan.batch
         )

@@ -3,10 +3,12 @@
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 from planted import plant, relative_error
-from planted_counts import plant_counts
 
-from ormf import OrmfError
+from ormf import ORMF, OrmfError
+from ormf.batches import compressed
+from ormf.learner.counts.em import CountCoder
 from ormf.pipeline import factorize, open_result
 
 jax = pytest.importorskip("jax")
@@ -24,6 +26,10 @@ def tiles(monkeypatch):
     monkeypatch.setattr(gpu, "LEAST_ENTRIES", 140 * 200)
     monkeypatch.setattr(gpu, "TILE_ENTRIES", 2**17)
     monkeypatch.setattr(traced, "code", lambda *given: counts.append(given[2]) or code(*given))
+    code_counts = traced.code_counts
+    monkeypatch.setattr(
+        traced, "code_counts", lambda *given: counts.append(len(given[0])) or code_counts(*given)
+    )
     monkeypatch.setattr(traced, "_SOME_ROWS", 64)
     monkeypatch.setattr("ormf.learner.stream.pilot_rows", lambda _, count, *rest: np.arange(min(count, 600)))
     yield counts
@@ -65,14 +71,63 @@ def test_a_job_on_the_device_agrees_with_one_on_the_cpu(tiles, tmp_path, data, o
     assert relative_error(device.dictionary, cpu.dictionary) < 1e-3
 
 
+def counts(depths):
+    """With bursts, gaps, an empty sample, an unknown feature and a negative value."""
+    rng = np.random.default_rng(0)
+    rates = rng.gamma(0.5, 2, (1500, 3)) @ rng.gamma(0.5, 1, (3, 120)) * depths ** rng.random((1500, 1))
+    data = rng.poisson(rates * (rng.gamma(5, 0.2, rates.shape) if depths > 1 else 1)).astype(np.float32)
+    data[rng.random(data.shape) < 0.002] += 400 * depths
+    data[rng.random(data.shape) < 0.05], data[900], data[:, 7], data[1100, 3] = np.nan, 0, np.nan, -5
+    return data
+
+
+@pytest.mark.parametrize("depths", [1, 30], ids=["even", "uneven and overdispersed"])
+def test_counts_are_coded_on_the_device_as_by_the_fused_kernel(tiles, depths):
+    batch = compressed(counts(depths))
+    model = ORMF(3, noise="poisson").fit(batch)._encoder.model
+
+    def found(coder):
+        blocks = coder.each_block(batch, lambda block, coded: (block.data[coded.bursts], coded))
+        bursts, (units, codes, sums, deviances, _) = (
+            np.concatenate([each[0] for each in blocks]),
+            zip(*(each[1] for each in blocks), strict=True),
+        )
+        return bursts, *map(np.concatenate, (units, codes, deviances)), *sum(sums).T
+
+    for ours, theirs in zip(found(gpu.GpuCountCoder(model)), found(CountCoder(model)), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=2e-3, atol=2e-3)
+    assert sum(tiles) >= batch.shape[0]
+
+
+@pytest.mark.parametrize("depths", [1, 30], ids=["even", "uneven and overdispersed"])
+def test_counts_on_the_device_agree_with_those_on_the_cpu(tiles, tmp_path, depths):
+    data = counts(depths)
+    cpu, device = (
+        factorize(data, tmp_path / name, device=name, noise="poisson", rank=3) for name in ("cpu", "cuda")
+    )
+    assert (
+        sum(tiles) > 1.5 * len(data)
+        and abs(float(device.facts["Explained"][:4]) - float(cpu.facts["Explained"][:4])) < 0.3
+    )
+    cpu, device = (open_result(each.output).load() for each in (cpu, device))
+    assert (
+        np.count_nonzero(cpu.outliers) > 300 and np.mean((cpu.outliers != 0) != (device.outliers != 0)) < 1e-4
+    )
+    for name in "dictionary", "codes", "outlier_score", "outliers", "fills":
+        assert relative_error(device[name].fillna(0), cpu[name].fillna(0)) < 0.02
+
+
 @pytest.mark.parametrize(
     ("data", "options"),
     [
         (sensors()[:100], {}),
         (sensors(), {"rank": 3, "sparsity": 1}),
-        (plant_counts(900, 60, 3).data, {"noise": "poisson"}),
+        (
+            scipy.sparse.random_array((3000, 1000), density=0.02, rng=0).ceil(),
+            {"noise": "poisson", "rank": 2},
+        ),
     ],
-    ids=["small", "sparse codes", "counts"],
+    ids=["small", "sparse codes", "sparse counts"],
 )
 def test_other_work_stays_on_the_cpu(tiles, tmp_path, monkeypatch, data, options):
     monkeypatch.setattr("ormf.learner.stream.pilot_rows", lambda n, count, *rest: np.arange(min(n, count)))

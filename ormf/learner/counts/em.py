@@ -6,19 +6,24 @@ atoms, under a Dirichlet prior. B is then what each atom was given of each featu
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 from operator import add
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from scipy.sparse import csr_array
 
-from ormf.batches import sparse_blocks, with_values
+from ormf.batches import only_counts, sparse_blocks, with_values
 from ormf.kernels.counts import code_counts, events_per_count
+from ormf.kernels.reference_counts import surprises
 from ormf.kernels.threads import map_pieces
 from ormf.learner.counts.model import CountModel, CountSummaries
 from ormf.learner.losses import CUTOFF
 from ormf.learner.search import report
+
+T = TypeVar("T")
 
 _CODE_PRIOR = 1.0  # events that the average lends to each sample
 _ATOM_PRIOR = 1.0  # to each feature's atoms
@@ -26,7 +31,7 @@ _DISPERSION_PRIOR = 10.0  # and to its dispersion
 _TOLL = 1.0  # events that each atom in use costs a sample, where codes are to be sparse
 _BRAKE = 8.0  # rates that are a tenth too high halve the dispersion
 _LEAST_RATE, _MOST_COUNT = 1e-12, 1e12
-_SWEEPS, _CODE_TOLERANCE = 200, 1e-3
+SWEEPS, CODE_TOLERANCE = 200, 1e-3
 _WARM_SWEEPS, _ATOM_TOLERANCE, _DISPERSION_EVERY = 2, 3e-4, 5
 
 
@@ -45,8 +50,16 @@ class CountCoding:
     sums: np.ndarray
     """See `code_counts`."""
 
-    def by_sample(self, entries: np.ndarray) -> np.ndarray:
-        return np.asarray(with_values(self.counts, entries.astype(np.float64)).sum(axis=1))
+
+class Coded(NamedTuple):
+    """All that a digest and an encoding need of a `CountCoding`. It is little enough to fetch from a GPU."""
+
+    units: np.ndarray
+    codes: np.ndarray
+    sums: np.ndarray
+    deviances: np.ndarray
+    bursts: np.ndarray
+    """Their places among the stored entries."""
 
 
 def depths(batch: csr_array) -> np.ndarray:
@@ -66,12 +79,10 @@ class CountCoder:
         self.exposure = (self.atoms @ self.worth).astype(np.float32)
         events = model.mean * self.exposure + 1e-30
         self.shares = (events / events.sum() + 1 / model.rank).astype(np.float32) / 2
+        self.prior = _CODE_PRIOR * self.shares
 
-    def __call__(
-        self, batch: csr_array, codes: np.ndarray | None = None, sweeps: int = _SWEEPS, toll: float = 0.0
-    ) -> CountCoding:
-        """Code (samples, features), from these `codes` if any are given. `toll` is as for `code_counts`."""
-        codes = np.zeros((batch.shape[0], self.model.rank), np.float32) if codes is None else codes.copy()
+    def scaled(self, batch: csr_array) -> tuple[np.ndarray, csr_array]:
+        """Return each sample's unit, and its counts in that, with gaps for those of unknown features."""
         values = np.minimum(batch.data, min(_MOST_COUNT * self.unit, 1e38)) / np.float32(self.unit)
         units = np.full(batch.shape[0], self.unit)
         if self.model.concentration < np.inf:
@@ -79,12 +90,32 @@ class CountCoder:
             values *= np.repeat(self.unit / units, np.diff(batch.indptr)).astype(np.float32)
         if not self.model.known.all():
             values[~self.model.known[batch.indices]] = np.nan
-        fixed = self.features, self.exposure, _CODE_PRIOR * self.shares
-        limits = sweeps, _CODE_TOLERANCE, CUTOFF, toll
-        found = code_counts(batch.indptr, batch.indices, values, *fixed, codes, limits)
-        return CountCoding(units, with_values(batch, values), codes, *found)
+        return units, with_values(batch, values)
 
-    def summarise(self, coding: CountCoding) -> CountSummaries:
+    def __call__(
+        self, batch: csr_array, codes: np.ndarray | None = None, sweeps: int = SWEEPS, toll: float = 0.0
+    ) -> CountCoding:
+        """Code (samples, features), from these `codes` if any are given. `toll` is as for `code_counts`."""
+        codes = np.zeros((batch.shape[0], self.model.rank), np.float32) if codes is None else codes.copy()
+        units, counts = self.scaled(batch)
+        fixed = self.features, self.exposure, self.prior
+        limits = sweeps, CODE_TOLERANCE, CUTOFF, toll
+        found = code_counts(batch.indptr, batch.indices, counts.data, *fixed, codes, limits)
+        return CountCoding(units, counts, codes, *found)
+
+    def each_block(self, batch: csr_array, finish: Callable[[csr_array, Coded], T]) -> list[T]:
+        """Code blocks of samples side by side, and `finish` each on its thread. What cannot be a count is a gap."""
+
+        def work(rows: slice) -> T:
+            coding = self(only_counts(block := batch[rows]))
+            bursts = np.flatnonzero(coding.kept < coding.counts.data)
+            return finish(
+                block, Coded(coding.units, coding.codes, coding.sums, self.deviances(coding), bursts)
+            )
+
+        return map_pieces(work, sparse_blocks(batch))
+
+    def summarise(self, coding: CountCoding | Coded) -> CountSummaries:
         sums, atoms, unit, known = coding.sums.T.copy(), self.atoms, self.unit, self.model.known
         (gaps, bursts, unseen, squares, kept), codes = sums[-5:], coding.codes.astype(np.float64) * unit
         count, total, moments = len(codes), codes.sum(axis=0), codes.T @ codes
@@ -112,16 +143,18 @@ class CountCoder:
 
     def deviances(self, coding: CountCoding) -> np.ndarray:
         """Each sample's, with its bursts."""
-        counts, worth = coding.counts.data, self.worth[coding.counts.indices]
-        # A count where there has never been one is as surprising as one in a million.
-        surprises = counts * (np.log(counts / np.maximum(coding.rates, 1e-6) + 1e-30) - 1)
-        entries, events = np.where(np.isnan(counts), -coding.rates, surprises), coding.codes @ self.exposure
-        return np.asarray(np.maximum(2 * (coding.by_sample(entries * worth) + events), 0))
+        entries = with_values(coding.counts, surprises(coding.counts.data, coding.rates))
+        return self.deviances_from(coding.codes, entries @ self.worth.astype(np.float64))
 
-    def losses(self, coding: CountCoding) -> np.ndarray:
+    def deviances_from(self, codes: np.ndarray, sums: np.ndarray) -> np.ndarray:
+        """The `sums` are those of each sample's `surprises`, in events."""
+        return np.asarray(np.maximum(2 * (sums + codes @ self.exposure), 0))
+
+    def losses(self, coding: CountCoding | Coded) -> np.ndarray:
         """Each sample's deviance, over what is usual at its depth."""
         usual = np.interp(np.log1p(coding.codes @ self.exposure), *self._usual_deviances)
-        return np.asarray(self.deviances(coding) / np.exp(usual))
+        deviances = coding.deviances if isinstance(coding, Coded) else self.deviances(coding)
+        return np.asarray(deviances / np.exp(usual))
 
 
 def _exposure(summaries: CountSummaries) -> np.ndarray:

@@ -9,10 +9,10 @@ from typing import Self
 import numpy as np
 from scipy.sparse import csr_array, issparse
 
-from ormf.batches import compressed, dense, only_counts, sparse_blocks, with_values
+from ormf.batches import compressed, dense, with_values
+from ormf.kernels.counts import rates_at
 from ormf.kernels.reference import Array
-from ormf.kernels.threads import map_pieces
-from ormf.learner.counts.em import CountCoder, CountCoding
+from ormf.learner.counts.em import Coded, CountCoder
 from ormf.learner.counts.model import CountModel
 from ormf.learner.encoding import Encoder, Encoding
 from ormf.learner.losses import CUTOFF
@@ -24,10 +24,11 @@ _NEGLIGIBLE = 0.01  # deviance that a sample loses, in all
 @dataclass(frozen=True)
 class CountEncoder(Encoder):
     model: CountModel
+    coder_type: type[CountCoder] = CountCoder
 
     @cached_property
     def _counter(self) -> CountCoder:
-        return CountCoder(self.model)
+        return self.coder_type(self.model)
 
     @cached_property
     def lengths(self) -> np.ndarray:
@@ -45,14 +46,12 @@ class CountEncoder(Encoder):
         apart = (np.sqrt(self.dictionary) - np.sqrt(later.dictionary))[: new.rank] ** 2 @ (1 / new.dispersion)
         return bool(4 * (new.mean * new.atoms.sum(axis=1)) @ apart < _NEGLIGIBLE)
 
-    def _depths(self, coding: CountCoding, is_burst: np.ndarray) -> np.ndarray:
-        """What to multiply each sample's codes by, so that its fit has its total, less its bursts.
+    def _depths(self, codes: np.ndarray, total: np.ndarray, unseen: np.ndarray) -> np.ndarray:
+        """What to multiply each sample's codes by, so that its fit, less what is `unseen`, has its `total`.
 
         Unless it is far off, a total is drawn to the mean as far as totals differ only by chance."""
-        model, unit, is_gap = self.model, self._counter.unit, np.isnan(coding.counts.data) | is_burst
-        whole = coding.codes @ self.lengths + 1e-30
-        fitted = np.maximum(whole - coding.by_sample(coding.rates * is_gap), 1e-4 * whole)
-        total = coding.by_sample(np.where(is_gap, 0, coding.counts.data))
+        model, unit, whole = self.model, self._counter.unit, codes @ self.lengths + 1e-30
+        fitted = np.maximum(whole - unseen, 1e-4 * whole)
         if unit == 1 and model.concentration == np.inf:  # scaling may have evened the totals out already
             mean, variance = model.mean @ self.lengths, self.lengths @ model.covariance @ self.lengths
             expected, pull = mean * fitted / whole, mean / max(variance, mean, 1e-300)
@@ -60,29 +59,45 @@ class CountEncoder(Encoder):
             total += (expected - total) * (total > 0) * pull / (1 + apart**8)
         return np.asarray(total / fitted)
 
-    def _encode(self, values: csr_array) -> Encoding:
-        coder, known = self._counter, self.model.known
-        coding, given = coder(only_counts(values)), values.data.astype(np.float64)
-        is_seen = np.isfinite(given) & known[values.indices]
-        is_outlier = is_seen & ((coding.kept < coding.counts.data) | (given < 0))
-        factors = self._depths(coding, is_outlier) * coding.units
-        codes, fit = (
-            coding.codes * factors[:, None],
-            coding.rates * np.repeat(factors, np.diff(values.indptr)),
+    def _encode(self, values: csr_array, coding: Coded) -> Encoding:
+        coder, known, count = self._counter, self.model.known, values.shape[0]
+        is_irregular = ~((values.data >= 0) & (values.data < np.inf) & known[values.indices])
+        is_irregular[coding.bursts] = True
+        regular = with_values(values, np.where(is_irregular, 0, values.data).astype(np.float64))
+        # The other stored entries are gaps and outliers.
+        places = np.flatnonzero(is_irregular)
+        rows, columns = np.searchsorted(values.indptr, places, "right") - 1, values.indices[places]
+        given, rates = (
+            values.data[places].astype(np.float64),
+            rates_at(rows, columns, coding.codes, coder.atoms),
         )
-        outliers = with_values(values, np.where(is_outlier, given - fit, 0).astype(np.float32)).copy()
+        total, unseen = regular.sum(axis=1) / coding.units, np.bincount(rows, rates, count)
+        factors = self._depths(coding.codes, total, unseen) * coding.units
+        codes, fit, is_outlier = (
+            coding.codes * factors[:, None],
+            rates * factors[rows],
+            np.isfinite(given) & known[columns],
+        )
+        residuals = (given - fit).astype(np.float32)[is_outlier]
+        outliers = csr_array((residuals, (rows[is_outlier], columns[is_outlier])), values.shape)
         outliers.eliminate_zeros()
         # The sums over all entries as if they were zeros, put right at those that are stored.
-        means, regular = self.model.mean @ self.model.atoms, is_seen & ~is_outlier
-        gram, mean = self._gram, means[values.indices]
+        means, along, squares = (
+            self.model.mean @ self.model.atoms,
+            regular @ self.model.atoms.T,
+            regular.data @ regular.data,
+        )
         totals = Totals(
-            observed=len(codes) * known.sum() - np.sum(~is_seen & known[values.indices]),
+            observed=count * known.sum() - np.sum(~is_outlier & known[columns]),
             outliers=outliers.nnz,
             infinite=np.isinf(given).sum(),
-            residual=np.vdot(codes @ gram, codes) - fit @ fit + np.sum((given - fit)[regular] ** 2),
-            variation=len(codes) * means @ means - mean @ mean + np.sum((given - mean)[regular] ** 2),
+            residual=np.vdot(codes @ self._gram - 2 * along, codes) - fit @ fit + squares,
+            variation=count * means @ means
+            - 2 * (along @ self.model.mean).sum()
+            - means[columns] @ means[columns]
+            + squares,
             outlier_mass=np.abs(outliers.data).sum(dtype=np.float64),
-            mass=np.abs(given[is_seen]).sum(),
+            mass=regular.data.sum() + np.abs(given[is_outlier]).sum(),
         )
         return Encoding(
             self.stored(codes),
@@ -97,8 +112,7 @@ class CountEncoder(Encoder):
         return self.model.atoms @ self.model.atoms.T
 
     def _blocks(self, batch: Array) -> list[Encoding]:
-        values = compressed(batch)
-        return map_pieces(lambda rows: self._encode(values[rows]), sparse_blocks(values))
+        return self._counter.each_block(compressed(batch), self._encode)
 
     def codes(self, batch: Array) -> np.ndarray:
         return np.vstack([each.codes for each in self._blocks(batch)])

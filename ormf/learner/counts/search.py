@@ -13,6 +13,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from ormf.batches import compressed, with_values
+from ormf.kernels.counts import rates_at
 from ormf.kernels.threads import map_pieces
 from ormf.learner.counts.em import CountCoder, refit
 from ormf.learner.counts.model import CountModel, CountSummaries
@@ -97,7 +98,7 @@ class CountSearch:
             is_in = self.folds == fold
             blind = CountCoder(replace(model, atoms=model.atoms * ~is_in, known=model.known & ~is_in))
             codes, which = blind(hidden, sweeps=_SWEEPS).codes + 1e-20, is_in[hidden.indices]
-            rates = np.vecdot(codes[rows[which]], coder.atoms.T[hidden.indices[which]])
+            rates = rates_at(rows[which], hidden.indices[which], codes, coder.atoms)
             shares[which] = rates / (codes @ (coder.atoms @ is_in))[rows[which]]
 
         map_pieces(predict, range(_FOLDS))

@@ -14,10 +14,9 @@ from operator import add
 import numpy as np
 from scipy.sparse import csr_array
 
-from ormf.batches import compressed, only_counts, sparse_blocks
+from ormf.batches import compressed, only_counts
 from ormf.errors import OrmfError
 from ormf.kernels.reference import Array
-from ormf.kernels.threads import map_pieces
 from ormf.learner.counts import em, growth
 from ormf.learner.counts.encoding import CountEncoder
 from ormf.learner.counts.model import CountModel, CountSummaries
@@ -31,6 +30,8 @@ from ormf.learner.sizes import SPARSE_VALUES
 
 @dataclass(frozen=True)
 class Poisson(Likelihood[CountModel, CountSummaries]):
+    coder_type: type[em.CountCoder] = em.CountCoder
+
     name, keeps_sparse, model_type, summaries_type = "poisson", True, CountModel, CountSummaries
 
     def prepared(self, batch: Array) -> csr_array:
@@ -48,16 +49,13 @@ class Poisson(Likelihood[CountModel, CountSummaries]):
         return replace(start(pilot[rows], rank, max_rank, rng), rows=rows)
 
     def digester(self, model: CountModel) -> Callable[..., Digest[CountSummaries]]:
-        coder = em.CountCoder(model)
+        coder = self.coder_type(model)
 
-        def summarise(block: csr_array) -> tuple[CountSummaries, np.ndarray]:
-            coding = coder(block)
+        def summarise(block: csr_array, coding: em.Coded) -> tuple[CountSummaries, np.ndarray]:
             return coder.summarise(coding), coder.losses(coding) * block.shape[1]
 
         def digest(batch: csr_array) -> Digest[CountSummaries]:
-            parts, each_loss = zip(
-                *map_pieces(lambda rows: summarise(batch[rows]), sparse_blocks(batch)), strict=True
-            )
+            parts, each_loss = zip(*coder.each_block(batch, summarise), strict=True)
             summaries, losses = reduce(add, parts), np.concatenate(each_loss)
             return Digest(summaries, growth.misfits_of(model, batch, losses, summaries), float(losses.sum()))
 
@@ -81,4 +79,4 @@ class Poisson(Likelihood[CountModel, CountSummaries]):
         return growth.review(model, summaries, misfits, surprise, max_rank, rng)
 
     def encoder(self, model: CountModel, rank: int) -> CountEncoder:
-        return CountEncoder(model, rank)
+        return CountEncoder(model, rank, coder_type=self.coder_type)
