@@ -10,6 +10,7 @@ import numpy as np
 
 from ormf.kernels.compiling import kernel, leaf
 from ormf.kernels.reference_counts import ANSCOMBE, LEAST_EXPOSURE, LEAST_FIT, TRUSTING_SWEEPS
+from ormf.kernels.tiles import new_tile
 
 _ZERO, _ONE, _HALF, _EIGHT, _TINY, _ANSCOMBE = map(np.float32, (0, 1, 0.5, 8, 1e-30, ANSCOMBE))
 _LANES = 32  # a sample is padded with zeros to whole vectors
@@ -100,7 +101,8 @@ def code_counts(
     (sweeps, tolerance, cutoff, toll), rank, longest = limits, len(prior), _LANES
     for i in range(len(codes)):
         longest = max(longest, indptr[i + 1] - indptr[i] + _LANES)
-    local, work = np.zeros((rank, longest), np.float32), np.ones((5, longest), np.float32)
+    local, work = new_tile(rank, longest // _LANES * _LANES), new_tile(5, longest // _LANES * _LANES)
+    work.fill(1)
     own, rates, kept = np.empty((5, rank), np.float32), np.empty_like(values), np.empty_like(values)
     sums = np.zeros((len(features), rank + 5))
     for i in range(len(codes)):

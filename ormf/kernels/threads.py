@@ -15,6 +15,7 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Any, TypeVar
 
+import numpy as np
 from joblib import cpu_count
 from threadpoolctl import ThreadpoolController
 
@@ -92,9 +93,14 @@ def run_ranges(work: Callable[[int, int], object], n_items: int, n_entries: int 
     others = [_pool(os.getpid()).submit(work, edges[i], edges[i + 1]) for i in range(1, count)]
     try:
         work(0, edges[1])
+        # A range that no thread has begun is done here, so a call from inside the pool never waits for the pool.
+        for i, other in enumerate(others, 1):
+            if other.cancel():
+                work(edges[i], edges[i + 1])
     finally:
-        wait(others)
-    for other in others:
+        begun = [other for other in others if not other.cancel()]
+        wait(begun)
+    for other in begun:
         other.result()
 
 
@@ -110,14 +116,26 @@ def share_out(work: Callable[[int, int], object], n_items: int, piece: int, n_en
 
 
 def map_pieces(work: Callable[[Piece], Result], pieces: Sequence[Piece]) -> list[Result]:
-    """The result of each piece, in order."""
+    """The result of each piece, in order. If there are few, each has its share of the threads."""
     if len(pieces) == 1:
         return [work(pieces[0])]
-    results: dict[int, Result] = {}
+    results, share = dict[int, Result](), max(thread_count() // max(len(pieces), 1), 1)
 
     def run(number: int, _: int) -> None:
-        with limit_threads(1):  # a piece that waited for the pool from inside it could wait for ever
+        with limit_threads(share):
             results[number] = work(pieces[number])
 
     share_out(run, len(pieces), 1, len(pieces) * _WORTH_A_THREAD)
     return [results[number] for number in range(len(pieces))]
+
+
+def by_rows(
+    work: Callable[[slice], Sequence[np.ndarray]], n_rows: int, n_entries: int
+) -> Sequence[np.ndarray]:
+    """Stack the results for a range of rows on each thread. No row's may depend on the range that it is in.
+
+    Ranges begin at even rows, since kernels take two at a time."""
+    count = worthwhile(n_rows // 2, n_entries)
+    edges = [n_rows * i // count // 2 * 2 for i in range(count)]
+    parts = map_pieces(work, list(map(slice, edges, [*edges[1:], n_rows])))
+    return [np.concatenate(each) for each in zip(*parts, strict=True)] if parts[1:] else parts[0]

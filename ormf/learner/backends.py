@@ -11,7 +11,7 @@ import numpy as np
 from ormf.batches import stacked
 from ormf.kernels import splitting, sweeps
 from ormf.kernels.energy import per_entry
-from ormf.kernels.threads import map_pieces
+from ormf.kernels.threads import by_rows, map_pieces
 from ormf.kernels.tiles import padded
 from ormf.learner.coder import Coder
 from ormf.learner.coding import nonneg_codes, row_weights
@@ -108,11 +108,13 @@ class Cpu:
         if evidence or not model.has_normal_codes:
             (u, codes), left = np.empty((2, len(block), model.rank)), np.arange(len(block))
         else:
-            swept = self.coder.swept(block, sweeps.CODES)
-            may_have_regime = swept.sums[:, 0] < self.coder.n_known if len(model.regimes) else False
+            u, _, _, sums, ending = by_rows(
+                lambda rows: self.coder.swept(block[rows], sweeps.CODES)[:5], len(block), 4 * block.size
+            )
+            may_have_regime = sums[:, 0] < self.coder.n_known if len(model.regimes) else False
             u, left = (
-                swept.u.astype(np.float64),
-                np.flatnonzero((swept.ending != sweeps.SETTLED) | may_have_regime),
+                u.astype(np.float64),
+                np.flatnonzero((ending != sweeps.SETTLED) | may_have_regime),
             )
             codes = whitened.origin + u @ whitened.lift
             if model.prior.nonneg:
@@ -147,14 +149,13 @@ class Cpu:
             (values, *scaling), given = self.coder.scaling.arguments(batch[rows]), evidence and evidence[rows]
             u, codes, variance = self._code(values, given)
             basis = padded(floats(common_basis(model))) if evidence else self._basis
-            sums, found, positions = splitting.split(
-                values,
-                *scaling,
-                floats(u),
-                basis,
-                scales.padded,
-                outliers[rows],
-                len(scales.typical) > 0,
+            fixed, out, has_positions = (basis, scales.padded), outliers[rows], len(scales.typical) > 0
+            sums, found, positions = by_rows(
+                lambda some: splitting.split(
+                    values[some], *scaling, floats(u[some]), *fixed, out[some], has_positions
+                ),
+                len(values),
+                4 * values.size,
             )
             found = per_entry(found, code_energy(model, u, sums[:, 0], given), positions, scales.typical)
             return codes, found, sums, variance

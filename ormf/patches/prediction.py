@@ -14,6 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ormf.kernels.compiling import compiled
+from ormf.kernels.threads import limit_threads, run_ranges, thread_count
+from ormf.kernels.tiles import new_tile
 
 FAINT = 2.0
 """Contrast, in levels, below which a patch is shrunk rather than scaled to unit length."""
@@ -22,7 +24,7 @@ MISFIT = 3e-4
 EVEN_SHARE = 0.05
 """The part of the prior variance that all atoms share equally."""
 
-_LANES = 64  # patches that are solved side by side, so that the innermost loops are vector instructions
+_LANES = 128  # patches that are solved side by side, so that the innermost loops are vector instructions
 _kernel = compiled(fastmath=True, error_model="numpy")
 
 
@@ -63,20 +65,26 @@ class Predictor:
         """Predict float32 `values`, in levels. `ignored` runs from 0 for a trusted value to 1 for a gap."""
         height, width, channels = values.shape
         size, step = self.size, stride(self.size, channels)
-        pixels = corners(height, size, step, shift)[:, None] * width + corners(width, size, step, shift)
+        tops, lefts = corners(height, size, step, shift), corners(width, size, step, shift)
         offsets = np.arange(size)[:, None] * width * channels + np.arange(size * channels)
-        sums = np.zeros((values.size, 4), np.float32)
-        _accumulate(
-            values.ravel(),
-            ignored.ravel(),
-            pixels.ravel() * channels,
-            offsets.ravel(),
-            self.atoms,
-            self._products,
-            np.float32(grain**2),
-            sums,
-        )
-        return Prediction(*((sums[:, i] / sums[:, 3]).reshape(values.shape) for i in range(3)))
+        means = np.empty((3, *values.shape), np.float32)
+
+        def predict_rows(first: int, last: int) -> None:
+            """Every patch that touches them is coded, so that no sum depends on how the rows are divided."""
+            some = tops[(tops > first - size) & (tops < last)]
+            band, starts = (
+                slice(some[0], some[-1] + size),
+                ((some[:, None] - some[0]) * width + lefts) * channels,
+            )
+            sums = np.zeros((*values[band].shape, 4), np.float32)
+            given = values[band].ravel(), ignored[band].ravel(), starts.ravel(), offsets.ravel()
+            _accumulate(*given, self.atoms, self._products, np.float32(grain**2), sums.reshape(-1, 4))
+            own = np.moveaxis(sums[first - some[0] : last - some[0]], 3, 0)
+            np.divide(own[:3], own[3], out=means[:, first:last])
+
+        with limit_threads(max(min(thread_count(), height // (4 * size)), 1)):
+            run_ranges(predict_rows, height)
+        return Prediction(*means)
 
 
 @_kernel
@@ -95,7 +103,7 @@ def _accumulate(
     x = np.zeros((n, _LANES), np.float32)
     qx, q = np.empty_like(x), np.empty_like(x)
     gamma = np.ones((products.shape[1], _LANES), np.float32)
-    covariance = np.empty((len(products), _LANES), np.float32)
+    covariance = new_tile(len(products), _LANES)
     length = np.empty(_LANES, np.float32)
     for first in range(0, len(starts), _LANES):
         batch = starts[first : first + _LANES]
@@ -167,7 +175,7 @@ def _prior_variances(likeness: np.ndarray) -> None:
 def _factorize(c: np.ndarray, n: int) -> None:
     """Cholesky factors of packed lower triangles, in place, with reciprocals on the diagonal."""
     lanes = c.shape[1]
-    rest = np.empty(lanes, np.float32)
+    rest = new_tile(1, lanes)[0]
     for i in range(n):
         row = i * (i + 1) // 2
         for j in range(i + 1):
@@ -197,7 +205,7 @@ def _factorize(c: np.ndarray, n: int) -> None:
 def _apply_inverse(c: np.ndarray, x: np.ndarray, qx: np.ndarray, q: np.ndarray) -> None:
     """Invert the factors L in place, row by row, and gather Qx and the diagonal of Q = L⁻ᵀ L⁻¹."""
     n, lanes = x.shape
-    total = np.empty(lanes, np.float32)
+    total = new_tile(1, lanes)[0]
     qx[:] = 0
     q[:] = 0
     for i in range(n):

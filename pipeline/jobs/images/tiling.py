@@ -43,5 +43,5 @@ def tilings(
         for side in busy if threads == 1 else busy[:-1]:
             span = max(side + 2 * margin(size) + size, 256)
             tile = min(span, file.height) * min(span, file.width) * file.channels * _TILE_VALUE
-            restoring = 2 * file.n_bytes + holes + threads * (tile + 128 * n_features**2) + 3 * products
+            restoring = 2 * file.n_bytes + holes + threads * (tile + 256 * n_features**2) + 3 * products
             yield (side, threads), max(fixed, restoring)
