@@ -7,6 +7,7 @@ import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -116,15 +117,25 @@ def _labels(stored: Field, box: Box) -> np.ndarray:
     return values
 
 
-def _dates(counts: np.ndarray, first: int, attrs: dict[str, Any]) -> np.ndarray | None:
-    """Only the `first` count decides the type, so that every part of a coordinate has the same one."""
-    coder = xr.coders.CFDatetimeCoder(use_cftime=False, time_unit="us")
+@lru_cache(maxsize=1024)
+def _start_and_step(first: int, units: str, calendar: str) -> tuple[np.datetime64, np.timedelta64] | None:
+    coder, attrs = (
+        xr.coders.CFDatetimeCoder(use_cftime=False, time_unit="us"),
+        {"units": units, "calendar": calendar},
+    )
     try:
         with warnings.catch_warnings(action="ignore"):
             start, second = coder.decode(xr.Variable("time", [first, first + 1], attrs)).values
     except (ValueError, OverflowError):
         return None
-    step = np.timedelta64(second - start)
+    return start, np.timedelta64(second - start)
+
+
+def _dates(counts: np.ndarray, first: int, attrs: dict[str, Any]) -> np.ndarray | None:
+    """Only the `first` count decides the type, so that every part of a coordinate has the same one."""
+    if not (found := _start_and_step(first, str(attrs.get("units")), str(attrs.get("calendar", "standard")))):
+        return None
+    start, step = found
     steps = (counts.astype(np.float64 if counts.dtype.kind == "f" else np.int64) - first) * step.astype(
         np.int64
     )

@@ -43,10 +43,15 @@ T = TypeVar("T")
 _LARGEST = float(np.finfo(np.float32).max)
 _RANGES_IN_A_FILE = 3  # with fewer, ranges that are read at once are in different files anyway
 _PART_BYTES = 1024  # a file's name, path and details, as Python objects
+_KEPT_BYTES = 32 << 20
 
 
 def set_aside(error: Exception) -> str:
     return f"{str(error).rstrip('.')}. It is left out until it is replaced"
+
+
+def _size(coords: Mapping[str, xr.Variable] | None) -> int:
+    return sum(each.nbytes + _PART_BYTES for each in (coords or {}).values())
 
 
 class Known(NamedTuple):
@@ -74,6 +79,7 @@ class JoinedSource(Source):
         self._lock, self._open = threading.Lock(), OpenFiles(self._opened)
         self._recent = deque[Range]()
         """The last ranges that were read."""
+        self._kept_coords, self._kept_bytes = dict[str, dict[str, xr.Variable]](), 0
         self._shrunk = False
         self._first: Layout | None = None
         self._parts: dict[str, Part] = {}
@@ -319,13 +325,28 @@ class JoinedSource(Source):
             self._each(start * line, stop * line, piece) or [piece(0, 0, 0)], self.layout.sample_dim
         )
 
+    def _own_coords(self, part: Part, start: int, stop: int) -> dict[str, xr.Variable]:
+        """Those of short files are kept for a while, or the commit would open each again only for its times."""
+        steps, kept = part.n_samples // self.layout.line, self._kept_coords
+        if (whole := kept.get(part.name)) is None:
+            is_short = self._open.width > 1 and steps <= _RANGES_IN_A_FILE * (stop - start)
+            with self._open.using(part.name) as (source, _):
+                if not is_short or any(each.dtype == object for each in self._first_coords.values()):
+                    return source.sample_coords(start, stop)
+                whole = source.sample_coords(0, steps)
+            with self._lock:
+                self._kept_bytes += _size(whole) - _size(kept.get(part.name))
+                kept[part.name] = whole
+                while self._kept_bytes > _KEPT_BYTES:
+                    self._kept_bytes -= _size(kept.pop(next(iter(kept))))
+        return {name: each.isel({self.layout.sample_dim: slice(start, stop)}) for name, each in whole.items()}
+
     def _coords_of(self, number: int, start: int, stop: int) -> dict[str, xr.Variable]:
         part, dim = self.parts[number], self.layout.sample_dim
         labels: dict[str, Any] = {}
         coords = {}
         if self._first_coords or self.layout.is_verbatim or self._are_clips:
-            with self._open.using(part.name) as (source, _):
-                coords = source.sample_coords(start, stop)
+            coords = self._own_coords(part, start, stop)
         if self._are_clips:
             seconds = coords["time"].values
             coords = {"time": xr.Variable(dim, seconds + self.clip_starts[part.name], {"units": "s"})}
@@ -379,11 +400,14 @@ class JoinedSource(Source):
         each = (
             self.overhead_bytes - len(self._files) * _PART_BYTES + 2 * decoded
         )  # its columns may be reordered
-        width = min(n_bytes // max(each, 1), 2 * thread_count(), len(self.parts))
+        width = min((n_bytes - _KEPT_BYTES) // max(each, 1), 2 * thread_count(), len(self.parts))
         is_worth_it = any(file.is_worth_a_thread for file in self._files.values())
         if width > 1 and is_worth_it and not (self._are_clips or self.nonzeros or self.needs_restaging):
             self._open.widen(width, [part.name for part in self.parts])
-            self._recent, self.overhead_bytes = deque(maxlen=width), self.overhead_bytes + width * each
+            self._recent, self.overhead_bytes = (
+                deque(maxlen=width),
+                self.overhead_bytes + width * each + _KEPT_BYTES,
+            )
 
     def reads_at_once(self, batch: int) -> bool:
         return self._open.width > 1

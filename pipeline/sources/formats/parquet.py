@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -32,23 +33,39 @@ def _dtype(kind: Any) -> np.dtype[Any]:
     return np.dtype("f8") if types.is_decimal(kind) else np.dtype("f4") if types.is_null(kind) else TEXT
 
 
+class _Schema(NamedTuple):
+    fields: list[Any]
+    """Those that are not nested."""
+    columns: list[Column]
+    label_bytes: int
+    """Of a row."""
+    nested: list[str]
+
+
+@lru_cache(maxsize=4)
+def _described(serialized: bytes) -> _Schema:
+    """The files of a folder mostly have one schema, and each is opened several times."""
+    schema = pa.ipc.read_schema(pa.py_buffer(serialized))
+    fields = [each for each in schema if not types.is_nested(each.type)]
+    index = (schema.pandas_metadata or {}).get("index_columns", [])
+    columns = [Column(each.name, _dtype(each.type), each.name in index) for each in fields]
+    texts = [each.type for each in fields if _dtype(each.type) == TEXT]
+    label_bytes = sum(8 if types.is_temporal(each) else _LABEL_BYTES for each in texts)
+    return _Schema(fields, columns, label_bytes, [each.name for each in schema if types.is_nested(each.type)])
+
+
 class _ParquetTable(Table):
     def __init__(self, parquet: ParquetFile, label: str) -> None:
         sizes = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
-        self._parquet, self._starts, schema = parquet, [0, *itertools.accumulate(sizes)], parquet.schema_arrow
-        self._fields = [each for each in schema if not types.is_nested(each.type)]
+        self._parquet, self._starts = parquet, [0, *itertools.accumulate(sizes)]
+        self._fields, columns, label_bytes, nested = _described(parquet.schema_arrow.serialize().to_pybytes())
         self._last: dict[int, tuple[int, Any]] = {}
         """For each column of labels, or of a streamed table, the row group that was last read."""
-        index = (schema.pandas_metadata or {}).get("index_columns", [])
-        columns = [Column(each.name, _dtype(each.type), each.name in index) for each in self._fields]
         super().__init__(label, columns, self._starts[-1])
         self.chunks = max(sizes, default=1), 1
-        texts = [each.type for each in self._fields if _dtype(each.type) == TEXT]
-        self.held_bytes = _LIBRARY_BYTES + len(sizes) * len(schema) * _COLUMN_CHUNK_BYTES
-        self.held_bytes += self.chunks[0] * sum(
-            8 if types.is_temporal(each) else _LABEL_BYTES for each in texts
-        )
-        for name in [each.name for each in schema if types.is_nested(each.type)][:1]:
+        self.held_bytes = _LIBRARY_BYTES + len(sizes) * (len(columns) + len(nested)) * _COLUMN_CHUNK_BYTES
+        self.held_bytes += self.chunks[0] * label_bytes
+        for name in nested[:1]:
             self.status.notes += (f"Column {name} of {label} holds lists or records, and is left out",)
 
     def numbers(self, rows: slice, places: Sequence[int], dtype: Any) -> np.ndarray:
@@ -69,7 +86,7 @@ class _ParquetTable(Table):
         return out
 
     def _columns(self, group: int, places: Sequence[int]) -> list[Any]:
-        names = [self._fields[place].name for place in places]
+        names = [self.columns[place].name for place in places]
         return list(self._parquet.read_row_group(group, names, use_threads=False).columns)
 
     def _column(self, group: int, place: int) -> Any:

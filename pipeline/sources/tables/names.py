@@ -1,6 +1,9 @@
 """What the name of a column says of it."""
 
 import re
+from functools import lru_cache
+
+_remembered = lru_cache(maxsize=4096)  # every file of a folder has the same names
 
 
 def _pattern(text: str) -> re.Pattern[str]:
@@ -45,6 +48,7 @@ UNITS = _pattern(r"units?|uom|unit[ _]of[ _]measure(ment)?")
 ABOUT_A_READING = _pattern(r"quality|status|flags?|qc|lat(itude)?|lon(gitude)?|elev(ation)?|altitude")
 
 
+@_remembered
 def is_time_name(name: str) -> bool:
     return bool(_TIME.fullmatch(name) or re.fullmatch(f"t{_UNIT}", name))
 
@@ -54,15 +58,18 @@ def words(name: str) -> set[str]:
     return set(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
 
 
+@_remembered
 def hints_at_time(name: str) -> bool:
     """Whether it may name a time, if its values agree. So may the duration of something."""
     return is_time_name(name) or any(map(_TIME_WORD.fullmatch, words(name)))
 
 
+@_remembered
 def hints_at_counter(name: str) -> bool:
     return "#" in name or any(map(_COUNTER_WORD.fullmatch, words(name)))
 
 
+@_remembered
 def is_label_name(name: str, leading: bool) -> bool:
     """Whether a column of numbers says when or which, rather than how much."""
     return any(each.fullmatch(name) for each in (_TIME, _LABEL, *[_LEADING_LABEL] * leading))

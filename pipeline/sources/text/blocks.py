@@ -73,7 +73,7 @@ class TextFile:
         while data := self._stored(start, start + size):
             if length := _whole_lines(data, is_last=len(data) < size):
                 yield (text := self.read(start, start + length)), above, start, start + length
-                above += text.count("\n")
+                above += count_lines(text.encode())
             elif size > _LONGEST_LINE:
                 raise OrmfError(f"A line of {self.label} is over 32 MB; save it as .npy or zarr")
             start, size = start + length, block_bytes if length else 2 * size
@@ -86,6 +86,11 @@ class TextFile:
             if len(found) >= (most if stop < 4 * _READ_BYTES else 12):
                 break
         return found[:most]
+
+
+def count_lines(data: bytes) -> int:
+    """Python's own count is slower, and holds the GIL."""
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
 
 
 def _whole_lines(data: bytes, is_last: bool) -> int:

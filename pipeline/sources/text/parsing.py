@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from ormf.pipeline.sources.files import UnreadableError
-from ormf.pipeline.sources.text.blocks import Rows, matching
+from ormf.pipeline.sources.text.blocks import Rows, count_lines, matching
 from ormf.pipeline.sources.text.layout import TableLayout, is_comment
 from ormf.pipeline.sources.text.numbers import kind, numbers
 
@@ -50,7 +50,7 @@ class Parser:
     def _tidy(self, text: str, above: int) -> Block | None:
         """By Arrow's reader, if each line is a row of plain numbers and nothing else."""
         layout, names = self.layout, list(map(str, range(self.layout.width)))
-        skipped, n_lines = max(layout.first_line - above, 0), text.count("\n")
+        skipped = max(layout.first_line - above, 0)
         types = dict.fromkeys(names, pa.string()) | {names[at]: pa.float64() for at in layout.features}
         data = text.split("\n", skipped)[-1].encode()
         try:
@@ -66,7 +66,7 @@ class Parser:
             table = reader.read_all().combine_chunks()
         except pa.ArrowInvalid:
             return None
-        if not 0 < len(table) == n_lines - skipped:
+        if not 0 < len(table) == count_lines(data):
             return None
         values = table.select(layout.features).to_batches()[0].to_tensor(null_to_nan=True).to_numpy()
         texts = {
@@ -82,7 +82,11 @@ class Parser:
             is_odd |= values[:, 0] == numbers(pa.array([name]), self.marks)[0]
         for at, cells in texts.items():
             is_odd |= matching(cells, "." if at in layout.unused else '^"')
-        return None if is_odd.any() else Block(values, [texts[at] for at in layout.labels], above + n_lines)
+        return (
+            None
+            if is_odd.any()
+            else Block(values, [texts[at] for at in layout.labels], above + skipped + len(table))
+        )
 
     def _untidy(self, rows: Rows) -> Block:
         layout, shape = self.layout, (len(rows.lines), len(self.layout.features))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shutil
 import tempfile
 import threading
@@ -25,8 +26,8 @@ class Spill:
         self._file, self._lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115
         scratch.callback(weakref.finalize(self, self._file.close))  # an input may fail to open
         self._room = min(_MOST_BYTES, shutil.disk_usage(tempfile.gettempdir()).free // 4)
-        self._places: dict[Hashable, tuple[int, int | None]] = {}
-        """Where each block's labels are, and its values if there was room for them."""
+        self._places: dict[Hashable, tuple[int, int | None, tuple[int, ...]]] = {}
+        """Where each block's labels are; where its values are, if there was room for them; and their shape."""
 
     def keep(self, key: Hashable, block: Block) -> Block:
         """Labels have room of their own, since finding the time takes a pass over them."""
@@ -36,16 +37,17 @@ class Spill:
                 with pa.ipc.new_stream(self._file, batch.schema) as stream:
                     stream.write(batch)
                 if has_room := (start := self._file.tell()) + block.values.nbytes < self._room:
-                    np.save(self._file, block.values)
-                self._places[key] = end, start if has_room else None
+                    self._file.write(np.ascontiguousarray(block.values, np.float64).ravel().data)
+                self._places[key] = end, start if has_room else None, block.values.shape
         return block
 
     def values(self, key: Hashable) -> np.ndarray | None:
         with self._lock:
-            if (start := self._places.get(key, (0, None))[1]) is None:
+            _, start, shape = self._places.get(key, (0, None, ()))
+            if start is None:
                 return None
             self._file.seek(start)
-            return np.load(self._file)
+            return np.frombuffer(self._file.read(8 * math.prod(shape))).reshape(shape)
 
     def labels(self, key: Hashable) -> list[Any] | None:
         with self._lock:
