@@ -55,9 +55,9 @@ class Coding:
         matrices[own] = unpack(self.covariances[(np.cumsum(self.own) - 1)[rows][own]])
         return matrices
 
-    def fit(self, out: np.ndarray | None = None) -> np.ndarray:
+    def fit(self) -> np.ndarray:
         """Return the low-rank part, in the units of `z`."""
-        return np.matmul(floats(self.u), floats(self.whitened.basis), out=out)
+        return np.asarray(floats(self.u) @ floats(self.whitened.basis))
 
     def with_codes(self, u: np.ndarray, codes: np.ndarray) -> Coding:
         """Keep the weights, and take other codes."""

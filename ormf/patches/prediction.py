@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ormf.kernels.compiling import compiled
-from ormf.kernels.threads import limit_threads, run_ranges, thread_count
+from ormf.kernels.rounds import on_threads
 from ormf.kernels.tiles import new_tile
 
 FAINT = 2.0
@@ -25,6 +25,7 @@ EVEN_SHARE = 0.05
 """The part of the prior variance that all atoms share equally."""
 
 _LANES = 128  # patches that are solved side by side, so that the innermost loops are vector instructions
+_GROUP = 4 * _LANES  # patches that a thread takes at a time, however many threads there are
 _kernel = compiled(fastmath=True, error_model="numpy")
 
 
@@ -65,26 +66,24 @@ class Predictor:
         """Predict float32 `values`, in levels. `ignored` runs from 0 for a trusted value to 1 for a gap."""
         height, width, channels = values.shape
         size, step = self.size, stride(self.size, channels)
-        tops, lefts = corners(height, size, step, shift), corners(width, size, step, shift)
-        offsets = np.arange(size)[:, None] * width * channels + np.arange(size * channels)
-        means = np.empty((3, *values.shape), np.float32)
+        pixels = corners(height, size, step, shift)[:, None] * width + corners(width, size, step, shift)
+        offsets = (np.arange(size)[:, None] * width * channels + np.arange(size * channels)).ravel()
+        starts, flat, sums = (
+            pixels.ravel() * channels,
+            (values.ravel(), ignored.ravel()),
+            np.zeros((values.size, 4), np.float32),
+        )
 
-        def predict_rows(first: int, last: int) -> None:
-            """Every patch that touches them is coded, so that no sum depends on how the rows are divided."""
-            some = tops[(tops > first - size) & (tops < last)]
-            band, starts = (
-                slice(some[0], some[-1] + size),
-                ((some[:, None] - some[0]) * width + lefts) * channels,
-            )
-            sums = np.zeros((*values[band].shape, 4), np.float32)
-            given = values[band].ravel(), ignored[band].ravel(), starts.ravel(), offsets.ravel()
-            _accumulate(*given, self.atoms, self._products, np.float32(grain**2), sums.reshape(-1, 4))
-            own = np.moveaxis(sums[first - some[0] : last - some[0]], 3, 0)
-            np.divide(own[:3], own[3], out=means[:, first:last])
+        def accumulate(first: int) -> tuple[slice, np.ndarray]:
+            some = starts[first : first + _GROUP]
+            span = slice(some[0], some[-1] + offsets[-1] + 1)
+            own, given = np.zeros_like(sums[span]), (flat[0][span], flat[1][span], some - some[0], offsets)
+            _accumulate(*given, self.atoms, self._products, np.float32(grain**2), own)
+            return span, own
 
-        with limit_threads(max(min(thread_count(), height // (4 * size)), 1)):
-            run_ranges(predict_rows, height)
-        return Prediction(*means)
+        for span, own in on_threads(accumulate, range(0, len(starts), _GROUP)):
+            sums[span] += own
+        return Prediction(*((sums[:, i] / sums[:, 3]).reshape(values.shape) for i in range(3)))
 
 
 @_kernel

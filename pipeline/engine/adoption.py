@@ -1,4 +1,4 @@
-"""Bringing a record in line with what a run found in its input. It all takes effect with the next commit."""
+"""Bringing a record in line with what a run found in its input. It takes effect with the next commit."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from ormf.pipeline.changes.intake import probe
 from ormf.pipeline.engine.preparation import Preparation
 from ormf.pipeline.sources.joined import JoinedSource
 from ormf.pipeline.sources.matching import feature_names, listed
+from ormf.pipeline.store import publishing
 from ormf.pipeline.store.coordinates import Coordinates
 from ormf.pipeline.store.fields import RunState
 from ormf.pipeline.store.record import Record
@@ -63,8 +64,11 @@ def take_note(prepared: Preparation, record: Record) -> None:
 def adopt(prepared: Preparation, writer: Writer) -> None:
     """Aim the record at the end of what is taken in."""
     record, position = writer.record, writer.record.position
+    if record.run and record.run.ahead:  # its rows may be written over only once a commit has given them up
+        record.run.ahead = None
+        publishing.publish(writer.place, record)
     take_note(prepared, record)
-    record.input.ledger = record.run_under_way.ahead = None
+    record.input.ledger = None
     for first in prepared.ledger.fresh[:1]:  # this reads a sample, so it has waited for the plan
         prepared.ledger.probe = probe(prepared.input, first, prepared.source.layout.n_features)
     if position.learned > position.frozen:  # a stopped run whose rows have left the input is forgotten

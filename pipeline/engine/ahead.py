@@ -19,9 +19,9 @@ class Ahead(Generic[T]):
 
     def __init__(self, encode: Callable[[int, int, Any], T], lanes: int, most_waiting: int) -> None:
         """It holds up to `lanes` minibatches, and the results of `most_waiting`."""
-        self._encode, self.lanes, self._most_waiting = limit_threads(1)(encode), lanes, most_waiting
+        self._encode, self.lanes, self._most_waiting = encode, lanes, most_waiting
         self._pool = ThreadPoolExecutor(lanes, thread_name_prefix="ormf-ahead")
-        self._free = threading.Semaphore(lanes)
+        self._free, self._has_failed = threading.Semaphore(lanes), False
         self._results: dict[Range, Future[T]] = {}
 
     def __contains__(self, samples: Range) -> bool:
@@ -29,10 +29,23 @@ class Ahead(Generic[T]):
 
     def offer(self, start: int, stop: int, batch: Any) -> None:
         """Wait for a free lane, and encode there. A step that is cut short offers some minibatches again."""
-        if (start, stop) not in self and len(self._results) < self._most_waiting:
-            self._free.acquire()
-            self._results[start, stop] = future = self._pool.submit(self._encode, start, stop, batch)
-            future.add_done_callback(lambda _: self._free.release())
+        if (start, stop) in self or len(self._results) >= self._most_waiting:
+            return
+        self._free.acquire()
+        if self._has_failed:  # an error holds on to its minibatch, and all the others might fail alike
+            self._free.release()
+        else:
+            self._results[start, stop] = self._pool.submit(self._in_lane, start, stop, batch)
+
+    def _in_lane(self, start: int, stop: int, batch: Any) -> T:
+        try:
+            with limit_threads(1):
+                return self._encode(start, stop, batch)
+        except BaseException:
+            self._has_failed = True
+            raise
+        finally:
+            self._free.release()
 
     def taken(
         self, ranges: Iterable[Range], encode_others: Callable[[Iterable[Range]], Iterable[T]], waits: bool

@@ -9,7 +9,7 @@ from ormf.kernels.recent import MEMORY
 from ormf.pipeline.engine.job import Encoded
 from ormf.pipeline.results.facts import describe_store, drift
 from ormf.pipeline.sources import Source
-from ormf.pipeline.store.fields import EncodedAhead, RunFigures, RunState
+from ormf.pipeline.store.fields import RunFigures
 from ormf.pipeline.store.places import Place
 from ormf.pipeline.store.record import Record
 from ormf.totals import Totals
@@ -17,11 +17,6 @@ from ormf.totals import Totals
 _UNUSUAL_SAMPLES = 5
 _RUNS_KEPT = 30
 _DRIFT_SAMPLES = 1024
-
-
-def _add(found: RunState | EncodedAhead, totals: Totals, unusual: list[tuple[int, float]]) -> None:
-    found.totals += totals
-    found.unusual = sorted(found.unusual + unusual, key=lambda each: -each[1])[:_UNUSUAL_SAMPLES]
 
 
 def add_encoded(record: Record, encoded: Encoded) -> None:
@@ -39,16 +34,20 @@ def add_encoded(record: Record, encoded: Encoded) -> None:
         scores > (found.unusual[-1][1] if len(found.unusual) == _UNUSUAL_SAMPLES else -np.inf)
     )
     highest = above[np.argsort(-scores[above], kind="stable")[:_UNUSUAL_SAMPLES]].tolist()
-    _add(found, encoded.totals, [(encoded.start + i, float(scores[i])) for i in highest])
+    candidates = found.unusual + [(encoded.start + i, float(scores[i])) for i in highest]
+    found.unusual = sorted(candidates, key=lambda each: -each[1])[:_UNUSUAL_SAMPLES]
+    found.totals += encoded.totals
     if run.ahead:
-        run.ahead.stop = encoded.stop
+        run.ahead.all_totals, run.ahead.stop = run.ahead.all_totals + encoded.totals, encoded.stop
     else:
         record.totals, position.encoded = record.totals + encoded.totals, encoded.stop
 
 
-def keep_ahead(record: Record, ahead: EncodedAhead) -> None:
-    _add(record.run_under_way, ahead.totals, ahead.unusual)
-    record.totals, record.position.encoded = record.totals + ahead.totals, ahead.stop
+def keep_ahead(record: Record) -> None:
+    run = record.run_under_way
+    if ahead := run.ahead:
+        record.totals, record.position.encoded = ahead.all_totals, ahead.stop
+        run.totals, run.unusual, run.ahead = ahead.totals, ahead.unusual, None
 
 
 def _run_drift(place: Place, record: Record, line: int) -> float | None:

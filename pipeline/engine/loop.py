@@ -166,7 +166,9 @@ class Loop:
             if job.rank == self.record.rank and not self._is_missing_a_variable():
                 job.ahead = job.open_ahead(self._destination())
         if job.ahead:
-            run.ahead = run.ahead or EncodedAhead(position.encoded)
+            run.ahead = run.ahead or EncodedAhead(
+                position.encoded, self.record.totals, run.totals, run.unusual
+            )
             others = partial(self._encoded, self._destination())
             for encoded in job.ahead.taken(self._ranges(run.ahead.stop, step.stop), others, is_last):
                 self._store(encoded, step.new_version or position.has_changed)
@@ -190,10 +192,9 @@ class Loop:
         return any(each and not each.on_demand and name not in self.record.arrays for name, each in named)
 
     def _freeze(self, is_provisional: bool) -> None:
-        position, job, writer, run = self.position, self.job, self.writer, self.record.run_under_way
-        if run.ahead and is_provisional:
-            figures.keep_ahead(self.record, run.ahead)
-            run.ahead = None
+        position, job, writer = self.position, self.job, self.writer
+        if is_provisional:
+            figures.keep_ahead(self.record)
         self._drop_ahead()
         if position.has_changed or not position.versions or self._is_missing_a_variable():
             writer.declare(job.variables(), job.rank)

@@ -115,9 +115,11 @@ class MatrixPlanner(Job[FactorizeOptions]):
 
     def may_read_once(self, plan: Plan) -> bool:
         """Tell whether a provisional encoder is possible: see `stream.learn`."""
-        return (
-            not (self.scores_along_time or plan.nonzeros) and self.source.layout.n_samples >= 4 * plan.batch
+        layout = self.source.layout
+        is_possible = stream.may_merge(self.chosen, layout.n_features) and not (
+            self.scores_along_time or plan.nonzeros
         )
+        return is_possible and layout.n_samples >= 4 * plan.batch
 
     def _widths(self, plan: Plan) -> tuple[int, int]:
         """Return the lanes and the threads. Each gets as many as half of the memory holds; a worker's all work.

@@ -400,13 +400,14 @@ class JoinedSource(Source):
         each = (
             self.overhead_bytes - len(self._files) * _PART_BYTES + 2 * decoded
         )  # its columns may be reordered
-        width = min((n_bytes - _KEPT_BYTES) // max(each, 1), 2 * thread_count(), len(self.parts))
+        kept = _KEPT_BYTES * bool(self._first_coords)
+        width = min((n_bytes - kept) // max(each, 1), 2 * thread_count(), len(self.parts))
         is_worth_it = any(file.is_worth_a_thread for file in self._files.values())
         if width > 1 and is_worth_it and not (self._are_clips or self.nonzeros or self.needs_restaging):
             self._open.widen(width, [part.name for part in self.parts])
             self._recent, self.overhead_bytes = (
                 deque(maxlen=width),
-                self.overhead_bytes + width * each + _KEPT_BYTES,
+                self.overhead_bytes + width * each + kept,
             )
 
     def reads_at_once(self, batch: int) -> bool:

@@ -145,8 +145,10 @@ class EncodedAhead:
     They lie past the committed shapes, and count only if their segment ends with that dictionary."""
 
     stop: int
-    totals: Totals = field(default_factory=Totals)
-    unusual: list[tuple[int, float]] = field(default_factory=list)
+    all_totals: Totals
+    totals: Totals
+    unusual: list[tuple[int, float]]
+    """These three are what the record's totals, and the run's totals and unusual samples, will then be."""
 
 
 @dataclass

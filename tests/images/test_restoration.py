@@ -4,6 +4,7 @@ from scipy import ndimage
 
 from ormf.kernels.threads import limit_threads
 from ormf.patches.picture import Picture
+from ormf.patches.prediction import Predictor
 from ormf.patches.restoration import cosine_dictionary
 
 COSINES = cosine_dictionary(6, 1)
@@ -50,6 +51,14 @@ def test_threads_change_no_pixel_and_tiles_only_the_rounding(scene, channels, si
         whole, tiled = picture.restored(cosines, 1000), picture.restored(cosines, 75)
     np.testing.assert_array_equal(picture.restored(cosines, 75), tiled)
     assert np.abs(tiled.astype(int) - whole).sum() <= 3  # values within a thousandth of a half
+
+
+def test_threads_within_a_tile_change_no_bit():
+    rng = np.random.default_rng(0)
+    predictor, (values, ignored) = Predictor(COSINES), rng.random((2, 120, 90, 1), np.float32)
+    with limit_threads(1):
+        alone = predictor.predict(50 * values, ignored / 10, 0.1)
+    np.testing.assert_array_equal(predictor.predict(50 * values, ignored / 10, 0.1), alone)
 
 
 def test_a_black_frame_and_a_white_highlight_are_not_noise(scene):

@@ -10,6 +10,7 @@ from planted import plant
 from stores import KillAfter, Killed, assert_same_arrays, dying_at_write, grow, load, rebuilt, save
 
 from ormf.pipeline import events, factorize
+from ormf.pipeline.engine.ahead import Ahead
 from ormf.pipeline.engine.loop import Loop
 from ormf.pipeline.jobs import matrix_plans
 from ormf.pipeline.jobs.reading import JobReader
@@ -96,6 +97,7 @@ def test_so_is_that_of_a_long_append(tmp_path, reads, case, first):
     assert (reads[40 * BATCH] == 1) == (case == "steady")
     in_two_passes(source, tmp_path / "twice.zarr")
     assert_same_arrays(tmp_path / "once.zarr", tmp_path / "twice.zarr")
+    assert len({read_record(place_of(tmp_path / each)).totals for each in ("once.zarr", "twice.zarr")}) == 1
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -117,3 +119,35 @@ def test_a_run_that_is_killed_again_and_again_keeps_what_it_encoded_ahead(tmp_pa
                 assert record.arrays["codes"]["shape"][0] == 0  # no reader sees those rows yet
     assert len(kept) > 1 and outcome.figures == whole.figures
     assert_same_arrays(output, tmp_path / "whole.zarr")
+
+
+def test_rows_that_were_encoded_ahead_are_given_up_before_another_input_writes_over_them(
+    tmp_path, monkeypatch
+):
+    folder, output, files = tmp_path / "in", tmp_path / "out.zarr", np.split(steady().data, 12)
+    folder.mkdir()
+    np.save(folder / "00.npy", files[0])
+    factorize(folder, output)
+    for number, rows in enumerate(files[1:], 1):
+        np.save(folder / f"{number:02}.npy", rows)
+    factorize(folder, shutil.copytree(output, tmp_path / "whole.zarr"))
+    with monkeypatch.context() as patch, events.listening(KillAfter(1)), pytest.raises(Killed):
+        patch.setattr(Loop, "_is_time_to_commit", lambda self: self.position.learned > N / 2)
+        factorize(folder, output)
+    assert read_record(place_of(output)).run.ahead.stop > N / 2
+    away = (folder / "02.npy").rename(tmp_path / "away.npy")
+    with dying_at_write(30), pytest.raises(Killed):
+        factorize(folder, output)
+    away.rename(folder / "02.npy")
+    factorize(folder, output)
+    assert_same_arrays(output, tmp_path / "whole.zarr")
+
+
+def test_after_an_error_no_more_minibatches_are_taken():
+    ahead = Ahead(lambda start, stop, batch: 1 / start, 1, 100)
+    for start in range(20):
+        ahead.offer(start, start + 1, None)
+    ahead.close()
+    assert [start for start in range(20) if (start, start + 1) in ahead] == [0]
+    with pytest.raises(ZeroDivisionError):
+        list(ahead.taken([(0, 1)], list, waits=True))

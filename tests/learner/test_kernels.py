@@ -14,7 +14,7 @@ from scipy.optimize import nnls
 from ormf import ORMF
 from ormf.kernels import energy, fused, order, reference, splitting
 from ormf.kernels.small import solve_codes
-from ormf.kernels.threads import limit_threads
+from ormf.kernels.threads import limit_threads, map_pieces
 from ormf.kernels.tiles import padded
 from ormf.learner.backends import Cpu
 from ormf.learner.coder import UNCONVERGED_SHARE, Coder
@@ -130,6 +130,14 @@ def test_the_number_of_threads_changes_no_bit():
     with limit_threads(1):
         alone = ORMF().fit_transform(data)
     np.testing.assert_array_equal(ORMF().fit_transform(data), alone)
+
+
+def test_pieces_that_share_out_their_own_work_never_wait_for_the_pool():
+    def inner(number):
+        with limit_threads(64):
+            return sum(map_pieces(lambda each: number * each, range(5)))
+
+    assert map_pieces(inner, range(40)) == [10 * number for number in range(40)]
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -42,6 +42,7 @@ class Spill:
         return block
 
     def values(self, key: Hashable) -> np.ndarray | None:
+        """They are read-only."""
         with self._lock:
             _, start, shape = self._places.get(key, (0, None, ()))
             if start is None:
