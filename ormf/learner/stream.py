@@ -40,7 +40,7 @@ _LONGEST_STRIDE, _FEWEST_STEPS = (
     256,
 )  # a step is longer than the first only in an input of over both's product
 _THINNEST, _LEAST_TASKS = 8, 32
-_EARLY = 0.3
+_EARLY = 0.5
 """The share of a segment within which the model must settle to be frozen provisionally. That share is read again."""
 
 
