@@ -1,4 +1,4 @@
-"""The decorators that compile every kernel."""
+"""The decorators that compile every kernel, and the form in which a kernel takes its input."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 from numba import njit
 
 try:
@@ -37,3 +38,10 @@ _FAST: dict[str, Any] = {
 kernel = compiled(**_FAST)
 leaf = compiled(**_FAST, _nrt=False, no_cpython_wrapper=True)
 """For a kernel that makes no array, and that only kernels call. Its views need no atomic reference counts."""
+
+
+def read_only(array: np.ndarray) -> np.ndarray:
+    """Return a read-only view in C order. numba compiles again for each other kind, so input is always passed so."""
+    view = np.ascontiguousarray(array).view()
+    view.flags.writeable = False
+    return view

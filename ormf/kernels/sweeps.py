@@ -26,7 +26,7 @@ _has_many_outliers = leaf(reference.has_many_outliers)
 
 
 class Terms(NamedTuple):
-    """Those of `solvers.SharedGram` and `coder.Coder`. Kernels take them as a plain tuple, which is typed sooner."""
+    """Those of `solvers.SharedGram` and `coder.Coder`. Python passes a plain tuple, which is typed sooner."""
 
     basis: np.ndarray
     variance: np.ndarray
@@ -60,8 +60,20 @@ class Swept(NamedTuple):
     (2, 5 + rank, features), of the settled samples and of the others that are not lacking."""
 
 
+class _Pair(NamedTuple):
+    """The two samples in hand. The first five are as in `Swept`, and the others are room to work in."""
+
+    u: np.ndarray
+    covariance: np.ndarray
+    clip: np.ndarray
+    sums: np.ndarray
+    ending: np.ndarray
+    steps: np.ndarray
+    pulled: np.ndarray
+
+
 @leaf
-def _sweep_pair(terms: Any, tiles: np.ndarray, pair: Any, following: np.ndarray) -> None:
+def _sweep_pair(terms: Terms, tiles: np.ndarray, pair: _Pair, following: np.ndarray) -> None:
     """Sweep the unsettled of two samples. `tiles` hold z, the influences, the weights, and a spare row.
 
     Meanwhile the `following` samples are fetched into the cache."""
@@ -139,7 +151,7 @@ def _new_tiles(basis: np.ndarray) -> np.ndarray:
 
 
 @leaf
-def _start_pair(pair: Any, first_clip: float, turn: np.ndarray, n_rows: int) -> None:
+def _start_pair(pair: _Pair, first_clip: float, turn: np.ndarray, n_rows: int) -> None:
     """A sample that has settled goes on with its u times `turn`, and any other starts anew."""
     u, _, clip, _, ending, before, _ = pair
     for row in range(2):
@@ -157,15 +169,16 @@ def _start_pair(pair: Any, first_clip: float, turn: np.ndarray, n_rows: int) -> 
 def _settle_all(
     batch: np.ndarray,
     scaling: np.ndarray,
-    levels: Any,
+    coarse: Terms,
+    whole: Terms,
     places: np.ndarray,
     turn: np.ndarray,
     tiles: Any,
-    pair: Any,
+    pair: _Pair,
     out: Any,
 ) -> None:
     u, covariance, clip, sums, ending, entries, totals = out
-    few, every, variance, core = tiles[0], tiles[1], levels[1][1], levels[1][10][0]
+    (few, every), variance, core = tiles, whole.variance, whole.limits[0]
     _, n_pieces, _, width = every.shape
     for top in range(0, len(batch), 2):
         n_rows = min(2, len(batch) - top)
@@ -175,19 +188,19 @@ def _settle_all(
                 standardise_row(every[0, p, row], batch[top + row, at : at + width], scaling, at)
             for k in range(places.shape[1]):
                 few[0, places[0, k], row, places[1, k]] = every[0, places[2, k], row, places[3, k]]
-        pair[4].fill(UNSETTLED)
+        pair.ending.fill(UNSETTLED)
         if len(turn):
-            _start_pair(pair, levels[0][8], turn, n_rows)
-            _sweep_pair(levels[0], few, pair, batch[:0])
-        _start_pair(pair, levels[1][8], turn, n_rows)
-        _sweep_pair(levels[1], every, pair, batch[top + 2 : top + 4])
+            _start_pair(pair, coarse.first_clip, turn, n_rows)
+            _sweep_pair(coarse, few, pair, batch[:0])
+        _start_pair(pair, whole.first_clip, turn, n_rows)
+        _sweep_pair(whole, every, pair, batch[top + 2 : top + 4])
         for row in range(n_rows):
             i = top + row
             for k in range(u.shape[1]):
-                u[i, k], covariance[i, k] = pair[0][row, k], pair[1][row, k]
+                u[i, k], covariance[i, k] = pair.u[row, k], pair.covariance[row, k]
             for k in range(5):
-                sums[i, k] = pair[3][row, k]
-            clip[i], ending[i] = pair[2][row], pair[4][row]
+                sums[i, k] = pair.sums[row, k]
+            clip[i], ending[i] = pair.clip[row], pair.ending[row]
             for part in range(len(entries)):
                 _gather(entries[part, i], every[part], row)
             if len(totals) and ending[i] != LACKING:
@@ -209,8 +222,8 @@ def settle(
     """Return a `Swept`. Of the two `levels` of `Terms`, the first is for `some` features, if any are given.
 
     A sample that settles on those starts from there, with its u times `turn`."""
-    basis, _, gains, atom_covariance = levels[1][:4]
-    (count, n_features), rank, (n_pieces, depth, width) = batch.shape, len(gains), basis.shape
+    coarse, whole = Terms(*levels[0]), Terms(*levels[1])
+    (count, n_features), rank, (n_pieces, depth, width) = batch.shape, len(whole.gains), whole.basis.shape
     u, covariance = np.empty((count, rank), np.float32), np.empty((count, rank), np.float32)
     clip, sums, ending = (
         np.empty(count, np.float32),
@@ -219,21 +232,21 @@ def settle(
     )
     entries, n_totals = np.empty((3 * (kept == ENTRIES), count, n_features), np.float32), 2 * (kept == SUMS)
     totals = new_tile(n_totals * n_pieces * (5 + rank), width).reshape(n_totals, n_pieces, 5 + rank, width)
-    tiles, places = (_new_tiles(levels[0][0]), _new_tiles(basis)), np.empty((4, len(some)), np.uint32)
+    tiles, places = (_new_tiles(coarse.basis), _new_tiles(whole.basis)), np.empty((4, len(some)), np.uint32)
     for k in range(len(some)):
         places[0, k], places[1, k] = divmod(k, tiles[0].shape[3])
         places[2, k], places[3, k] = divmod(some[k], width)
-    pair = (
+    pair = _Pair(
         new_tile(2, depth),
         new_tile(2, depth),
         np.zeros(2, np.float32),
         new_tile(2, 5),
         np.zeros(2, np.int8),
         new_tile(2, depth),
-        new_tile(2, atom_covariance.shape[1]),
+        new_tile(2, whole.atom_covariance.shape[1]),
     )
     out = u, covariance, clip, sums, ending, entries, totals
-    _settle_all(batch, scaling_for(centre, noise), levels, places, turn, tiles, pair, out)
+    _settle_all(batch, scaling_for(centre, noise), coarse, whole, places, turn, tiles, pair, out)
     gathered = np.empty((n_totals, 5 + rank, n_features), np.float32)
     for part in range(n_totals):
         for k in range(5 + rank):

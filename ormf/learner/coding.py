@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ormf.kernels import fused
+from ormf.kernels.compiling import read_only
 from ormf.kernels.pivoting import nearest_nonneg
 from ormf.kernels.reference import unpack
 from ormf.learner.basis import WhitenedBasis
@@ -72,7 +73,7 @@ class Coding:
         fit = floats(self.u) @ whitened.basis
         influence, weights, sums = fused.weigh(z, fit, np.zeros_like(z), variance, clip, model.loss.tail)
         weighed = replace(self, z=z, weights=weights, influence=influence, variance=variance)
-        return replace(weighed, model=model, whitened=whitened, loss=sums[:, 2] * clip.astype(float) ** 2)
+        return replace(weighed, model=model, whitened=whitened, loss=row_weights(model, sums, clip)[1])
 
     def truncated(self) -> Coding:
         return self.with_codes(*nonneg_codes(self.whitened, self.codes, self.own, self.covariances))
@@ -103,10 +104,9 @@ class Scaling:
         self.centre, self.noise = np.where(model.known, whitened.centre, np.nan), np.array(model.noise)
 
     def arguments(self, batch: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return a kernel's first three. The batch is read-only floats in order, as any other kind compiles anew."""
-        values = np.ascontiguousarray(batch, np.promote_types(batch.dtype, np.float32)).view()
-        values.flags.writeable = False
-        return values, self.centre, self.noise
+        """Return a kernel's first three. The batch becomes floats, since each other type would compile anew."""
+        values = np.ascontiguousarray(batch, np.promote_types(batch.dtype, np.float32))
+        return read_only(values), self.centre, self.noise
 
     def __call__(self, batch: np.ndarray) -> np.ndarray:
         return np.asarray(fused.standardise(*self.arguments(batch)))

@@ -9,13 +9,14 @@ from functools import cached_property, partial
 import cv2
 import numpy as np
 
+from ormf.kernels.compiling import read_only
 from ormf.kernels.threads import share_out
 from ormf.recycling import Recycler
 from ormf.video.background import camera, canvas
 from ormf.video.background.learning import Scene
 from ormf.video.background.sampling import checksum
 from ormf.video.background.versions import OUTLIER_CUTOFF, Version
-from ormf.video.grid import Grid, read_only
+from ormf.video.grid import Grid
 from ormf.video.masks import pixels, regions
 from ormf.video.masks.comparison import Comparison, compare
 

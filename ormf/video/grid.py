@@ -14,7 +14,7 @@ from functools import cached_property
 import cv2
 import numpy as np
 
-from ormf.kernels.compiling import kernel, leaf
+from ormf.kernels.compiling import kernel, leaf, read_only
 from ormf.kernels.threads import share_out
 
 Frames = np.ndarray | Sequence[np.ndarray]
@@ -41,13 +41,6 @@ def rounded(values: np.ndarray, step: float | np.ndarray = STEPS / 4) -> np.ndar
     out *= step
     out += 0  # which turns a negative zero positive
     return out
-
-
-def read_only(array: np.ndarray) -> np.ndarray:
-    """Return a read-only view. numba compiles again for one, so frames are always passed that way."""
-    view = np.ascontiguousarray(array).view()
-    view.flags.writeable = False
-    return view
 
 
 @leaf

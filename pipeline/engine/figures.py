@@ -28,8 +28,7 @@ def add_encoded(record: Record, encoded: Encoded) -> None:
             encoded.stop,
         )
         return
-    found, scores = run.ahead or run, encoded.values["outlier_score"].ravel()
-    scores = scores if np.isfinite(scores).all() else np.nan_to_num(scores)
+    found, scores = run.ahead or run, np.nan_to_num(encoded.values["outlier_score"].ravel())
     above = np.flatnonzero(
         scores > (found.unusual[-1][1] if len(found.unusual) == _UNUSUAL_SAMPLES else -np.inf)
     )

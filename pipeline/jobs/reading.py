@@ -38,7 +38,7 @@ class JobReader:
         batch = (source.read_sparse if self.job.plan.nonzeros else source.read)(start, stop)
         if self.ahead:
             self.ahead.offer(start, stop, batch)
-        return without_bad(batch, np.arange(start, stop), self.marks) if self.marks else batch
+        return without_bad(batch, np.arange(start, stop), self.marks)
 
     def read_rows(self, rows: np.ndarray) -> Any:
         source = self.job.source

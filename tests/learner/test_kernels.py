@@ -58,12 +58,15 @@ def test_a_sweep_matches_the_reference(shape):
 
 
 @seeded
-@given(shapes, st.sampled_from([np.float32, np.float64]))
+@given(shapes, st.sampled_from([np.uint8, np.float32, np.float64]))
 def test_standardising_and_splitting_match_the_reference(shape, dtype):
     z, _, _, _ = problem(*shape)
     noise, centre = np.linspace(0.5, 1, z.shape[1]), np.full(z.shape[1], 128.0)
     batch = z * noise + centre
-    batch[0, 0], batch[-1, -1] = np.inf, 1e30
+    if dtype == np.uint8:
+        batch = np.nan_to_num(batch).clip(0, 255)
+    else:
+        batch[0, 0], batch[-1, -1] = np.inf, 1e30
     limits = np.random.default_rng(0).random((4, len(noise))) * [[0.1], [0.1], [9], [9]]
     batch, rng = batch.astype(dtype), np.random.default_rng(0)
     u, basis = (rng.normal(0, 3, size).astype(np.float32) for size in ((len(z), 5), (5, len(noise))))

@@ -5,10 +5,11 @@ import pytest
 import video_reference as reference
 from scipy import ndimage
 
+from ormf.kernels.compiling import read_only
 from ormf.video import strips
 from ormf.video.background import fitting, noise, update
 from ormf.video.background.model import Background
-from ormf.video.grid import GAP, STEPS, Grid, read_only, shrink_frames
+from ormf.video.grid import GAP, STEPS, Grid, shrink_frames
 from ormf.video.masks import pixels, random_field, regions, windows
 from ormf.video.masks.comparison import compare
 

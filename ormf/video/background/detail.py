@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ormf.kernels.compiling import kernel
+from ormf.kernels.compiling import kernel, read_only
 from ormf.kernels.threads import run_ranges
 from ormf.video.background import canvas
 from ormf.video.background.sampling import Sample
-from ormf.video.grid import GAP, Grid, read_only, rounded
+from ormf.video.grid import GAP, Grid, rounded
 
 _ZERO, _ONE = np.float32(0), np.float32(1)
 _KEPT = np.float32(0.5)  # the old detail counts as so many frames, which holds it where it is hidden
